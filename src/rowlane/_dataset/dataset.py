@@ -1,0 +1,184 @@
+"""`rl.open`, and the dataset that it returns."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from rowlane._dataset import cache
+from rowlane._dataset.discover import find_files, folder_columns
+from rowlane._dataset.narrowing import Step, make_filter, make_sides
+from rowlane._dataset.scan import Scanner
+from rowlane._dataset.selection import Selection
+from rowlane._dataset.union import Union
+from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
+from rowlane._features.arrow import Columns
+from rowlane._features.encode import Part
+from rowlane._features.fit import fit_sizes, fit_vocabularies
+from rowlane._features.fitted import Features, describe
+from rowlane._features.output import Batch, output_device
+from rowlane._features.resolve import resolve
+from rowlane._features.specs import Vocab, leaves
+from rowlane._formats import FileReader, open_file
+from rowlane._formats.memory import open_memory
+from rowlane._native.tensors import row_indices
+from rowlane._packed.rows import Rows
+from rowlane._packed.writer import write_pack
+from rowlane._queue import Steps, run_parts
+
+
+def open(source: Any, *, filesystem: Any = None) -> Dataset:
+    """Opens a table, and reads only its schema.
+
+    `source` is a path, glob, folder, URL or list of them, for Parquet, Vortex or Arrow IPC files;
+    any Arrow table or stream; a Hugging Face Dataset; or a dict of arrays or tensors.
+    `filesystem` is one of pyarrow's or fsspec's.
+    """
+    if isinstance(source, str | bytes | os.PathLike):
+        source = [source]
+    if not isinstance(source, list | tuple | set | Iterator) or hasattr(
+        source, "__arrow_c_stream__"
+    ):
+        if filesystem is not None:
+            raise ArgumentError("filesystem applies to paths, not to data in memory")
+        return Dataset(Union([open_memory(source)], [{}]))
+    try:
+        locations = [os.fsdecode(location) for location in source]
+    except TypeError as error:
+        raise ArgumentTypeError(f"a list for rl.open must hold paths: {error}") from None
+    files = find_files(locations, filesystem)
+    readers: dict[int, FileReader] = {}
+
+    def open_one(number: int) -> Steps:
+        readers[number] = open_file(files[number])
+        yield 1
+
+    run_parts(open_one, range(len(files)), label="Opening files", total=len(files))
+    return Dataset(Union([readers[number] for number in range(len(files))], folder_columns(files)))
+
+
+class Dataset:
+    """Rows in a fixed order. Filters and splits are evaluated once, when first needed."""
+
+    def __init__(
+        self, union: Union, parent: Dataset | None = None, step: Step | None = None
+    ) -> None:
+        self._union, self._parent = union, parent
+        self._steps: tuple[Step, ...] = (
+            (*parent._steps, step) if parent is not None and step else ()
+        )
+        self._names: Columns = Columns(union.schema) if parent is None else parent._names
+
+    @functools.cached_property
+    def _selection(self) -> Selection:
+        if self._parent is None:
+            return Selection(self._union)
+        return self._parent._selection.narrowed(self._steps[-1])
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._union.schema
+
+    def __len__(self) -> int:
+        return self._selection.rows
+
+    def __repr__(self) -> str:
+        known = self._parent is None or "_selection" in vars(self)
+        return f"<rowlane dataset: {f'{len(self):,}' if known else 'some'} rows, {len(self.schema)} columns>"
+
+    def filter(self, expression: Any) -> Dataset:
+        """The rows for which a pyarrow expression, such as `pc.field("day") < 23`, is true."""
+        return Dataset(self._union, self, make_filter(expression, self.schema, self._names))
+
+    def split(
+        self, fractions: Iterable[float], *, by: str | None = None, seed: int = 0
+    ) -> tuple[Dataset, ...]:
+        """Disjoint datasets of about these fractions. Rows with an equal `by` stay together."""
+        sides = make_sides(fractions, by, seed, self._names, self._steps)
+        return tuple(Dataset(self._union, self, side) for side in sides)
+
+    def read(
+        self, features: Any, *, out: Mapping[str, Any] | None = None, device: Any = None
+    ) -> Batch:
+        """Every row, as a dict of arrays, or of tensors on `device`. `out` is filled in place."""
+        return self._scanner(features, device).read(self._selection, out)
+
+    def scan(
+        self, features: Any, *, batch_rows: int = 65536, device: Any = None
+    ) -> Iterator[Batch]:
+        """Every row in order, in batches of `batch_rows`, in bounded memory."""
+        batch_rows = whole_number("batch_rows", batch_rows, 1)
+        return self._scanner(features, device).scan(self._selection, batch_rows)
+
+    def take(self, indices: Any, features: Any, *, device: Any = None) -> Batch:
+        """The rows at `indices`. To do this often, `pack` first."""
+        return self._scanner(features, device).take(
+            self._selection, row_indices(indices, len(self))
+        )
+
+    def _scanner(self, features: Any, device: Any) -> Scanner:
+        resolved = resolve(features, self._names)
+        for name, feature in resolved.items():
+            if any(isinstance(leaf, Vocab) and leaf.vocabulary is None for leaf in leaves(feature)):
+                raise DataError(
+                    f"feature {name!r} has a vocabulary that is not fitted. "
+                    "Pass dataset.fit(features), or the features of a pack."
+                )
+        return Scanner(resolved, self._names, output_device(resolved, device))
+
+    def to_arrow(self, columns: Iterable[str] | None = None) -> pa.Table:
+        """Columns of any type, as they are stored."""
+        names = (
+            self.schema.names
+            if columns is None
+            else [columns]
+            if isinstance(columns, str)
+            else list(columns)
+        )
+        stored = list(dict.fromkeys(self._names.path(name)[0] for name in names))
+        schema = pa.schema(
+            [
+                self.schema.field(name)
+                if name in stored
+                else pa.field(name, self._names.type(name))
+                for name in names
+            ],
+            self.schema.metadata,
+        )
+        batches = {}
+
+        def collect(part: Part) -> Steps:
+            for chunk in part.read(stored):
+                arrays = [self._names.select(chunk.batch, name) for name in names]
+                batches[chunk.positions[0]] = (
+                    pa.record_batch(arrays, schema=schema) if names else chunk.batch
+                )
+                yield len(chunk.positions)
+
+        run_parts(
+            collect, self._selection.parts(dictionaries=False), label="Reading", total=len(self)
+        )
+        return pa.Table.from_batches([batches[start] for start in sorted(batches)], schema)
+
+    def fit(self, features: Any) -> Features:
+        """Learns vocabularies and sizes, and freezes columns and types. Fitted features stay."""
+        resolved, parts = resolve(features, self._names), self._selection.parts()
+        return Features(
+            fit_sizes(fit_vocabularies(resolved, parts, self._names), parts, self._names)
+        )
+
+    def pack(self, features: Any, *, path: str | os.PathLike[str] | None = None) -> Rows:
+        """Fits the features and packs the rows, in the cache or at `path`. A pack is reused."""
+        resolved = resolve(features, self._names)
+        files = self._union.identity()
+        steps = [step.key for step in self._steps]
+        key = None if files is None else cache.key_of(files, steps, describe(resolved))
+
+        def write(descriptor: int) -> None:
+            write_pack(descriptor, resolved, self._selection.parts(), self._names, key)
+
+        return cache.find_or_write(key, path, write)

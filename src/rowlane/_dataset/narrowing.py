@@ -1,0 +1,146 @@
+"""The steps that leave rows out: a filter, and one side of a split."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
+from rowlane._features import arrow, keys
+from rowlane._features.arrow import Columns
+from rowlane._features.encode import Chunk
+from rowlane._native.memory import Array
+
+# Hashing the seed with this keeps a split independent of `hashed`, which uses seed 0.
+_SPLIT_SALT = int.from_bytes(b"rl.split", "little")
+_ALL_HASHES = range(2**64)
+
+
+class Filter(NamedTuple):
+    """Evaluated on every row. Pruning by a file's statistics can drop rows that hold NaN."""
+
+    expression: Any
+    columns: list[str]
+    key: str
+
+    def keeps(self, chunk: Chunk) -> Array:
+        try:
+            verdict = _evaluate(self.expression, pa.Table.from_batches([chunk.batch]))
+        except pa.ArrowException as error:
+            raise DataError(
+                f"{chunk.origin}: the filter {self.expression} failed: {error}"
+            ) from error
+        verdict = verdict.combine_chunks()
+        present = arrow.validity(verdict)
+        return arrow.numbers(verdict) if present is None else arrow.numbers(verdict) & present
+
+
+class Side(NamedTuple):
+    """The rows whose hash falls in a range."""
+
+    by: str | None
+    seed: int
+    hashes: range
+    names: Columns
+
+    @property
+    def columns(self) -> list[str]:
+        return [] if self.by is None else [self.names.path(self.by)[0]]
+
+    @property
+    def key(self) -> list[object]:
+        return [self.by, self.seed, self.hashes.start, self.hashes.stop]
+
+    def keeps(self, chunk: Chunk) -> Array:
+        salted = keys.hash_words(np.array([self.seed], np.uint64), _SPLIT_SALT)
+        seed = int(salted[0])
+        if self.by is None:
+            first = chunk.positions[0]
+            hashes = keys.hash_words(np.arange(first, first + len(chunk.positions)), seed)
+        else:
+            values = arrow.elements(self.names.select(chunk.batch, self.by), ())
+            null = int(salted.view(np.int64)[0])
+            hashes = keys.map_keys(values, lambda some: keys.hash_keys(some, seed), null).view(
+                np.uint64
+            )
+        return (hashes >= self.hashes.start) & (hashes < self.hashes.stop)
+
+
+Step: TypeAlias = Filter | Side
+
+
+def make_filter(expression: Any, schema: pa.Schema, names: Columns) -> Filter:
+    import pyarrow.compute as pc
+
+    if not isinstance(expression, pc.Expression):
+        raise ArgumentTypeError(
+            f"a filter is a pyarrow expression, such as pc.field('day') < 23; not {expression!r}"
+        )
+    try:
+        # `str(expression)` elides long sets, so two different filters can print alike.
+        (buffer,) = expression.__reduce__()[1]
+        serialized = buffer.to_pybytes()
+    except pa.ArrowException as error:
+        raise ArgumentError(f"the filter {expression} must name its columns: {error}") from error
+    empty = schema.empty_table()
+    try:
+        kind = _evaluate(expression, empty).type
+    except (pa.ArrowException, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        if reason.startswith("No match for FieldRef.Name("):
+            names.path(reason.removeprefix("No match for FieldRef.Name(").partition(") in ")[0])
+        raise ArgumentError(f"the filter {expression} does not suit this data: {reason}") from error
+    if kind != pa.bool_():
+        raise ArgumentTypeError(f"the filter {expression} gives {kind}, not true or false")
+
+    def is_needed(name: str) -> bool:
+        try:
+            _evaluate(expression, empty.drop_columns(name))
+        except pa.ArrowInvalid:
+            return True
+        return False
+
+    columns = [name for name in schema.names if name.encode() in serialized and is_needed(name)]
+    return Filter(expression, columns, hashlib.sha256(serialized).hexdigest())
+
+
+def _evaluate(expression: Any, table: pa.Table) -> pa.ChunkedArray:
+    from pyarrow import acero
+
+    plan = [
+        acero.Declaration("table_source", acero.TableSourceNodeOptions(table)),
+        acero.Declaration("project", acero.ProjectNodeOptions([expression])),
+    ]
+    return acero.Declaration.from_sequence(plan).to_table(use_threads=False).column(0)
+
+
+def make_sides(
+    fractions: Iterable[float], by: str | None, seed: int, names: Columns, earlier: Sequence[Step]
+) -> list[Side]:
+    shares = list(fractions) if isinstance(fractions, Iterable) else [None]
+    if not all(isinstance(share, numbers.Real) and 0 <= share <= 1 for share in shares) or (
+        not math.isclose(math.fsum(shares), 1, abs_tol=1e-6)  # type: ignore[arg-type]
+    ):
+        raise ArgumentError(f"a split takes fractions that add up to 1, not {fractions!r}")
+    seed = whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64
+    whole = _ALL_HASHES
+    if by is not None:
+        if not isinstance(by, str):
+            raise ArgumentTypeError(f"by must be the name of one column, not {by!r}")
+        keys.key_family(arrow.plain_type(names.type(by)), by)
+        # These rows' hashes fill only the range that an earlier, equal split gave them.
+        for step in earlier:
+            if isinstance(step, Side) and (step.by, step.seed) == (by, seed):
+                whole = step.hashes
+    totals = list(itertools.accumulate(Fraction(float(share)) for share in shares))  # type: ignore[arg-type]
+    span = whole.stop - whole.start
+    bounds = [whole.start, *(whole.start + int(span * total / totals[-1]) for total in totals)]
+    return [Side(by, seed, range(*pair), names) for pair in itertools.pairwise(bounds)]

@@ -1,0 +1,109 @@
+"""Reading features from a selection: all at once, in batches, or by index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rowlane._dataset.selection import Selection
+from rowlane._features.arrow import Columns
+from rowlane._features.encode import Chunk, Part, encode, source_columns
+from rowlane._features.output import Batch, Output, deliver, slice_rows
+from rowlane._features.ragged import Ragged, offsets_of
+from rowlane._features.specs import Feature
+from rowlane._native.memory import Array
+from rowlane._queue import Queue, Steps, run_parts
+
+
+class Scanner:
+    def __init__(self, features: Mapping[str, Feature], names: Columns, device: Any) -> None:
+        self._features, self._names, self._device = features, names, device
+        self._columns = source_columns(features, names)
+
+    def _write(self, output: Output, start: int, chunk: Chunk) -> None:
+        for name, feature in self._features.items():
+            output.write(name, start, encode(feature, chunk, self._names))
+
+    def _fill(self, output: Output, selection: Selection, positions: Array | None = None) -> None:
+        def convert(part: Part) -> Steps:
+            for chunk in part.read(self._columns):
+                start, rows = chunk.positions[0], len(chunk.positions)
+                if positions is not None:
+                    chunk = chunk._replace(positions=positions[start : start + rows])
+                self._write(output, start, chunk)
+                yield rows
+
+        run_parts(convert, selection.parts(), label="Reading", total=selection.rows)
+
+    def read(self, selection: Selection, out: Mapping[str, Any] | None) -> Batch:
+        output = Output(self._features, selection.rows, out, self._device)
+        self._fill(output, selection)
+        return output.finish()
+
+    def take(self, selection: Selection, indices: Array) -> Batch:
+        """Decodes each distinct row once, in file order, and then puts them in the caller's."""
+        positions, order = np.unique(indices, return_inverse=True)
+        output = Output(self._features, len(positions), None, None)
+        self._fill(output, selection.only(positions), positions)
+        return self._delivered(
+            {name: _take(values, order) for name, values in output.finish().items()}
+        )
+
+    def scan(self, selection: Selection, batch_rows: int) -> Iterator[Batch]:
+        """Decodes one step ahead of the caller."""
+        chunks = (
+            chunk for part in selection.parts(serial=True) for chunk in part.read(self._columns)
+        )
+        blocks = self._blocks(chunks, batch_rows)
+        with Queue() as queue:
+            ahead = queue.submit(next, blocks, None)
+            while (block := ahead.result()) is not None:
+                ahead = queue.submit(next, blocks, None)
+                rows, arrays = block
+                for start in range(0, rows, batch_rows):
+                    stop = min(rows, start + batch_rows)
+                    yield self._delivered(
+                        {name: slice_rows(values, start, stop) for name, values in arrays.items()}
+                    )
+
+    def _blocks(self, chunks: Iterable[Chunk], batch_rows: int) -> Iterator[tuple[int, Batch]]:
+        """Whole numbers of batches, so that small batches share the cost of one conversion."""
+        pending: list[Chunk] = []
+        rows = 0
+        for chunk in chunks:
+            pending.append(chunk)
+            rows += len(chunk.positions)
+            if rows >= batch_rows:
+                spare = rows % batch_rows
+                cut = len(chunk.positions) - spare
+                pending[-1] = Chunk(chunk.batch[:cut], chunk.positions[:cut], chunk.origin)
+                yield self._block(pending, rows - spare)
+                pending = [Chunk(chunk.batch[cut:], chunk.positions[cut:], chunk.origin)] * bool(
+                    spare
+                )
+                rows = spare
+        if rows:
+            yield self._block(pending, rows)
+
+    def _block(self, chunks: list[Chunk], rows: int) -> tuple[int, Batch]:
+        output = Output(self._features, rows, None, None)
+        for chunk in chunks:
+            self._write(output, chunk.positions[0] - chunks[0].positions[0], chunk)
+        return rows, output.finish()
+
+    def _delivered(self, arrays: Batch) -> Batch:
+        return {
+            name: deliver(arrays[name], str(feature.dtype), self._device)
+            for name, feature in self._features.items()
+        }
+
+
+def _take(values: Array | Ragged, order: Array) -> Array | Ragged:
+    if not isinstance(values, Ragged):
+        return values.take(order, axis=0)
+    lengths = values.lengths[order]
+    offsets = offsets_of(lengths)
+    items = np.arange(offsets[-1]) + np.repeat(values.offsets[order] - offsets[:-1], lengths)
+    return Ragged(values.values.take(items, axis=0), offsets)

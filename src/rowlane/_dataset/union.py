@@ -1,0 +1,153 @@
+"""Several readers as one table, with one schema."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from rowlane._errors import DataError
+from rowlane._features import arrow
+from rowlane._features.widen import widen
+from rowlane._formats import FileReader, Reader
+from rowlane._formats.reader import BATCH_ROWS, Request, without_views
+
+Constants = Mapping[str, int | str | None]
+
+
+class Piece(NamedTuple):
+    """One part of one reader."""
+
+    reader: Reader
+    part: int
+    rows: int
+    constants: Constants
+
+
+class Union:
+    def __init__(self, readers: Sequence[Reader], constants: Sequence[Constants]) -> None:
+        self.readers, self._constants = readers, constants
+        self.schema = _unite(readers, constants)
+        self._types = dict(zip(self.schema.names, self.schema.types, strict=True))
+        self.pieces = [
+            Piece(reader, part, rows, folders)
+            for reader, folders in zip(readers, constants, strict=True)
+            for part, rows in enumerate(reader.part_rows)
+            if rows
+        ]
+
+    def identity(self) -> list[object] | None:
+        """What a cache key knows of the data. Memory can change unseen, so it has no identity."""
+        files = [reader.file for reader in self.readers if isinstance(reader, FileReader)]
+        return [[file.identity() for file in files], self._constants] if files else None
+
+    def read(self, piece: Piece, request: Request) -> Iterator[pa.RecordBatch]:
+        """A piece's rows, with the columns and types of the united schema."""
+        own = set(piece.reader.schema.names)
+        stored = [name for name in request.columns if name in own]
+        if stored:
+            batches = piece.reader.read(piece.part, request._replace(columns=stored))
+        else:
+            starts = range(0, piece.rows, BATCH_ROWS)
+            batches = (no_columns(min(BATCH_ROWS, piece.rows - start)) for start in starts)
+        for batch in batches:
+            arrays = [
+                self._stored(batch, name, piece, request)
+                if name in own
+                else self._absent(batch, name, piece)
+                for name in request.columns
+            ]
+            yield pa.RecordBatch.from_arrays(arrays, request.columns) if arrays else batch
+
+    def _stored(self, batch: pa.RecordBatch, name: str, piece: Piece, request: Request) -> pa.Array:
+        array, kind = batch.column(name), self._types[name]
+        if request.dictionaries and getattr(array.type, "index_type", None) and arrow.is_text(kind):
+            return array
+        try:
+            return _as_type(array, kind)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"column {name!r} of {piece.reader.name!r} cannot become {kind}, the type that it "
+                f"has in the dataset: {error}. Write the files with one type."
+            ) from error
+
+    def _absent(self, batch: pa.RecordBatch, name: str, piece: Piece) -> pa.Array:
+        value, kind = piece.constants.get(name), self._types[name]
+        if value is None:
+            return pa.nulls(batch.num_rows, kind)
+        return pa.repeat(pa.scalar(value).cast(kind), batch.num_rows)
+
+
+def no_columns(rows: int) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
+
+
+def _unite(readers: Sequence[Reader], constants: Sequence[Constants]) -> pa.Schema:
+    fields: dict[str, pa.Field] = {}
+    origins: dict[str, dict[pa.DataType, str]] = collections.defaultdict(dict)
+    required: collections.Counter[str] = collections.Counter()
+
+    def add(field: pa.Field, origin: str) -> None:
+        kind, seen = without_views(field.type), origins[field.name]
+        required[field.name] += not field.nullable
+        if field.name in fields and kind == fields[field.name].type:
+            return
+        common = widen(fields[field.name].type, kind) if field.name in fields else kind
+        if common is None:
+            other = next((one for one in seen if widen(one, kind) is None), next(iter(seen)))
+            raise DataError(
+                f"column {field.name!r} is {other} in {seen[other]!r} but {kind} in {origin!r}, "
+                "and no type holds both. Write the files with one type, or open them apart."
+            )
+        seen.setdefault(kind, origin)
+        fields[field.name] = fields.get(field.name, field).with_type(common)
+
+    for reader in readers:
+        for name, count in collections.Counter(reader.schema.names).items():
+            if count > 1:
+                raise DataError(f"{reader.name!r} has {count} columns named {name!r}. Rename them.")
+        for field in reader.schema:
+            add(field, reader.name)
+    for reader, folders in zip(readers, constants, strict=True):
+        for name, value in folders.items():
+            if name not in reader.schema.names:
+                kind = (
+                    pa.null()
+                    if value is None
+                    else pa.int64()
+                    if isinstance(value, int)
+                    else pa.string()
+                )
+                add(pa.field(name, kind), reader.name)
+    return pa.schema(
+        [field.with_nullable(required[name] < len(readers)) for name, field in fields.items()],
+        readers[0].schema.metadata,
+    )
+
+
+def _as_type(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """A cast to a wider type, also where a struct gains fields or a list's items were all null."""
+    if array.type == kind:
+        return array
+    if types.is_null(array.type):
+        return pa.nulls(len(array), kind)
+    if types.is_struct(kind):
+        children = dict(zip(array.type.names, array.flatten(), strict=True))
+        arrays = [
+            _as_type(children.get(field.name, pa.nulls(len(array))), field.type) for field in kind
+        ]
+        return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=array.is_null())
+    if types.is_list(kind) or types.is_large_list(kind):
+        counted = array.value_lengths()
+        offsets = np.zeros(len(array) + 1, np.int64)
+        np.cumsum(arrow.numbers(counted.fill_null(0)), out=offsets[1:])
+        builder = pa.ListArray if types.is_list(kind) else pa.LargeListArray
+        items = _as_type(array.flatten(), kind.value_type)
+        return builder.from_arrays(offsets, items, type=kind, mask=array.is_null())
+    if types.is_dictionary(array.type) and not types.is_dictionary(kind):
+        return _as_type(array.dictionary, kind).take(array.indices)
+    return array.cast(kind)

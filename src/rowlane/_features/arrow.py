@@ -1,0 +1,224 @@
+"""Arrow types and arrays, taken apart into what kernels read.
+
+Buffers are viewed directly: pyarrow's own conversions import pandas, which takes longer than a
+first batch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from rowlane._errors import DataError, unknown_name
+from rowlane._native.memory import Array
+
+
+def is_text(kind: pa.DataType) -> bool:
+    """Strings and bytes."""
+    texts = pa.string(), pa.large_string(), pa.string_view()
+    binaries = pa.binary(), pa.large_binary(), pa.binary_view()
+    return kind in texts or kind in binaries or types.is_fixed_size_binary(kind)
+
+
+def is_variable_list(kind: pa.DataType) -> bool:
+    return isinstance(
+        kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType
+    ) and not types.is_map(kind)
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """The type of the values, whatever their encoding."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return kind
+    if isinstance(kind, pa.Bool8Type):
+        return pa.bool_()
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
+        return plain_type(kind.value_type)
+    return kind
+
+
+def element_type(kind: pa.DataType) -> tuple[pa.DataType, tuple[int, ...]]:
+    """The type inside any nesting of fixed-size lists, and the shape that they make."""
+    kind = plain_type(kind)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return kind.value_type, tuple(kind.shape)
+    if types.is_fixed_size_list(kind):
+        inner, shape = element_type(kind.value_type)
+        return inner, (kind.list_size, *shape)
+    return kind, ()
+
+
+def time_unit(kind: pa.DataType) -> str:
+    """What the integers of a temporal type count. Empty for other types."""
+    if types.is_date(kind):
+        return "date"
+    for name, test in (
+        ("timestamp", types.is_timestamp),
+        ("time", types.is_time),
+        ("duration", types.is_duration),
+    ):
+        if test(kind):
+            return f"{name}[{kind.unit}]"
+    return ""
+
+
+def time_type(unit: str, like: pa.DataType) -> pa.DataType:
+    """The type that counts in `unit`, in the time zone of `like`."""
+    name, _, step = unit.removesuffix("]").partition("[")
+    if name == "timestamp":
+        return pa.timestamp(step, getattr(like, "tz", None))
+    if name == "time":
+        return pa.time32(step) if step in ("s", "ms") else pa.time64(step)
+    return pa.duration(step) if name == "duration" else pa.date32()
+
+
+def in_unit(array: pa.Array, unit: str, column: str) -> pa.Array:
+    """Times converted to `unit` without loss."""
+    if not unit or array.type == (target := time_type(unit, array.type)):
+        return array
+    try:
+        return array.cast(target)
+    except pa.ArrowException as error:
+        raise DataError(
+            f"column {column!r} cannot become {target} without loss: {error}. "
+            "Round the times, or fit the features again."
+        ) from error
+
+
+class Columns:
+    """Finds columns by name. "a.b" is a struct's field, unless a column has that very name."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._found: dict[str, tuple[tuple[str, ...], pa.DataType]] = {}
+        for field in schema:
+            for path, kind in _nested((field.name,), field.type):
+                name = ".".join(path)
+                if len(path) == 1 or name not in self._found:
+                    self._found[name] = path, kind
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._found
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
+    def path(self, name: str) -> tuple[str, ...]:
+        if name not in self._found:
+            raise unknown_name("column", name, self._found)
+        return self._found[name][0]
+
+    def type(self, name: str) -> pa.DataType:
+        self.path(name)
+        return self._found[name][1]
+
+    def select(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+        top, *inner = self.path(name)
+        array = batch.column(top)
+        for field in inner:
+            array = decoded(array)
+            array = array.flatten()[array.type.get_field_index(field)]  # adds the parent's nulls
+        return array
+
+
+def _nested(
+    path: tuple[str, ...], kind: pa.DataType
+) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
+    yield path, kind
+    if types.is_struct(plain_type(kind)):
+        for field in plain_type(kind):
+            yield from _nested((*path, field.name), field.type)
+
+
+def decoded(array: pa.Array, *, keep_dictionary: bool = False) -> pa.Array:
+    """The array without its dictionary, run or extension encoding."""
+    kind = array.type
+    if isinstance(kind, pa.Bool8Type):
+        return array.storage.cast(pa.bool_())
+    if isinstance(kind, pa.BaseExtensionType):
+        return decoded(array.storage, keep_dictionary=keep_dictionary)
+    if types.is_run_end_encoded(kind):
+        import pyarrow.compute as pc
+
+        return decoded(pc.run_end_decode(array))
+    if types.is_dictionary(kind) and not keep_dictionary:
+        return decoded(array.dictionary_decode())
+    return array
+
+
+def elements(array: pa.Array, shape: tuple[int, ...]) -> pa.Array:
+    """Fixed-size lists laid end to end. A null list gives nulls; a dictionary is kept."""
+    if types.is_null(array.type):
+        return pa.nulls(len(array) * math.prod(shape))
+    array = decoded(array, keep_dictionary=not shape)
+    while types.is_fixed_size_list(array.type):
+        size, present = array.type.list_size, validity(array)
+        array = array.values.slice(array.offset * size, len(array) * size)
+        if present is not None:
+            array = array.take(from_numpy(np.arange(len(array)), np.repeat(present, size)))
+        array = decoded(array)
+    return array
+
+
+def validity(array: pa.Array) -> Array | None:
+    """True where a value is present, or None if all are."""
+    if array.null_count == 0:
+        return None
+    if types.is_null(array.type):
+        return np.zeros(len(array), bool)
+    return _unpack_bits(array.buffers()[0], array.offset, len(array))
+
+
+def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
+    """The type of a fixed-width Arrow type's buffer."""
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    letter = "f" if types.is_floating(kind) else "u" if types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{letter}{kind.byte_width}")
+
+
+def numbers(array: pa.Array) -> Array:
+    """The values of a bool, number or time array. Those under nulls are arbitrary."""
+    dtype = numpy_type(array.type)
+    if len(array) == 0:
+        return np.empty(0, dtype)
+    data = array.buffers()[1]
+    if dtype.kind == "b":
+        return _unpack_bits(data, array.offset, len(array))
+    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize)
+
+
+def text_buffers(array: pa.Array) -> tuple[Array, Array]:
+    """The int64 offsets and the bytes of a string or binary array."""
+    if len(array) == 0:
+        return np.zeros(1, np.int64), np.empty(0, np.uint8)
+    array = array.cast(pa.large_binary())
+    _, offsets, data = array.buffers()
+    return (
+        np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8),
+        np.frombuffer(data or b"", np.uint8),
+    )
+
+
+def from_numpy(values: Array, present: Array | None = None) -> pa.Array:
+    """Bools or numbers as an Arrow array, null where `present` is false."""
+    data = (
+        _pack_bits(values) if values.dtype == bool else pa.py_buffer(np.ascontiguousarray(values))
+    )
+    buffers = [None if present is None else _pack_bits(present), data]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def _pack_bits(flags: Array) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def _unpack_bits(buffer: pa.Buffer, offset: int, count: int) -> Array:
+    first, skip = divmod(offset, 8)
+    packed = np.frombuffer(buffer, np.uint8, (skip + count + 7) // 8, first)
+    return np.unpackbits(packed, bitorder="little")[skip : skip + count].view(bool)

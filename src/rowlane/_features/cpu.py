@@ -1,0 +1,146 @@
+"""CPU kernels for features: XXH64, key look-up, and columns into a matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rowlane._native.kernel import inline, item_at, kernel, load_u32, load_u64
+from rowlane._native.memory import Array
+
+PRIME_1 = np.uint64(0x9E3779B185EBCA87)
+PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
+PRIME_3 = np.uint64(0x165667B19E3779F9)
+PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
+PRIME_5 = np.uint64(0x27D4EB2F165667C5)
+ZERO = np.uint64(0)
+
+SLOT = np.dtype([("key", np.uint64), ("position", np.int64)])
+ABSENT = -1
+TILE_ROWS = 64
+
+
+@inline
+def _rotate(word: Any, count: int) -> Any:
+    return (word << np.uint64(count)) | (word >> np.uint64(64 - count))
+
+
+@inline
+def _absorb(state: Any, word: Any) -> Any:
+    return _rotate(state + word * PRIME_2, 31) * PRIME_1
+
+
+@inline
+def _absorb_tail(state: Any, word: Any) -> Any:
+    return _rotate(state ^ _absorb(ZERO, word), 27) * PRIME_1 + PRIME_4
+
+
+@inline
+def _avalanche(state: Any) -> Any:
+    state = (state ^ (state >> np.uint64(33))) * PRIME_2
+    state = (state ^ (state >> np.uint64(29))) * PRIME_3
+    return state ^ (state >> np.uint64(32))
+
+
+@kernel
+def hash_integers(keys: Array, seed: np.uint64, out: Array) -> None:
+    """XXH64 of each key's eight little-endian bytes."""
+    for row in range(len(keys)):
+        out[row] = _avalanche(_absorb_tail(seed + PRIME_5 + np.uint64(8), keys[row]))
+
+
+@kernel
+def hash_texts(offsets: Array, data: Array, seed: np.uint64, out: Array) -> None:
+    """XXH64 of each `data[offsets[row]:offsets[row + 1]]`."""
+    for row in range(len(out)):
+        at, stop = offsets[row], offsets[row + 1]
+        state = seed + PRIME_5
+        if stop - at >= 32:
+            a, b, c, d = seed + PRIME_1 + PRIME_2, seed + PRIME_2, seed, seed - PRIME_1
+            while stop - at >= 32:
+                a, b = _absorb(a, load_u64(data, at)), _absorb(b, load_u64(data, at + 8))
+                c, d = _absorb(c, load_u64(data, at + 16)), _absorb(d, load_u64(data, at + 24))
+                at += 32
+            state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
+            for lane in (a, b, c, d):
+                state = (state ^ _absorb(ZERO, lane)) * PRIME_1 + PRIME_4
+        state += np.uint64(stop - offsets[row])
+        while stop - at >= 8:
+            state = _absorb_tail(state, load_u64(data, at))
+            at += 8
+        if stop - at >= 4:
+            state = _rotate(state ^ (load_u32(data, at) * PRIME_1), 23) * PRIME_2 + PRIME_3
+            at += 4
+        while at < stop:
+            state = _rotate(state ^ (np.uint64(data[np.uint64(at)]) * PRIME_5), 11) * PRIME_1
+            at += 1
+        out[row] = _avalanche(state)
+
+
+@inline
+def _home(key: Any, mask: Any) -> Any:
+    """The slot where the search for a key begins."""
+    return (((key ^ (key >> np.uint64(32))) * PRIME_1) >> np.uint64(32)) & mask
+
+
+@kernel
+def insert_keys(slots: Array, keys: Array) -> None:
+    """Fills an open-addressing table, whose size is a power of two above the key count."""
+    mask = np.uint64(len(slots) - 1)
+    for position in range(len(keys)):
+        slot = _home(keys[position], mask)
+        while slots[slot]["position"] != ABSENT:
+            slot = (slot + np.uint64(1)) & mask
+        slots[slot]["key"], slots[slot]["position"] = keys[position], position
+
+
+@kernel
+def find_integers(slots: Array, keys: Array, out: Array) -> None:
+    """Each key's position among those inserted, or ABSENT."""
+    mask = np.uint64(len(slots) - 1)
+    for row in range(len(keys)):
+        slot = _home(keys[row], mask)
+        while slots[slot]["key"] != keys[row] and slots[slot]["position"] != ABSENT:
+            slot = (slot + np.uint64(1)) & mask
+        out[row] = slots[slot]["position"]
+
+
+@inline
+def _same_text(texts: tuple[Array, Array], row: int, known: tuple[Array, Array], at: int) -> bool:
+    (offsets, data), (known_offsets, known_data) = texts, known
+    length = offsets[row + 1] - offsets[row]
+    if length != known_offsets[at + 1] - known_offsets[at]:
+        return False
+    start, known_start = np.uint64(offsets[row]), np.uint64(known_offsets[at])
+    difference = 0
+    for byte in range(np.uint64(length)):
+        difference |= data[start + byte] ^ known_data[known_start + byte]
+    return difference == 0
+
+
+@kernel
+def find_texts(
+    slots: Array, known: tuple[Array, Array], hashes: Array, texts: tuple[Array, Array], out: Array
+) -> None:
+    """As `find_integers`, in a table of hashes. The bytes decide, so a collision is harmless."""
+    mask = np.uint64(len(slots) - 1)
+    for row in range(len(hashes)):
+        slot = _home(hashes[row], mask)
+        while (position := slots[slot]["position"]) != ABSENT:
+            if slots[slot]["key"] == hashes[row] and _same_text(texts, row, known, position):
+                break
+            slot = (slot + np.uint64(1)) & mask
+        out[row] = position
+
+
+@kernel
+def interleave(columns: Array, out: Array) -> None:
+    """`out[row, column]` from the addresses of columns, in tiles that stay in the L1 cache."""
+    rows, width = out.shape
+    for first in range(0, rows, TILE_ROWS):
+        tile = out[first : first + TILE_ROWS]
+        for column in range(width):
+            source = columns[column]
+            for row in range(len(tile)):
+                tile[row, column] = item_at(source, first + row, out)

@@ -1,0 +1,185 @@
+"""Turns Arrow batches into the numbers of resolved features, one array for each column."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from rowlane._errors import DataError
+from rowlane._features import arrow, keys
+from rowlane._features.arrow import Columns
+from rowlane._features.cast import cast, is_float
+from rowlane._features.specs import (
+    RESERVED_IDS,
+    Column,
+    Feature,
+    Hashed,
+    Leaf,
+    Lists,
+    RowIndex,
+    Valid,
+    Vocab,
+    leaves,
+)
+from rowlane._native.memory import Array, bits
+
+
+class Chunk(NamedTuple):
+    """Some rows of a dataset."""
+
+    batch: pa.RecordBatch
+    positions: range | Array
+    origin: str
+    """Where they come from, for errors."""
+
+
+class Part(NamedTuple):
+    """Consecutive rows that can be read without any others."""
+
+    start: int
+    stop: int
+    read: Callable[[list[str]], Iterator[Chunk]]
+
+
+class Encoded(NamedTuple):
+    """A feature's values in a chunk."""
+
+    columns: list[Array]
+    """A contiguous array for each leaf, whose first axis is rows, or the items of all lists."""
+    lengths: Array | None = None
+
+
+def source_columns(features: Mapping[str, Feature], columns: Columns) -> list[str]:
+    """The top-level columns that features read."""
+    used = (leaf for feature in features.values() for leaf in leaves(feature))
+    names = (columns.path(leaf.column)[0] for leaf in used if not isinstance(leaf, RowIndex))
+    return list(dict.fromkeys(names))
+
+
+def encode(feature: Feature, chunk: Chunk, columns: Columns) -> Encoded:
+    try:
+        if isinstance(feature, Lists):
+            items, lengths = list_items(feature, chunk, columns)
+            return Encoded([_values(feature.leaf, items)], lengths)
+        return Encoded(
+            [_leaf(leaf, str(feature.dtype), chunk, columns) for leaf in leaves(feature)]
+        )
+    except DataError as error:
+        raise DataError(f"{chunk.origin}: {error}") from None
+
+
+def list_items(feature: Lists, chunk: Chunk, columns: Columns) -> tuple[pa.Array, Array]:
+    """The kept items of all lists, end to end, and each list's length."""
+    name = feature.leaf.column
+    lists = arrow.decoded(columns.select(chunk.batch, name))
+    if types.is_null(lists.type):
+        return pa.nulls(0), np.zeros(len(lists), np.int64)
+    import pyarrow.compute as pc
+
+    counted = pc.list_value_length(lists)
+    lengths = _zero_nulls(arrow.numbers(counted), arrow.validity(counted)).astype(np.int64)
+    items = lists.flatten()
+    if feature.max_len is None or lengths.max(initial=0) <= feature.max_len:
+        return items, lengths
+    if feature.keep is None:
+        row = int(lengths.argmax())
+        raise DataError(
+            f"column {name!r} has a list of {lengths[row]} items in row {chunk.positions[row]}, "
+            f"over max_len={feature.max_len}. Raise max_len, or pass keep='first' or keep='last'."
+        )
+    kept = np.minimum(lengths, feature.max_len)
+    dropped = lengths - kept
+    dropped_before = dropped.cumsum() - (dropped if feature.keep == "first" else 0)
+    return items.take(
+        arrow.from_numpy(np.arange(kept.sum()) + np.repeat(dropped_before, kept))
+    ), kept
+
+
+def _leaf(leaf: Leaf, dtype: str, chunk: Chunk, columns: Columns) -> Array:
+    if isinstance(leaf, RowIndex):
+        rows = chunk.positions
+        values = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+        return cast(values, dtype, "the row index")
+    array = columns.select(chunk.batch, leaf.column)
+    if isinstance(leaf, Valid):
+        present = arrow.validity(arrow.decoded(array))
+        values = np.ones(len(array), bool) if present is None else present
+    else:
+        values = _values(leaf, array)
+    return values if leaf.dtype == dtype else cast(values, dtype, f"column {leaf.column!r}")
+
+
+def _values(leaf: Column | Vocab | Hashed, array: pa.Array) -> Array:
+    shape = leaf.shape or ()
+    flat = arrow.elements(array, shape)
+    if isinstance(leaf, Column):
+        values = _numbers(leaf, arrow.decoded(flat))
+    elif isinstance(leaf, Vocab):
+        values = _ids(leaf, flat)
+    else:
+        values = keys.map_keys(flat, functools.partial(_buckets, leaf), null=0)
+    return values.reshape(len(array), *shape)
+
+
+def _numbers(leaf: Column, array: pa.Array) -> Array:
+    name, dtype = leaf.column, str(leaf.dtype)
+    present = arrow.validity(array)
+    if present is not None and leaf.fill is None and not is_float(dtype):
+        raise DataError(
+            f"column {name!r} has nulls, which {dtype} cannot hold. Give it a fill, as in "
+            f"rl.column({name!r}, fill=0), or a float dtype."
+        )
+    if types.is_null(array.type):
+        source = np.zeros(len(array), np.uint8)
+    elif types.is_decimal(array.type):
+        source = arrow.numbers(_without_decimals(array, dtype, name))
+    else:
+        source = arrow.numbers(arrow.in_unit(array, leaf.unit or "", name))
+    values = cast(_zero_nulls(source, present), dtype, f"column {name!r}")
+    if present is None:
+        return values
+    fill = bits(cast(np.array([math.nan if leaf.fill is None else leaf.fill]), dtype, "the fill"))
+    return (bits(values) | fill * ~present).view(values.dtype) if fill[0] else values
+
+
+def _zero_nulls(values: Array, present: Array | None) -> Array:
+    """Arithmetic on the bits: scattered nulls would make a branch for each value mispredict."""
+    return values if present is None else (bits(values) * present).view(values.dtype)
+
+
+def _without_decimals(array: pa.Array, dtype: str, name: str) -> pa.Array:
+    target: Any = (
+        pa.float64() if is_float(dtype) else pa.uint64() if dtype == "uint64" else pa.int64()
+    )
+    try:
+        return array.cast(target)
+    except pa.ArrowInvalid as error:
+        raise DataError(
+            f"column {name!r} holds decimals that do not fit {dtype}: {error}. Use a float dtype."
+        ) from error
+
+
+def _ids(leaf: Vocab, array: pa.Array) -> Array:
+    assert leaf.vocabulary is not None
+    positions = leaf.vocabulary.positions(array, leaf.column)
+    if leaf.reserve:
+        return positions + RESERVED_IDS  # NULL becomes 0, and ABSENT becomes 1
+    if positions.min(initial=0) < 0:
+        value = array[int(positions.argmin())].as_py()
+        raise DataError(
+            f"column {leaf.column!r} holds {'a null' if value is None else repr(value)}, which its "
+            "vocabulary has no id for. Filter such rows out, or use reserve=True."
+        )
+    return positions
+
+
+def _buckets(leaf: Hashed, array: pa.Array) -> Array:
+    hashes = keys.hash_keys(arrow.in_unit(array, leaf.unit or "", leaf.column))
+    buckets = np.uint64(leaf.size)
+    return hashes - hashes // buckets * buckets  # NumPy vectorises this division, but not `%`

@@ -1,0 +1,163 @@
+"""Where feature values end up: new arrays, the caller's `out`, or a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rowlane._errors import ArgumentError, ArgumentTypeError, unknown_name
+from rowlane._features import cpu
+from rowlane._features.encode import Encoded
+from rowlane._features.ragged import Ragged, offsets_of
+from rowlane._features.specs import Feature, Lists, Stack
+from rowlane._native import tensors
+from rowlane._native.memory import Array, address, bits
+
+Batch = dict[str, Any]
+
+
+def output_device(features: Mapping[str, Feature], device: object) -> Any:
+    """Checks that these features can be given on `device`, and resolves it."""
+    if device is None:
+        for name, feature in features.items():
+            if feature.dtype == tensors.BFLOAT16:
+                raise ArgumentError(
+                    f"feature {name!r} is bfloat16, which NumPy lacks. Pass a device, such as 'cpu'."
+                )
+    return tensors.resolve_device(device)
+
+
+def deliver(values: Array | Ragged, dtype: str, device: Any) -> Any:
+    if isinstance(values, Ragged):
+        return Ragged(
+            deliver(values.values, dtype, device), deliver(values.offsets, "int64", device)
+        )
+    return tensors.to_device(values, dtype, device)
+
+
+def slice_rows(values: Array | Ragged, start: int, stop: int) -> Array | Ragged:
+    if not isinstance(values, Ragged):
+        return values[start:stop]
+    offsets = values.offsets[start : stop + 1]
+    return Ragged(values.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+
+class Output:
+    """The result of one read or take. Fixed-size features are written straight into `arrays`."""
+
+    def __init__(
+        self, features: Mapping[str, Feature], rows: int, out: Mapping[str, Any] | None, device: Any
+    ) -> None:
+        if not isinstance(out, Mapping | None):
+            raise ArgumentTypeError("out must be a dict from feature names to arrays or tensors")
+        self._features, self._given, self._device = features, out or {}, device
+        for name in self._given:
+            if name not in features:
+                raise unknown_name("feature", name, features)
+        self.arrays: dict[str, Array] = {}
+        self._in_place: set[str] = set()
+        self._lists: dict[str, dict[int, Encoded]] = {}
+        for name, feature in features.items():
+            given, dtype, shape = self._given.get(name), str(feature.dtype), feature.shape or ()
+            if isinstance(feature, Lists):
+                self._lists[name] = {}
+                if given is not None:
+                    if not isinstance(given, Ragged):
+                        raise ArgumentTypeError(f"out[{name!r}] must be an rl.Ragged")
+                    _check(name, given.values, dtype, (len(given.values), *shape))
+                    _check(name, given.offsets, "int64", (rows + 1,))
+            elif (
+                given is not None
+                and (view := _check(name, given, dtype, (rows, *shape))) is not None
+            ):
+                self.arrays[name] = view
+                self._in_place.add(name)
+            else:
+                self.arrays[name] = np.empty((rows, *shape), tensors.storage_dtype(dtype))
+
+    def write(self, name: str, start: int, encoded: Encoded) -> None:
+        """Puts a chunk's values at row `start`. Chunks may come in any order, from any thread."""
+        first = encoded.columns[0]
+        if encoded.lengths is not None:
+            self._lists[name][start] = encoded
+        elif isinstance(self._features[name], Stack):
+            rows = self.arrays[name][start : start + len(first)]
+            cpu.interleave(np.array([address(column) for column in encoded.columns]), bits(rows))
+        else:
+            self.arrays[name][start : start + len(first)] = first
+
+    def finish(self, lists: Mapping[str, Ragged] | None = None) -> Batch:
+        """The batch for the caller. `lists` stands in for ragged features that were not written."""
+        batch = {}
+        for name, feature in self._features.items():
+            dtype, given = str(feature.dtype), self._given.get(name)
+            values: Array | Ragged
+            if name in self.arrays:
+                values = self.arrays[name]
+            else:
+                values = lists[name] if lists else self._joined(name)
+            if given is None:
+                batch[name] = deliver(values, dtype, self._device)
+            elif isinstance(values, Ragged):
+                batch[name] = _fill_ragged(name, given, values, dtype)
+            else:
+                batch[name] = _fill(given, None if name in self._in_place else values, dtype)
+        return batch
+
+    def _joined(self, name: str) -> Ragged:
+        feature = self._features[name]
+        chunks = [encoded for _, encoded in sorted(self._lists[name].items())]
+        no_items = np.empty((0, *(feature.shape or ())), tensors.storage_dtype(str(feature.dtype)))
+        values = np.concatenate([no_items, *(chunk.columns[0] for chunk in chunks)])
+        lengths: list[Any] = [np.empty(0, np.int64), *(chunk.lengths for chunk in chunks)]
+        return Ragged(values, offsets_of(np.concatenate(lengths)))
+
+
+def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> Array | None:
+    """Validates one of the caller's buffers, and returns its memory if a kernel can write there."""
+    if not (isinstance(given, np.ndarray) or tensors.is_tensor(given)):
+        raise ArgumentTypeError(f"out[{name!r}] must be an array or a tensor, not {type(given)}")
+    given_dtype = str(given.dtype).removeprefix("torch.")
+    if (given_dtype, tuple(given.shape)) != (dtype, shape):
+        raise ArgumentError(
+            f"out[{name!r}] must be {dtype} of shape {shape}, "
+            f"not {given_dtype} of shape {tuple(given.shape)}"
+        )
+    if tensors.is_tensor(given):
+        if given.requires_grad:
+            raise ArgumentError(f"out[{name!r}] requires a gradient. Pass its detach().")
+        if given.device.type != "cpu":
+            return None
+        given = tensors.host_view(given)
+    repeats = any(
+        stride == 0 and size > 1 for stride, size in zip(given.strides, shape, strict=True)
+    )
+    if not given.flags.writeable or (repeats and given.size):
+        raise ArgumentError(f"out[{name!r}] is read-only, or repeats its memory")
+    return np.asarray(given) if given.flags.c_contiguous and given.flags.aligned else None
+
+
+def _fill(given: Any, values: Array | None, dtype: str) -> Any:
+    """Completes one of the caller's buffers. No `values` means that it was written in place."""
+    if not tensors.is_tensor(given):
+        if values is not None:
+            given[...] = values
+    elif values is None:
+        tensors.mark_written(given)
+    else:
+        given.copy_(tensors.to_device(values, dtype, given.device))
+    return given
+
+
+def _fill_ragged(name: str, given: Ragged, values: Ragged, dtype: str) -> Ragged:
+    count = len(values.values)
+    if count > len(given.values):
+        raise ArgumentError(
+            f"out[{name!r}] has room for {len(given.values)} items, but these rows have {count}"
+        )
+    return Ragged(
+        _fill(given.values[:count], values.values, dtype),
+        _fill(given.offsets, values.offsets, "int64"),
+    )

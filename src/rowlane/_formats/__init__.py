@@ -1,0 +1,51 @@
+"""One reader for each source format. Nothing above this package knows which one it holds."""
+
+from __future__ import annotations
+
+from pathlib import PurePosixPath
+
+from rowlane._errors import FormatError
+from rowlane._formats.reader import FileReader, Reader, SourceFile
+
+__all__ = ["FileReader", "Reader", "SourceFile", "open_file"]
+
+_SNIFFED_BYTES = 64
+
+
+def open_file(file: SourceFile) -> FileReader:
+    """The reader for a file, chosen by its first bytes and never by its name."""
+    with file.reading(), file.open() as stream:
+        head = stream.read(_SNIFFED_BYTES)
+        if head.startswith(b"PAR1"):
+            from rowlane._formats.parquet import ParquetReader
+
+            return ParquetReader(file)
+        if head.startswith(b"VTXF"):
+            from rowlane._formats.vortex import VortexReader
+
+            return VortexReader(file)
+        if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            from rowlane._formats.ipc import IpcReader
+
+            return IpcReader(file, seekable=head.startswith(b"ARROW1"))
+    raise FormatError(f"{file.name!r} is not Parquet, Vortex or Arrow IPC. {_advice(file, head)}")
+
+
+def _advice(file: SourceFile, head: bytes) -> str:
+    suffixes = set(PurePosixPath(file.path.lower()).suffixes)
+    if not head:
+        return "It has no bytes, so its writer may have failed."
+    if ".csv" in suffixes:
+        return f"Open CSV through pyarrow.csv: rl.open(pyarrow.csv.read_csv({file.name!r}))"
+    if ".tsv" in suffixes:
+        return (
+            f"Open TSV through pyarrow.csv: rl.open(pyarrow.csv.read_csv({file.name!r}, "
+            "parse_options=pyarrow.csv.ParseOptions(delimiter='\\t')))"
+        )
+    if b'"format":"rowlane' in head:
+        return "It holds packed rows: use rl.open_packed."
+    if head.startswith(b"PARE"):
+        return "It is encrypted Parquet: read it with pyarrow, and pass the table to rl.open."
+    if suffixes & {".gz", ".bz2", ".xz", ".zst", ".zip"}:
+        return "Decompress it first."
+    return "If it merely lies among your data, choose the files with a glob such as '*.parquet'."

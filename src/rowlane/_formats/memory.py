@@ -1,0 +1,151 @@
+"""Data that the process already holds: Arrow tables and streams, arrays, Hugging Face datasets."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, file_error
+from rowlane._features import arrow
+from rowlane._formats.reader import Reader, Request, batch_rows, batches_of
+from rowlane._native.memory import Array
+from rowlane._native.tensors import is_tensor
+from rowlane._progress import progress
+
+
+class MemoryReader(Reader):
+    """Any table that can be sliced."""
+
+    name = "the data in memory"
+
+    def __init__(
+        self, rows: int, size: int, slicer: Callable[[list[str] | None, int, int], pa.Table]
+    ) -> None:
+        self._slicer, self._step = slicer, batch_rows(rows, size)
+        self.schema = slicer(None, 0, 0).schema
+        self.part_rows = [min(self._step, rows - start) for start in range(0, rows, self._step)]
+
+    def read(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
+        start = part * self._step
+        return batches_of(self._slicer(request.columns, start, start + self.part_rows[part]))
+
+
+def open_memory(source: Any) -> Reader:
+    datasets = sys.modules.get("datasets")
+    if isinstance(source, Mapping):
+        return _from_arrays(source)
+    if isinstance(source, getattr(datasets, "Dataset", ())):
+        return _from_hugging_face(source)
+    if not hasattr(source, "__arrow_c_stream__"):
+        raise ArgumentTypeError(
+            "rl.open takes paths, an Arrow table or stream, a DataFrame, a Hugging Face Dataset "
+            f"or a dict of arrays; not {type(source).__name__}"
+        )
+    try:
+        if type(source).__name__ in ("Table", "RecordBatch", "DataFrame"):
+            table = pa.table(source)
+        else:
+            table = _spool(pa.RecordBatchReader.from_stream(source))
+    except (pa.ArrowException, ValueError) as error:
+        raise DataError(f"cannot read the {type(source).__name__} as Arrow: {error}") from error
+
+    def slicer(columns: list[str] | None, start: int, stop: int) -> pa.Table:
+        return (table if columns is None else table.select(columns)).slice(start, stop - start)
+
+    return MemoryReader(table.num_rows, table.nbytes, slicer)
+
+
+def _spool(stream: pa.RecordBatchReader) -> pa.Table:
+    """A stream can be read only once, and may not fit in memory. It goes to a nameless file."""
+    with tempfile.TemporaryFile(buffering=0) as file, progress("Spooling", None) as advance:
+        try:
+            with pa.ipc.new_stream(file, stream.schema) as writer:
+                for batch in stream:
+                    writer.write_batch(batch)
+                    advance(batch.num_rows)
+        except OSError as error:
+            remedy = "If the disk is full, free some space or set TMPDIR."
+            raise file_error("spool a stream to", tempfile.gettempdir(), error, remedy) from error
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return pa.ipc.open_stream(pa.py_buffer(mapping)).read_all()
+
+
+def _from_hugging_face(dataset: Any) -> Reader:
+    """Slicing the dataset, not its table, respects `select`, `shuffle` and `filter`."""
+    tables = dataset.with_format("arrow")
+
+    def slicer(columns: list[str] | None, start: int, stop: int) -> pa.Table:
+        table = tables[start:stop]
+        return table if columns is None else table.select(columns)
+
+    size = dataset.data.nbytes * len(dataset) // max(dataset.data.num_rows, 1)
+    return MemoryReader(len(dataset), size, slicer)
+
+
+def _from_arrays(given: Mapping[Any, Any]) -> Reader:
+    columns = {name: _sliceable(name, column) for name, column in given.items()}
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) != 1:
+        raise ArgumentError(f"a dict needs columns of one length, not {lengths}")
+
+    def slicer(names: list[str] | None, start: int, stop: int) -> pa.Table:
+        return pa.table({name: _to_arrow(columns[name][start:stop]) for name in names or columns})
+
+    size = sum(column.nbytes for column in columns.values())
+    return MemoryReader(max(lengths.values()), size, slicer)
+
+
+def _sliceable(name: object, column: Any) -> Any:
+    """Numbers stay where they are, to be converted a slice at a time. The rest becomes Arrow."""
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"a column's name must be a string, not {name!r}")
+    if isinstance(column, str | bytes | Mapping) or getattr(column, "ndim", 1) == 0:
+        raise ArgumentTypeError(f"column {name!r} must be an array or a list with a value a row")
+    if is_tensor(column) and not column.is_complex():
+        return column.detach()
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and column.itemsize <= 8:
+        return column
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    if isinstance(column, getattr(sys.modules.get("datasets"), "Dataset", ())):
+        raise ArgumentTypeError(
+            f"a DatasetDict holds several tables: open one, as in data[{name!r}]"
+        )
+    try:
+        if isinstance(column, np.ndarray):
+            return _shaped(pa.array(column.reshape(-1)), column.shape)
+        return (
+            pa.chunked_array(column) if hasattr(column, "__arrow_c_stream__") else pa.array(column)
+        )
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise ArgumentTypeError(f"column {name!r} cannot become an Arrow array: {error}") from error
+
+
+def _to_arrow(column: Any) -> pa.Array:
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    if is_tensor(column):
+        lacks_numpy_type = (
+            column.is_floating_point()
+            and "float16" not in str(column.dtype).split(".")
+            and column.element_size() < 4
+        )
+        column = (column.float() if lacks_numpy_type else column).cpu().numpy()
+    present = (
+        ~np.ma.getmaskarray(column).reshape(-1) if isinstance(column, np.ma.MaskedArray) else None
+    )
+    values: Array = np.ascontiguousarray(column, column.dtype.newbyteorder("="))
+    return _shaped(arrow.from_numpy(values.reshape(-1), present), column.shape)
+
+
+def _shaped(flat: pa.Array, shape: tuple[int, ...]) -> pa.Array:
+    for axis in range(len(shape) - 1, 0, -1):
+        kind, length = pa.list_(flat.type, shape[axis]), int(np.prod(shape[:axis]))
+        flat = pa.Array.from_buffers(kind, length, [None], children=[flat])
+    return flat

@@ -1,0 +1,119 @@
+"""Parquet, through pyarrow, a few pages of each column at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowlane._errors import DataError
+from rowlane._features import arrow
+from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows, runs
+
+_READ_BUFFER_BYTES = 1 << 16
+_SMALL_DICTIONARY_BYTES = 1 << 18  # writers give up on a dictionary at about four times this
+_MILLISECONDS_THAT_FIT = 2**63 // 10**6
+_VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "BOOLEAN": 1}
+
+
+class ParquetReader(FileReader):
+    format = "Parquet"
+
+    def __init__(self, file: SourceFile) -> None:
+        super().__init__(file)
+        with file.open() as stream:
+            opened = pq.ParquetFile(stream)
+            self._metadata, self.schema = opened.metadata, opened.schema_arrow
+        groups = range(self._metadata.num_row_groups)
+        counts = [self._metadata.row_group(group).num_rows for group in groups]
+        if min(counts, default=0) < 0:
+            raise ValueError("a row group has a negative number of rows")
+        self._groups = runs(counts, BATCH_ROWS)
+        self.part_rows = [sum(counts[run.start : run.stop]) for run in self._groups]
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, range]:
+        """The physical columns of each column. By name, "a.b" could mean a column or a field."""
+        leaves, first = {}, 0
+        for field in self.schema:
+            leaves[field.name] = range(first, first := first + _leaf_count(field.type))
+        return leaves
+
+    def _decode(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
+        groups = self._groups[part]
+        wanted = [leaf for name in request.columns for leaf in self._leaves[name]]
+        largest = max(map(self._metadata.row_group, groups), key=lambda group: group.num_rows)
+        chunks = {leaf: largest.column(leaf) for leaf in wanted}
+        size = sum(
+            max(
+                chunk.total_uncompressed_size,
+                chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 8),
+            )
+            for chunk in chunks.values()
+        )
+        encoded = [
+            self._leaves[name][0]
+            for name in request.columns
+            if request.dictionaries
+            and self.schema.field(name).type in (pa.string(), pa.large_string())
+            and _has_small_dictionary(chunks[self._leaves[name][0]])
+        ]
+        times = [leaf for leaf, chunk in chunks.items() if chunk.physical_type == "INT96"]
+
+        def batches(
+            stream: pa.NativeFile, leaves: list[int], unit: str
+        ) -> Iterator[pa.RecordBatch]:
+            reader = pq.ParquetFile(
+                stream,
+                metadata=self._metadata,
+                read_dictionary=encoded,
+                buffer_size=_READ_BUFFER_BYTES,
+                pre_buffer=not self.file.is_local,
+                coerce_int96_timestamp_unit=unit,
+                page_checksum_verification=True,
+            ).reader
+            rows = batch_rows(largest.num_rows, size)
+            return reader.iter_batches(rows, groups, leaves, use_threads=request.threads)
+
+        with self.file.open() as stream:
+            for coarse in batches(stream, times, "ms") if times else ():
+                self._check_nanoseconds_fit(coarse)
+            yield from batches(stream, wanted, "ns")
+
+    def _check_nanoseconds_fit(self, coarse: pa.RecordBatch) -> None:
+        """pyarrow reads INT96 as nanoseconds, and lets those outside 1677 to 2262 wrap around."""
+        for name, column in zip(coarse.schema.names, coarse.columns, strict=True):
+            for times in _leaf_arrays(column):
+                if abs(arrow.numbers(times.drop_null())).max(initial=0) >= _MILLISECONDS_THAT_FIT:
+                    raise DataError(
+                        f"column {name!r} of {self.name!r} has INT96 times outside the years 1677 "
+                        "to 2262. Read them in a coarser unit: rl.open(pyarrow.parquet.read_table("
+                        f"{self.name!r}, coerce_int96_timestamp_unit='us'))"
+                    )
+
+
+def _has_small_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    if not chunk.has_dictionary_page:
+        return False
+    stored = chunk.data_page_offset - chunk.dictionary_page_offset
+    return (
+        stored * chunk.total_uncompressed_size
+        < _SMALL_DICTIONARY_BYTES * chunk.total_compressed_size
+    )
+
+
+def _leaf_count(kind: pa.DataType) -> int:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _leaf_count(kind.storage_type)
+    return sum(_leaf_count(kind.field(at).type) for at in range(kind.num_fields)) or 1
+
+
+def _leaf_arrays(array: pa.Array) -> Iterator[pa.Array]:
+    array = arrow.decoded(array)
+    if array.type.num_fields == 0:
+        yield array
+    else:
+        for child in array.flatten() if pa.types.is_struct(array.type) else [array.values]:
+            yield from _leaf_arrays(child)

@@ -1,0 +1,176 @@
+"""The seam between formats and everything above them, and what all file formats share."""
+
+from __future__ import annotations
+
+import abc
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.fs
+
+from rowlane._errors import Error, FileError, FormatError, file_error
+
+BATCH_ROWS = 1 << 16
+BATCH_BYTES = 32 << 20
+_FOOTER_BYTES = 1 << 16
+
+
+class Request(NamedTuple):
+    """What to decode, and how."""
+
+    columns: list[str]
+    threads: bool = False
+    """Whether cores are to spare for the format's own library."""
+    dictionaries: bool = False
+    """Whether strings may come dictionary-encoded, whatever the schema says."""
+
+
+class Reader(abc.ABC):
+    """A table in parts, each of which decodes without the others."""
+
+    name: str
+    schema: pa.Schema
+    part_rows: list[int]
+
+    @abc.abstractmethod
+    def read(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
+        """The rows of one part, in batches of bounded size that are safe to read unchecked."""
+
+
+class SourceFile:
+    """A file, as it was when it was found. No descriptor is held between reads."""
+
+    def __init__(self, filesystem: pa.fs.FileSystem, path: str, name: str) -> None:
+        self.filesystem, self.name = filesystem, name
+        self.is_local = isinstance(filesystem, pa.fs.LocalFileSystem)
+        self.path = os.path.realpath(path) if self.is_local else path
+        try:
+            self._stamp = self._current_stamp()
+        except OSError as error:
+            raise file_error("read", name, error) from error
+        self.size = self._stamp[0]
+
+    def _current_stamp(self) -> tuple[int, ...]:
+        if self.is_local:
+            status = os.stat(self.path)
+            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        info = self.filesystem.get_file_info(self.path)
+        if not info.is_file:
+            raise FileNotFoundError("no such file")
+        return info.size, info.mtime_ns or 0
+
+    def open(self) -> pa.NativeFile:
+        # Not a mapping: if the file shrank, reading one would kill the process.
+        return self.filesystem.open_input_file(self.path)
+
+    def check_unchanged(self) -> None:
+        try:
+            unchanged = self._current_stamp() == self._stamp
+        except FileNotFoundError:
+            unchanged = False
+        except OSError as error:
+            raise file_error("read", self.name, error) from error
+        if not unchanged:
+            raise FileError(f"{self.name!r} changed or vanished after rl.open. Open it again.")
+
+    def identity(self) -> list[object]:
+        """What a cache key knows of the file: its path, size, times and footer."""
+        with self.reading(), self.open() as stream:
+            length = min(self.size, _FOOTER_BYTES)
+            footer = hashlib.sha256(stream.read_at(length, self.size - length)).hexdigest()
+        self.check_unchanged()
+        return [self.filesystem.type_name, self.path, *self._stamp, footer]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Words whatever a format's library raises as an error that names this file."""
+        try:
+            yield
+        except (Error, KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:  # a Rust panic is not an Exception
+            self.check_unchanged()
+            if isinstance(error, OSError) and error.errno is not None:
+                raise file_error("read", self.name, error) from error
+            reason = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+            raise FormatError(
+                f"cannot read {self.name!r}: {ascii(reason)[1:-1]}. "
+                "If it is truncated or damaged, copy or write it again."
+            ) from error
+
+
+class FileReader(Reader):
+    """Checks what a format decodes before anything relies on it."""
+
+    format: str
+
+    def __init__(self, file: SourceFile) -> None:
+        self.file, self.name = file, file.name
+
+    @abc.abstractmethod
+    def _decode(self, part: int, request: Request) -> Iterator[pa.RecordBatch]: ...
+
+    def read(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
+        self.file.check_unchanged()
+        remaining = self.part_rows[part]
+        with self.file.reading():
+            for batch in self._decode(part, request):
+                self.file.check_unchanged()
+                remaining -= batch.num_rows
+                if remaining < 0:
+                    break
+                yield batch
+            if remaining:
+                raise ValueError("its data and its footer disagree on the number of rows")
+
+
+def batch_rows(rows: int, size: int) -> int:
+    """How many rows to decode at once, if `rows` of them take `size` bytes."""
+    return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(size, 1)))
+
+
+def runs(row_counts: Sequence[int], at_least: int) -> list[range]:
+    """Groups neighbours, so that many tiny row groups or batches cost no more than one large."""
+    grouped, first, rows = [], 0, 0
+    for stop, count in enumerate(row_counts, 1):
+        rows += count
+        if rows >= at_least or stop == len(row_counts):
+            grouped.append(range(first, stop))
+            first, rows = stop, 0
+    return grouped
+
+
+def batches_of(table: pa.Table) -> Iterator[pa.RecordBatch]:
+    """A table in batches of the usual size, copied only where its chunks are small."""
+    step = batch_rows(table.num_rows, table.nbytes)
+    for start in range(0, table.num_rows, step):
+        window = table.slice(start, step)
+        batches = window.to_batches()
+        yield from batches if len(batches) <= 2 else window.combine_chunks().to_batches()
+
+
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """The type with plain strings for string views, which few of pyarrow's functions accept."""
+    if kind in (pa.string_view(), pa.binary_view()):
+        return pa.string() if kind == pa.string_view() else pa.binary()
+    if kind.num_fields == 0 and not pa.types.is_dictionary(kind):
+        return kind
+
+    def plain(field: pa.Field) -> pa.Field:
+        return field.with_type(without_views(field.type))
+
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
+    if pa.types.is_struct(kind):
+        return pa.struct(map(plain, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(plain(kind.key_field), plain(kind.item_field), kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(plain(kind.value_field))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(plain(kind.value_field), getattr(kind, "list_size", -1))
+    return kind

@@ -1,0 +1,1 @@
+"""Order, ranks, resume and prefetch."""

@@ -1,0 +1,31 @@
+"""Which positions of an epoch's order each rank takes at each step."""
+
+from __future__ import annotations
+
+
+class Schedule:
+    """The steps from position `start` to position `length`."""
+
+    def __init__(
+        self, start: int, length: int, batch_size: int, rank: int, world_size: int, drop_last: bool
+    ) -> None:
+        self.rank, self.world_size = rank, world_size
+        self._start, self._step = start, batch_size * world_size
+        full, partial = divmod(length - start, self._step)
+        self.steps = full + (partial > 0 and not drop_last)
+        self._stop = start + full * self._step if drop_last else length
+        # A last step with fewer rows than ranks would leave a rank without a batch.
+        self._halves_last_two = not drop_last and full > 0 and 0 < partial < world_size
+
+    def position(self, step: int) -> int:
+        """Where a step begins, which is how many rows all ranks have had before it."""
+        if self._halves_last_two and step == self.steps - 1:
+            return (self.position(step - 1) + self._stop + 1) // 2
+        return min(self._start + step * self._step, self._stop)
+
+    def share(self, step: int) -> tuple[int, int]:
+        """This rank's range of positions in a step."""
+        first = self.position(step)
+        each, extra = divmod(self.position(step + 1) - first, self.world_size)
+        first += self.rank * each + min(self.rank, extra)
+        return first, first + each + (self.rank < extra)

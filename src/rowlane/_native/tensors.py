@@ -1,0 +1,92 @@
+"""NumPy and torch interop. torch is imported only when a caller names a device."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from rowlane._errors import ArgumentTypeError, DeviceError, MissingPackageError, RowIndexError
+from rowlane._native.memory import Array
+
+BFLOAT16 = "bfloat16"
+
+
+def storage_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy type that holds values of a type. NumPy lacks bfloat16, so its bits stand in."""
+    return np.dtype("uint16" if name == BFLOAT16 else name)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def resolve_device(device: object) -> Any:
+    """None, or a `torch.device` that exists. "cuda" becomes this thread's current GPU."""
+    if device is None:
+        return None
+    try:
+        import torch
+    except ImportError as error:
+        raise MissingPackageError(
+            f"device={device!r} needs PyTorch. Install torch, or leave device=None for NumPy arrays."
+        ) from error
+    try:
+        # Each backend has its own way to say that it is absent.
+        return torch.empty(0, device=device).device
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise DeviceError(f"device {device!r} is not available: {reason}") from error
+
+
+def to_device(array: Array, dtype: str, device: Any) -> Any:
+    """The array itself for no device, and otherwise a tensor of type `dtype` there."""
+    if device is None:
+        return array
+    torch = sys.modules["torch"]
+    tensor = torch.from_numpy(array)
+    if dtype == BFLOAT16:
+        tensor = tensor.view(torch.bfloat16)
+    if device.type == "cpu":
+        return tensor
+    if device.type == "cuda":
+        # torch's pinned allocator holds the block until the copy has run.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def host_view(tensor: Any) -> Array:
+    """A CPU tensor's memory as an array."""
+    torch = sys.modules["torch"]
+    tensor = tensor.detach()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def mark_written(tensor: Any) -> None:
+    """Tells autograd about a write that went around torch."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def row_indices(indices: Any, row_count: int) -> Array:
+    """A private, checked int64 copy of `indices`, with negatives counted from the end."""
+    array = np.asarray(indices.detach().cpu() if is_tensor(indices) else indices)
+    if array.ndim != 1:
+        raise ArgumentTypeError(f"indices must have one dimension, not the shape {array.shape}")
+    if array.size == 0:
+        return np.empty(0, np.int64)
+    huge = array.dtype == object and all(isinstance(index, int) for index in array)
+    if array.dtype.kind not in "iu" and not huge:
+        raise ArgumentTypeError(
+            f"indices must be integers, not {array.dtype}. For a mask, pass np.flatnonzero(mask)."
+        )
+    array = array.copy()  # another thread could change the caller's after the check
+    low, high = int(array.min()), int(array.max())
+    if low < -row_count or high >= row_count:
+        bad = high if high >= row_count else low
+        raise RowIndexError(f"index {bad} is out of range for {row_count} rows")
+    array = array.astype(np.int64, copy=False)
+    if low < 0:
+        array[array < 0] += row_count
+    return array

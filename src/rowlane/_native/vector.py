@@ -1,0 +1,242 @@
+"""A small language for vector code whose shifts, masks and shuffles are constants.
+
+Calling a method of `Program` emits LLVM IR, and `Program.compile` makes a function of it. That
+skips Numba's front end, so a function takes milliseconds to compile and needs no cache.
+Addresses are plain 64-bit integers, and nothing is checked.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
+
+CACHE_LINE = 64
+OVERREAD = 64
+"""How many bytes `load_bits` and `copy_over` may touch past the end of what they are asked for."""
+EXACT_INTEGERS = 2**51
+"""`Value.to_float` is exact below this magnitude."""
+
+_I8, _I32, _I64, _POINTER = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType()
+# A small integer added to the bits of this double lands in its mantissa. AVX2 has no instruction
+# that converts 64-bit lanes.
+_CARRIER, _CARRIER_BITS = 1.5 * 2**52, 0x4338 << 48
+
+Operand: TypeAlias = "Value | int | Sequence[int]"
+
+
+class Target(NamedTuple):
+    """The vector shape to generate for. Every shape runs on every CPU; one is the fastest."""
+
+    lanes: int
+    lanes_per_load: int
+
+
+ANY_BYTE_SHUFFLE = Target(lanes=8, lanes_per_load=8)  # AVX-512 VBMI
+SIXTEEN_BYTE_SHUFFLE = Target(lanes=4, lanes_per_load=2)  # AVX2, NEON
+
+
+@functools.cache
+def host_target() -> Target:
+    wide = llvm.get_host_cpu_features().get("avx512vbmi")
+    return ANY_BYTE_SHUFFLE if wide else SIXTEEN_BYTE_SHUFFLE
+
+
+class Value:
+    """An unsigned integer or a vector of them. Arithmetic wraps; a sequence is one int a lane."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self._builder, self.ir = builder, value
+
+    def _lift(self, other: Operand) -> ir.Value:
+        if isinstance(other, Value):
+            return other.ir
+        kind = self.ir.type
+        if not isinstance(kind, ir.VectorType):
+            return kind(other)
+        lanes = [other] * kind.count if isinstance(other, int) else other
+        return kind([lane % 2**kind.element.width for lane in lanes])
+
+    def _new(self, value: ir.Value) -> Value:
+        return Value(self._builder, value)
+
+    def _shaped(self, element: ir.Type) -> ir.Type:
+        kind = self.ir.type
+        return ir.VectorType(element, kind.count) if isinstance(kind, ir.VectorType) else element
+
+    def __add__(self, other: Operand) -> Value:
+        return self._new(self._builder.add(self.ir, self._lift(other)))
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._new(self._builder.sub(self.ir, self._lift(other)))
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._new(self._builder.mul(self.ir, self._lift(other)))
+
+    def __and__(self, other: Operand) -> Value:
+        return self._new(self._builder.and_(self.ir, self._lift(other)))
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._new(self._builder.lshr(self.ir, self._lift(other)))
+
+    def exceeds(self, other: Operand) -> Value:
+        return self._new(self._builder.icmp_unsigned(">", self.ir, self._lift(other)))
+
+    def equals(self, other: Operand) -> Value:
+        return self._new(self._builder.icmp_unsigned("==", self.ir, self._lift(other)))
+
+    def any(self) -> Value:
+        """Whether a vector of conditions holds in some lane."""
+        return self._new(self._builder.bitcast(self.ir, ir.IntType(self.ir.type.count))).exceeds(0)
+
+    def at_most(self, other: Operand) -> Value:
+        return self.replace(self.exceeds(other), other)
+
+    def replace(self, where: Value | Sequence[bool], other: Operand) -> Value:
+        condition = where.ir if isinstance(where, Value) else self._shaped(ir.IntType(1))(where)
+        return self._new(self._builder.select(condition, self._lift(other), self.ir))
+
+    def narrow(self, size: int) -> Value:
+        """The low `size` bytes."""
+        return self._new(self._builder.trunc(self.ir, self._shaped(ir.IntType(8 * size))))
+
+    def to_float(self, divisors: Sequence[float], size: int) -> Value:
+        """The bits of signed lanes divided in float64, and then rounded to `size` bytes."""
+        builder, doubles = self._builder, self._shaped(ir.DoubleType())
+        carried = builder.bitcast((self + _CARRIER_BITS).ir, doubles)
+        value = builder.fsub(carried, doubles([_CARRIER] * len(divisors)))
+        if any(divisor != 1 for divisor in divisors):
+            value = builder.fdiv(value, doubles(list(divisors)))
+        if size == 4:
+            value = builder.fptrunc(value, self._shaped(ir.FloatType()))
+        return self._new(builder.bitcast(value, self._shaped(ir.IntType(8 * size))))
+
+
+class Program:
+    """One function of integer arguments, which returns an integer."""
+
+    def __init__(self, argument_count: int, target: Target | None = None) -> None:
+        self.target = target or host_target()
+        self._module = ir.Module()
+        signature = ir.FunctionType(_I64, [_I64] * argument_count)
+        self._function = ir.Function(self._module, signature, "run")
+        self._builder = ir.IRBuilder(self._function.append_basic_block())
+        self.arguments = [self._new(argument) for argument in self._function.args]
+
+    def _new(self, value: ir.Value) -> Value:
+        return Value(self._builder, value)
+
+    def _pointer(self, address: Value) -> ir.Value:
+        return self._builder.inttoptr(address.ir, _POINTER)
+
+    def _call(self, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+        function = self._module.globals.get(name) or ir.Function(self._module, signature, name)
+        return self._builder.call(function, arguments)
+
+    def integer(self, value: Value | int) -> Value:
+        return value if isinstance(value, Value) else self._new(_I64(value))
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """`for value in range(start, stop, step)`."""
+        builder, entry = self._builder, self._builder.block
+        head, body, done = (self._function.append_basic_block() for _ in range(3))
+        builder.branch(head)
+        builder.position_at_end(head)
+        counter = builder.phi(_I64)
+        counter.add_incoming(self.integer(start).ir, entry)
+        builder.cbranch(builder.icmp_signed("<", counter, self.integer(stop).ir), body, done)
+        builder.position_at_end(body)
+        yield self._new(counter)
+        counter.add_incoming(builder.add(counter, _I64(step)), builder.block)
+        builder.branch(head)
+        builder.position_at_end(done)
+
+    @contextmanager
+    def rarely(self, condition: Value) -> Iterator[None]:
+        """`if condition`, laid out away from the hot path."""
+        with self._builder.if_then(condition.ir, likely=False):
+            yield
+
+    def scratch(self, size: int) -> Value:
+        """The address of `size` bytes on the stack."""
+        with self._builder.goto_entry_block():
+            block = self._builder.alloca(ir.ArrayType(_I8, size))
+            block.align = CACHE_LINE
+            return self._new(self._builder.ptrtoint(block, _I64))
+
+    def load(self, address: Value) -> Value:
+        """Eight bytes, at any alignment."""
+        return self._new(self._builder.load(self._pointer(address), typ=_I64, align=1))
+
+    def store(self, address: Value, value: Value) -> None:
+        self._builder.store(value.ir, self._pointer(address), align=1)
+
+    def load_bits(self, address: Value, starts: Sequence[int], widths: Sequence[int]) -> Value:
+        """Adjacent bit fields, one to a 64-bit lane: loads, a byte shuffle, a shift and a mask.
+
+        Each field lies within eight bytes, and starts at most eight bytes after the one before.
+        """
+        per_load = min(self.target.lanes_per_load, len(starts))
+        firsts = [start // 8 for start in starts[::per_load]]
+        picks = [
+            [start // 8 - firsts[lane // per_load] + byte for byte in range(8)]
+            for lane, start in enumerate(starts)
+        ]
+        window = max(8, 1 << max(map(max, picks)).bit_length())
+        loads = [
+            self._builder.load(
+                self._pointer(address + first), typ=ir.VectorType(_I8, window), align=1
+            )
+            for first in firsts
+        ]
+        order = [
+            pick + window * (lane // per_load) for lane, own in enumerate(picks) for pick in own
+        ]
+        shuffled = self._builder.shuffle_vector(
+            loads[0], loads[-1], ir.VectorType(_I32, len(order))(order)
+        )
+        lanes = self._new(self._builder.bitcast(shuffled, ir.VectorType(_I64, len(starts))))
+        return (lanes >> [start % 8 for start in starts]) & [2**width - 1 for width in widths]
+
+    def copy(self, target: Value, source: Value, size: Value | int) -> None:
+        arguments = self._pointer(target), self._pointer(source), self.integer(size).ir
+        self._call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *arguments, ir.IntType(1)(0))
+
+    def copy_over(self, target: Value, source: Value, size: int) -> None:
+        """Copies in whole vectors, so both sides need `OVERREAD` bytes of slack."""
+        for offset in range(0, size, 32):
+            self.copy(target + offset, source + offset, 32 if size - offset > 16 else 16)
+
+    def prefetch(self, address: Value, size: int = 1, *, level: int = 2) -> None:
+        """Asks for every cache line of a range. Far more misses can be in flight to L2 than L1."""
+        for offset in itertools.chain(range(0, size - 1, CACHE_LINE), [size - 1]):
+            flags = _I32(0), _I32(4 - level), _I32(1)
+            self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(address + offset), *flags)
+
+    def compile(self, result: Value | int = 0) -> Callable[..., int]:
+        """The finished function. Calls to it release the GIL."""
+        self._builder.ret(self.integer(result).ir)
+        with global_compiler_lock:  # LLVM's context is shared with Numba
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+            machine = llvm.Target.from_default_triple().create_target_machine(
+                cpu=llvm.get_host_cpu_name(),
+                features=llvm.get_host_cpu_features().flatten(),
+                jit=True,
+            )
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(self._module)), machine)
+            engine.finalize_object()
+            address = engine.get_function_address("run")
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(self.arguments))
+        function: Any = signature(address)
+        function.engine = engine  # owns the code
+        return function

@@ -1,0 +1,243 @@
+"""The packed file: safetensors of byte sections, with a checksum for every block of each.
+
+The safetensors library cannot stream, so the header is written here.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from rowlane._errors import FormatError
+from rowlane._native.files import write_at
+from rowlane._native.memory import HUGE_PAGE, Array, address, map_file
+from rowlane._native.vector import OVERREAD
+from rowlane._queue import Steps, run_parts
+
+VERSION = 1
+HEADER_ALIGNMENT = 4096
+MAX_HEADER_BYTES = 100_000_000  # as in safetensors
+BLOCK_BYTES = 1 << 20
+VERIFIED_AT_ONCE_BYTES = 16 << 20
+_SIGNATURE = b'{"__metadata__":{"format":"rowlane",'
+_LENGTH_BYTES = 8
+
+
+def _checksum(data: bytes | Array) -> int:
+    import xxhash
+
+    return xxhash.xxh3_64_intdigest(data)  # type: ignore[arg-type]
+
+
+def _block_count(size: int) -> int:
+    return -(-size // BLOCK_BYTES)
+
+
+def is_pack(path: Path) -> bool:
+    """Whether a file begins as packs do, whatever its version or state."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(_LENGTH_BYTES + len(_SIGNATURE))[_LENGTH_BYTES:] == _SIGNATURE
+
+
+class Draft:
+    """A pack being written. Sections are filled in any order, from any thread, and then sealed."""
+
+    def __init__(
+        self, descriptor: int, metadata: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        self._descriptor = descriptor
+        shapes = {**shapes, "slack": (OVERREAD,)}
+        blocks = sum(_block_count(math.prod(shape)) for shape in shapes.values())
+        shapes["checksums"] = (1 + blocks, 8)
+        entries: dict[str, object] = {
+            "__metadata__": {"format": "rowlane", "version": str(VERSION), **metadata}
+        }
+        spans, size = {}, 0
+        for name, shape in shapes.items():
+            spans[name] = size, (size := size + math.prod(shape))
+            entries[name] = {"dtype": "U8", "shape": shape, "data_offsets": spans[name]}
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-(_LENGTH_BYTES + len(text)) % HEADER_ALIGNMENT)
+        self._header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+        first = len(self._header)
+        self._spans = {
+            name: range(first + start, first + stop) for name, (start, stop) in spans.items()
+        }
+        disk = os.fstatvfs(descriptor)
+        if disk.f_blocks and disk.f_bfree * disk.f_frsize < first + size:
+            raise OSError(errno.ENOSPC, f"it needs {first + size:,} bytes, and the disk has fewer")
+        os.ftruncate(descriptor, first + size)
+
+    def stream(self, section: str, offset: int = 0) -> Stream:
+        return Stream(self._descriptor, self._spans[section].start + offset)
+
+    def write(self, section: str, data: bytes) -> None:
+        write_at(self._descriptor, data, self._spans[section].start)
+
+    def seal(self) -> None:
+        """Writes the checksums, and last the header, without which the file is not a pack."""
+        blocks = [
+            span[start : start + BLOCK_BYTES]
+            for name, span in self._spans.items()
+            for start in range(0, len(span), BLOCK_BYTES)
+            if name != "checksums"
+        ]
+        sums = np.empty(1 + len(blocks), "<u8")
+        sums[0] = _checksum(self._header)
+
+        def hash_block(number: int) -> Steps:
+            block = blocks[number]
+            sums[1 + number] = _checksum(os.pread(self._descriptor, len(block), block.start))
+            yield 1
+
+        run_parts(hash_block, range(len(blocks)), label="Checksumming", total=len(blocks))
+        self.write("checksums", sums.tobytes())
+        write_at(self._descriptor, self._header, 0)
+
+
+class Stream:
+    """Consecutive writes, cut at huge-page boundaries.
+
+    Linux sizes page-cache entries by the writes that create them, and a shuffle over huge ones
+    misses the TLB far less.
+    """
+
+    def __init__(self, descriptor: int, offset: int) -> None:
+        self._descriptor, self._offset, self._held = descriptor, offset, bytearray()
+
+    def write(self, data: Array) -> None:
+        rest = data.reshape(-1).data
+        missing = -(self._offset + len(self._held)) % HUGE_PAGE
+        self._held += rest[:missing]
+        if len(rest) >= missing:
+            self.flush()
+            whole = missing + (len(rest) - missing) // HUGE_PAGE * HUGE_PAGE
+            self._put(rest[missing:whole])
+            self._held += rest[whole:]
+
+    def flush(self) -> None:
+        self._put(memoryview(self._held))
+        self._held = bytearray()
+
+    def _put(self, data: memoryview) -> None:
+        write_at(self._descriptor, data, self._offset)
+        self._offset += len(data)
+
+
+class Section:
+    """Mapped bytes, each block of which is checked once, before its first use."""
+
+    def __init__(self, name: str, data: Array, sums: Array, origin: str) -> None:
+        self.name, self.shape, self.address = name, data.shape, address(data)
+        self._bytes, self._sums, self._origin = data.reshape(-1), sums, origin
+        self._checked = np.zeros(len(sums), bool)
+        self.is_verified = len(sums) == 0
+        if data.size <= VERIFIED_AT_ONCE_BYTES:
+            self.read()
+
+    def read(self) -> Array:
+        self.verify_blocks(range(len(self._sums)))
+        return self._bytes
+
+    def verify_rows(self, starts: Array, counts: Array | int = 1) -> None:
+        """Checks the blocks that hold `counts` rows from each of `starts`."""
+        size = self.shape[1]
+        ends = (starts + counts) * size
+        first, last = (starts * size // BLOCK_BYTES), (ends - 1) // BLOCK_BYTES
+        settled = self._checked.take(first, mode="clip") & self._checked.take(last, mode="clip")
+        open_ = (~settled | (last - first > 1)) & (ends > starts * size)
+        # In the rows' order, so that threads with different rows begin on different blocks.
+        spans = dict.fromkeys(zip(first[open_].tolist(), last[open_].tolist(), strict=True))
+        self.verify_blocks(block for low, high in spans for block in range(low, high + 1))
+
+    def verify_blocks(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if not self._checked[block]:
+                data = self._bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
+                if _checksum(data) != self._sums[block]:
+                    raise damaged(
+                        self._origin, f"block {block} of {self.name!r} fails its checksum"
+                    )
+                self._checked[block] = True
+        self.is_verified = bool(self._checked.all())
+
+    @property
+    def block_count(self) -> int:
+        return len(self._sums)
+
+
+class Container:
+    """An open pack, whose header has been checked."""
+
+    def __init__(self, descriptor: int, path: Path | None) -> None:
+        self.path, self.origin = path, "the packed rows" if path is None else repr(str(path))
+        size = os.fstat(descriptor).st_size
+        start = os.pread(descriptor, _LENGTH_BYTES + len(_SIGNATURE), 0)
+        if start[_LENGTH_BYTES:] != _SIGNATURE:
+            raise FormatError(
+                f"{self.origin} is not a pack. Dataset.pack writes packs, and rl.open reads "
+                "Parquet, Vortex and Arrow files."
+            )
+        header_size = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
+        if header_size > min(size, MAX_HEADER_BYTES):
+            raise damaged(self.origin, "it ends within its header")
+        self.bytes = map_file(descriptor, size)
+        try:
+            self._parse(self.bytes[:header_size].tobytes(), self.bytes[header_size:])
+        except FormatError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise damaged(self.origin, "its header is malformed") from error
+
+    def _parse(self, header: bytes, body: Array) -> None:
+        entries = json.loads(header[_LENGTH_BYTES:])
+        self.metadata: dict[str, str] = entries.pop("__metadata__")
+        if (version := self.metadata["version"]) != str(VERSION):
+            raise FormatError(
+                f"{self.origin} has pack format version {version!r}, and this release reads "
+                f"version {VERSION}. Upgrade rowlane, or pack the data again."
+            )
+        size, arrays = 0, {}
+        if (expected := entries["checksums"]["data_offsets"][1]) != len(body):
+            sizes = len(header) + len(body), len(header) + expected
+            raise damaged(self.origin, "it has {:,} bytes where it should have {:,}".format(*sizes))
+        for name, entry in entries.items():
+            start, stop = entry["data_offsets"]
+            if start != size or not start <= stop <= len(body) or min(entry["shape"]) < 0:
+                raise ValueError("the sections do not tile the file")
+            arrays[name], size = body[start:stop].reshape(entry["shape"]), stop
+        if list(arrays)[-2:] != ["slack", "checksums"] or arrays["slack"].size < OVERREAD:
+            raise ValueError("kernels need the slack after every section")
+        sums = arrays.pop("checksums").reshape(-1).copy().view("<u8")
+        if len(sums) != 1 + sum(_block_count(data.size) for data in arrays.values()):
+            raise ValueError("the checksums do not match the blocks")
+        if _checksum(header) != sums[0]:
+            raise damaged(self.origin, "its header fails its checksum")
+        self.fingerprint = _checksum(sums)
+        self.sections: dict[str, Section] = {}
+        first = 1
+        for name, data in arrays.items():
+            own = sums[first : (first := first + _block_count(data.size))]
+            self.sections[name] = Section(name, data, own, self.origin)
+
+    def verify(self) -> None:
+        """Checks every byte now."""
+        blocks = [(one, at) for one in self.sections.values() for at in range(one.block_count)]
+
+        def check(block: tuple[Section, int]) -> Steps:
+            block[0].verify_blocks([block[1]])
+            yield 1
+
+        run_parts(check, blocks, label="Verifying", total=len(blocks))
+
+
+def damaged(origin: str, reason: str) -> FormatError:
+    return FormatError(f"{origin} is damaged: {reason}. Delete it, and pack the data again.")

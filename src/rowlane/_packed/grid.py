@@ -1,0 +1,48 @@
+"""Values as points on a grid of integers, which is what `for` and `scaled` count along."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rowlane._native.memory import Array, bits, frozen
+from rowlane._packed import cpu
+from rowlane._packed.cpu import OFF_GRID
+
+
+def integers(values: Array) -> Array:
+    """Integers by their value, and floats by their bits. Past int64, they wrap."""
+    if values.dtype.kind == "f" or values.itemsize == 8:
+        return values.view(f"i{values.itemsize}")
+    return bits(values) if values.dtype.kind == "b" else values
+
+
+def patterns(values: Array) -> Array:
+    """The bits of values, as a table holds them."""
+    return bits(values).astype(np.uint64)
+
+
+class Grid(NamedTuple):
+    """Point p stands for the integer `origin + p * step`, or for that over `10**exponent`."""
+
+    exponent: int | None = None
+    origin: int = 0
+    step: int = 1
+
+    def points(self, values: Array) -> Array:
+        """Each value's point, or OFF_GRID. The result may be a view of `values`."""
+        if self.exponent is None:
+            whole = integers(values)
+        else:
+            whole = np.empty(len(values), np.int64)
+            cpu.scale(frozen(values), 10.0**self.exponent, whole)
+        if self.origin == 0 and self.step == 1:
+            return whole
+        distance = np.subtract(whole, self.origin, dtype=np.int64)
+        points = distance // self.step
+        on_grid = (points * self.step == distance) & (whole != OFF_GRID)
+        return points if on_grid.all() else np.where(on_grid, points, OFF_GRID)
+
+    def integer_at(self, point: int) -> int:
+        return (self.origin + point * self.step + 2**63) % 2**64 - 2**63

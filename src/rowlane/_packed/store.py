@@ -1,0 +1,102 @@
+"""Reads rows by index from a mapped pack."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rowlane._errors import FormatError
+from rowlane._features import fitted
+from rowlane._features.ragged import Ragged
+from rowlane._native.memory import Array, address
+from rowlane._native.tensors import storage_dtype
+from rowlane._packed import cpu, layout
+from rowlane._packed.container import Container, damaged
+from rowlane._packed.layout import RECORDS, Group
+from rowlane._packed.unpack import Unpacker
+
+Allocate = Callable[[Group, int], tuple[Array, int]]
+"""Gives a contiguous array for some rows of a group, and its address."""
+
+
+def allocate_new(group: Group, rows: int) -> tuple[Array, int]:
+    array = np.empty((rows, *group.shape), storage_dtype(group.dtype))
+    return array, address(array)
+
+
+class MappedStore:
+    """Everything that a kernel relies on is checked here, when the pack is opened."""
+
+    def __init__(self, container: Container) -> None:
+        self.container = container
+        sections = container.sections
+        try:
+            origin = container.origin.strip("'")
+            self.features = fitted.from_bytes(sections["features"].read().tobytes(), origin)
+            self.layout = layout.parse(
+                self.features,
+                container.metadata["fields"],
+                sections["tables"].read(),
+                container.origin,
+            )
+            for name, record in self.layout.items():
+                if sections[name].shape[1:] != (record.size,):
+                    raise ValueError("the records and their fields differ in size")
+        except FormatError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise damaged(container.origin, "its layout is malformed") from error
+        self._records = sections[RECORDS]
+        self.rows: int = self._records.shape[0]
+        self.groups = self.layout[RECORDS].groups
+        self.heaps = {
+            record.groups[0].feature: name
+            for name, record in self.layout.items()
+            if name != RECORDS
+        }
+
+    @functools.cached_property
+    def _unpackers(self) -> dict[str, Unpacker]:
+        return {
+            name: Unpacker(record, lists=name != RECORDS) for name, record in self.layout.items()
+        }
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """The mean size of an unpacked row."""
+        lists = sum(
+            self.container.sections[heap].shape[0] * self.layout[heap].groups[0].row_bytes
+            for heap in self.heaps.values()
+        )
+        return max(1, sum(group.row_bytes for group in self.groups) + lists // max(self.rows, 1))
+
+    def take(self, indices: Array, allocate: Allocate = allocate_new) -> dict[str, Any]:
+        """The rows at checked, contiguous int64 `indices`."""
+        arrays = self.take_records(indices, allocate)
+        for name in self.heaps:
+            arrays[name] = self.take_lists(name, arrays[name])
+        return arrays
+
+    def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
+        """As `take`, but a ragged feature is still (start, length)."""
+        if not self._records.is_verified:
+            self._records.verify_rows(indices)
+        arrays, addresses = {}, np.empty(len(self.groups), np.int64)
+        for number, group in enumerate(self.groups):
+            arrays[group.feature], addresses[number] = allocate(group, len(indices))
+        self._unpackers[RECORDS].take(self._records.address, indices, addresses)
+        return arrays
+
+    def take_lists(self, feature: str, spans: Array) -> Ragged:
+        name = self.heaps[feature]
+        heap, offsets = self.container.sections[name], np.empty(len(spans) + 1, np.int64)
+        if not cpu.list_offsets(spans, heap.shape[0], offsets):
+            raise damaged(self.container.origin, f"a list of {feature!r} lies outside its heap")
+        if not heap.is_verified:
+            heap.verify_rows(spans[:, 0], spans[:, 1])
+        values, _ = allocate_new(self.layout[name].groups[0], int(offsets[-1]))
+        self._unpackers[name].take_lists(heap.address, spans, offsets, values)
+        return Ragged(values, offsets)

@@ -1,0 +1,266 @@
+"""Chooses each field's codec: a sample proposes, and a pass over every value decides.
+
+Whatever is kept depends on the set of values alone, and not on the order in which threads bring
+them, so a pack has the same bytes at any thread count. A misleading sample costs bits, never values.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from rowlane._features.keys import ABSENT, IntegerIndex
+from rowlane._native.memory import Array, bits
+from rowlane._packed.cpu import OFF_GRID
+from rowlane._packed.grid import Grid, integers, patterns
+from rowlane._packed.layout import MAX_EXPONENT, MAX_WIDTH, NO_TABLE, Field
+
+MAX_TABLE = 1 << 16  # entries; more would not stay in the cache while rows stream through it
+TAIL = 1 / 1000  # the share of a sample, at each end, that may be outliers
+RARE = 1 / 100  # the greatest share of values that may take the unpack's slow path
+# Look-ups cost time, so each must save this many bits a value.
+OUTLIER_GAIN, DICTIONARY_GAIN = 2, 5
+# An array is faster to copy than to unpack, so it must shrink to this share of its size.
+ARRAY_GAIN = 3 / 4
+
+
+def width_for(codes: int) -> int:
+    return max(codes - 1, 0).bit_length()
+
+
+class Proposal(NamedTuple):
+    grid: Grid
+    low: int
+    high: int
+    """Nearly all points lie from `low` to `high`."""
+    marker: int | None
+    """The bits of a value that may be frequent yet far from the rest, such as NaN or a fill."""
+
+    @property
+    def width(self) -> int:
+        return width_for(self.high - self.low + 1)
+
+
+def propose(sample: Array, fill: int | None) -> Proposal:
+    """The grid on which a non-empty sample is narrowest."""
+    distinct, counts = np.unique(bits(sample), return_counts=True)
+    markers = (
+        [None, int(distinct[counts.argmax()])] if counts.max() > TAIL * len(sample) else [None]
+    )
+    if fill is not None and fill not in markers and fill in distinct:
+        markers.append(fill)
+    proposals = []
+    for marker in markers:
+        rest = sample if marker is None else sample[bits(sample) != marker]
+        for grid in (Grid(), *_decimal_grid(rest)) if len(rest) else ():
+            if (window := _window(grid, rest)) is not None:
+                proposals.append(Proposal(*window, fill if marker is None else marker))
+    return min(proposals, key=lambda one: one.width, default=Proposal(Grid(), 0, 0, fill))
+
+
+def _decimal_grid(sample: Array) -> list[Grid]:
+    """The fewest decimal places that hold nearly all of a float sample."""
+    if sample.dtype in (np.float32, np.float64):
+        for exponent in range(MAX_EXPONENT + 1):
+            grid = Grid(exponent)
+            if all(
+                np.mean(grid.points(some) == OFF_GRID) <= limit
+                for some, limit in ((sample[:64], 0.5), (sample, 2 * TAIL))
+            ):
+                return [grid]
+    return []
+
+
+def _window(grid: Grid, sample: Array) -> tuple[Grid, int, int] | None:
+    """The coarsest form of a grid for all but a sample's tails, and their range on it."""
+    points = grid.points(sample).astype(np.int64)
+    points = np.sort(points[points != OFF_GRID])
+    tail = int(TAIL * len(points))
+    core = points[tail : len(points) - tail]
+    if len(core) == 0:
+        return None
+    low, high = int(core[0]), int(core[-1])
+    step = int(np.gcd.reduce(np.diff(core))) if high - low < 2**63 else 1
+    if step > 1:
+        return grid._replace(origin=low, step=step), 0, (high - low) // step
+    return grid, low, high
+
+
+class _Distinct:
+    """A set of bit patterns that gives up when it outgrows a table."""
+
+    def __init__(self) -> None:
+        self._arrays: list[Array] = [NO_TABLE]
+        self._held = self.added = 0
+        self.overflowed = False
+
+    def add(self, values: Array) -> None:
+        self.added += len(values)
+        if len(values) and not self.overflowed:
+            self._arrays.append(patterns(values))
+            self._held += len(values)
+            if self._held > 2 * MAX_TABLE:
+                self.sorted()
+
+    def sorted(self) -> Array:
+        merged = np.sort(np.concatenate(self._arrays))
+        merged = merged[np.append(True, merged[1:] != merged[:-1])[: len(merged)]]
+        self.overflowed |= len(merged) > MAX_TABLE
+        self._arrays, self._held = [NO_TABLE if self.overflowed else merged], len(merged)
+        return self._arrays[0]
+
+
+class Survey:
+    """What is known of one field's values. `observe` may be called from several threads."""
+
+    def __init__(
+        self, dtype: np.dtype[np.generic], sample: Array, fill: int | None, count: int
+    ) -> None:
+        self._dtype, self._lock = dtype, threading.Lock()
+        self._raw = Field("raw", 8 * dtype.itemsize)
+        self._most_bits = min(
+            MAX_WIDTH, int(self._raw.width * ARRAY_GAIN) if count > 1 else self._raw.width - 1
+        )
+        self._proposal = propose(sample, fill) if len(sample) else Proposal(Grid(), 0, 0, fill)
+        self._seen = 0
+        self._extremes: tuple[int, int] | None = None  # of `integers(values)`
+        self._hull = self._proposal.low, self._proposal.high  # of the points that are not markers
+        self._has_marker = False
+        self._outliers, self._misfits = _Distinct(), _Distinct()
+        # A proposal that beats nothing on the sample is not worth testing on everything.
+        plain_width = self._raw.width
+        if len(sample):
+            whole = integers(sample)
+            plain_width = width_for(int(whole.max()) - int(whole.min()) + 1)
+        self._tests_proposal = len(sample) > 0 and self._proposal.width <= self._most_bits
+        self._dictionary, self._index = None, None
+        distinct = np.unique(patterns(sample))
+        narrowest = min(plain_width, self._proposal.width)
+        if (
+            len(distinct) < 0.8 * len(sample)
+            and width_for(len(distinct)) + DICTIONARY_GAIN <= narrowest
+        ):
+            self._dictionary, self._index = _Distinct(), IntegerIndex(distinct)
+            self._dictionary.add(distinct)
+        self.is_settled = len(sample) > 0 and not self._tests_proposal and self._dictionary is None
+        """Whether the sample alone shows that the field will be raw."""
+
+    @property
+    def value_range(self) -> tuple[int, int] | None:
+        """For integers below 2**63, the least and the greatest."""
+        return self._extremes
+
+    def observe(self, values: Array) -> None:
+        if len(values) == 0:
+            return
+        whole = integers(values)
+        extremes = int(whole.min()), int(whole.max())
+        with self._lock:
+            self._seen += len(values)
+            self._extremes = _hull(self._extremes or extremes, extremes)
+        if self._tests_proposal and not self._misfits.overflowed:
+            self._test_proposal(values, extremes)
+        if self._dictionary is not None and self._index is not None:
+            self._collect(values, self._dictionary, self._index)
+
+    def _test_proposal(self, values: Array, extremes: tuple[int, int]) -> None:
+        grid, low, high, marker = self._proposal
+        points = grid.points(values)
+        least, greatest = extremes if grid == Grid() else (int(points.min()), int(points.max()))
+        if low <= least and greatest <= high:
+            return
+        outside = (points < low) | (points > high) if least < low else points > high
+        has_marker = False
+        if marker is not None:
+            markers = outside & (bits(values) == marker)
+            has_marker = bool(markers.any())
+            outside ^= markers
+        rows = np.flatnonzero(outside)
+        values, points = values.take(rows), points.take(rows)
+        off_grid = points == OFF_GRID
+        points = points[~off_grid]
+        with self._lock:
+            self._has_marker |= has_marker
+            self._misfits.add(values[off_grid])
+            self._outliers.add(values[~off_grid])
+            if len(points):
+                self._hull = _hull(self._hull, (int(points.min()), int(points.max())))
+
+    def _collect(self, values: Array, dictionary: _Distinct, index: IntegerIndex) -> None:
+        unseen = values[index.find(bits(values)) == ABSENT]
+        with self._lock:
+            dictionary.add(unseen)
+            if len(unseen) > len(values) // 16:  # else the misses cost less than a new index
+                self._index = IntegerIndex(dictionary.sorted())
+            if dictionary.overflowed:
+                self._index = None
+
+    def choose(self) -> Field:
+        """The narrowest field that restores every observed value, with its table counted."""
+        if self._extremes is None:
+            return self._raw if self.is_settled else Field("for", 0)
+        low, high = self._extremes
+        options = [(self._raw, 0), (Field("for", width_for(high - low + 1), low), 0)]
+        if self._tests_proposal:
+            options += self._on_the_grid()
+        if self._dictionary is not None:
+            table = self._dictionary.sorted()
+            if not self._dictionary.overflowed:
+                options.append((Field("dict", width_for(len(table)), table=table), DICTIONARY_GAIN))
+
+        def cost(option: tuple[Field, int]) -> float:
+            field, gain = option
+            if field is not self._raw and field.width > self._most_bits:
+                return math.inf
+            return field.width + max(gain - 1, 0) + 64 * len(field.table) / self._seen
+
+        return min(options, key=cost)[0]
+
+    def _on_the_grid(self) -> list[tuple[Field, int]]:
+        """A field for the whole range of points, and one that leaves the outliers to its table."""
+        misfits, outliers = self._misfits.sorted(), self._outliers.sorted()
+        if self._misfits.overflowed or self._misfits.added > RARE * self._seen:
+            return []
+        options = [(self._field(*self._hull, misfits), 0)]
+        if not self._outliers.overflowed and self._outliers.added <= RARE * self._seen:
+            points = self._points_of(outliers)
+            low, high = self._widened(np.sort(points), len(misfits) + self._has_marker)
+            rare = np.concatenate([misfits, outliers[(points < low) | (points > high)]])
+            options.append((self._field(low, high, rare), OUTLIER_GAIN))
+        return options
+
+    def _points_of(self, table: Array) -> Array:
+        values = table.astype(f"u{self._dtype.itemsize}").view(self._dtype)
+        return self._proposal.grid.points(values).astype(np.int64)
+
+    def _widened(self, outliers: Array, other_entries: int) -> tuple[int, int]:
+        """The proposed range, grown over the nearest outliers as far as spare codes allow."""
+        low, high = self._proposal.low, self._proposal.high
+        needed = high - low + 1 + len(outliers) + other_entries
+        spare = 2 ** width_for(needed) - needed
+        for point in outliers[outliers > high].tolist():
+            if point - high - 1 > spare:
+                break
+            spare, high = spare - (point - high - 1), point
+        for point in outliers[outliers < low][::-1].tolist():
+            if low - point - 1 > spare:
+                break
+            spare, low = spare - (low - point - 1), point
+        return low, high
+
+    def _field(self, low: int, high: int, table: Array) -> Field:
+        grid, _, _, marker = self._proposal
+        if self._has_marker:
+            first = np.array([marker], np.uint64)
+            if not low <= self._points_of(first)[0] <= high:
+                table = np.concatenate([first, table])
+        codec = "for" if grid.exponent is None else "scaled"
+        width = width_for(high - low + 1 + len(table))
+        return Field(codec, width, grid.integer_at(low), grid.step, grid.exponent or 0, table)
+
+
+def _hull(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int]:
+    return min(first[0], second[0]), max(first[1], second[1])
