@@ -26,6 +26,7 @@ from rowlane._features.specs import Vocab, leaves
 from rowlane._formats import FileReader, open_file
 from rowlane._formats.memory import open_memory
 from rowlane._native.tensors import row_indices
+from rowlane._packed.plan import Source
 from rowlane._packed.rows import Rows
 from rowlane._packed.writer import write_pack
 from rowlane._queue import Steps, run_parts
@@ -179,6 +180,11 @@ class Dataset:
         key = None if files is None else cache.key_of(files, steps, describe(resolved))
 
         def write(descriptor: int) -> None:
-            write_pack(descriptor, resolved, self._selection.parts(), self._names, key)
+            write_pack(
+                descriptor,
+                resolved,
+                Source(self._selection.parts(), self._names, self._union.bounds),
+                key,
+            )
 
         return cache.find_or_write(key, path, write)

@@ -14,7 +14,7 @@ from rowlane._dataset.narrowing import Step
 from rowlane._dataset.union import Piece, Union, no_columns
 from rowlane._features import arrow
 from rowlane._features.encode import Chunk, Part
-from rowlane._formats.reader import Request
+from rowlane._formats.reader import BATCH_ROWS, Request
 from rowlane._native.memory import Array
 from rowlane._native.threads import thread_count
 from rowlane._queue import Steps, run_parts
@@ -64,11 +64,18 @@ class Selection:
         ]
 
     def _read(
-        self, kept: Kept, start: int, request: Request, columns: list[str]
+        self,
+        kept: Kept,
+        start: int,
+        request: Request,
+        columns: list[str],
+        batch_rows: int = BATCH_ROWS,
     ) -> Iterator[Chunk]:
         mask = None if kept.bitmap is None else kept.mask()
-        stop = start + kept.rows
-        for batch in self._union.read(kept.piece, request._replace(columns=columns)):
+        stop, batch_rows = start + kept.rows, batch_rows * kept.piece.rows // kept.rows
+        for batch in self._union.read(
+            kept.piece, request._replace(columns=columns, batch_rows=batch_rows)
+        ):
             if mask is not None:
                 here, mask = mask[: batch.num_rows], mask[batch.num_rows :]
                 batch = _filter(batch, here)

@@ -45,6 +45,17 @@ class Union:
         files = [reader.file for reader in self.readers if isinstance(reader, FileReader)]
         return [[file.identity() for file in files], self._constants] if files else None
 
+    def bounds(self, column: str) -> tuple[int, int] | None:
+        """As `Reader.bounds`, over all files."""
+        extremes: list[int] = []
+        for reader in (reader for reader in self.readers if any(reader.part_rows)):
+            found = reader.schema.get_field_index(column)
+            is_integer = found >= 0 and types.is_integer(reader.schema.field(found).type)
+            if not is_integer or (claimed := reader.bounds(column)) is None:
+                return None
+            extremes += claimed
+        return (min(extremes), max(extremes)) if extremes else None
+
     def read(self, piece: Piece, request: Request) -> Iterator[pa.RecordBatch]:
         """A piece's rows, with the columns and types of the united schema."""
         own = set(piece.reader.schema.names)

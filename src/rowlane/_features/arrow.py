@@ -24,6 +24,12 @@ def is_text(kind: pa.DataType) -> bool:
     return kind in texts or kind in binaries or types.is_fixed_size_binary(kind)
 
 
+def is_number(kind: pa.DataType) -> bool:
+    """Whether values have a numeric form, as bools and times do."""
+    tests = types.is_boolean, types.is_integer, types.is_floating, types.is_decimal, time_unit
+    return any(test(kind) for test in tests)
+
+
 def is_variable_list(kind: pa.DataType) -> bool:
     return isinstance(
         kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType

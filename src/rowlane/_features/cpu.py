@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rowlane._native.kernel import inline, item_at, kernel, load_u32, load_u64
+from rowlane._native.intrinsics import item_at, load_u32, load_u64, prefetch
+from rowlane._native.kernel import inline, kernel
 from rowlane._native.memory import Array
+from rowlane._native.vector import CACHE_LINE
 
 PRIME_1 = np.uint64(0x9E3779B185EBCA87)
 PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -19,6 +21,7 @@ ZERO = np.uint64(0)
 SLOT = np.dtype([("key", np.uint64), ("position", np.int64)])
 ABSENT = -1
 TILE_ROWS = 64
+KEYS_AHEAD = 16
 
 
 @inline
@@ -84,6 +87,13 @@ def _home(key: Any, mask: Any) -> Any:
     return (((key ^ (key >> np.uint64(32))) * PRIME_1) >> np.uint64(32)) & mask
 
 
+@inline
+def _prefetch_slot(slots: Array, keys: Array, row: int) -> None:
+    later = keys[np.uint64(min(row + KEYS_AHEAD, len(keys) - 1))]
+    slot = np.int64(_home(later, np.uint64(len(slots) - 1)))
+    prefetch(np.int64(slots.ctypes.data) + slot * slots.itemsize)
+
+
 @kernel
 def insert_keys(slots: Array, keys: Array) -> None:
     """Fills an open-addressing table, whose size is a power of two above the key count."""
@@ -95,15 +105,21 @@ def insert_keys(slots: Array, keys: Array) -> None:
         slots[slot]["key"], slots[slot]["position"] = keys[position], position
 
 
+@inline
+def find_integer(slots: Array, key: Any) -> Any:
+    """The key's position among those inserted, or ABSENT."""
+    mask = np.uint64(len(slots) - 1)
+    slot = _home(key, mask)
+    while slots[slot]["key"] != key and slots[slot]["position"] != ABSENT:
+        slot = (slot + np.uint64(1)) & mask
+    return slots[slot]["position"]
+
+
 @kernel
 def find_integers(slots: Array, keys: Array, out: Array) -> None:
-    """Each key's position among those inserted, or ABSENT."""
-    mask = np.uint64(len(slots) - 1)
     for row in range(len(keys)):
-        slot = _home(keys[row], mask)
-        while slots[slot]["key"] != keys[row] and slots[slot]["position"] != ABSENT:
-            slot = (slot + np.uint64(1)) & mask
-        out[row] = slots[slot]["position"]
+        _prefetch_slot(slots, keys, row)
+        out[row] = find_integer(slots, keys[row])
 
 
 @inline
@@ -126,8 +142,12 @@ def find_texts(
     """As `find_integers`, in a table of hashes. The bytes decide, so a collision is harmless."""
     mask = np.uint64(len(slots) - 1)
     for row in range(len(hashes)):
+        _prefetch_slot(slots, hashes, row)
         slot = _home(hashes[row], mask)
-        while (position := slots[slot]["position"]) != ABSENT:
+        while True:
+            position = slots[slot]["position"]
+            if position == ABSENT:
+                break
             if slots[slot]["key"] == hashes[row] and _same_text(texts, row, known, position):
                 break
             slot = (slot + np.uint64(1)) & mask
@@ -138,9 +158,15 @@ def find_texts(
 def interleave(columns: Array, out: Array) -> None:
     """`out[row, column]` from the addresses of columns, in tiles that stay in the L1 cache."""
     rows, width = out.shape
+    share = TILE_ROWS * out.itemsize
     for first in range(0, rows, TILE_ROWS):
+        next_tile = np.int64(out.ctypes.data) + (first + TILE_ROWS) * out.strides[0]
         tile = out[first : first + TILE_ROWS]
         for column in range(width):
             source = columns[column]
+            # More streams than the hardware follows, so each column asks for its part of the next.
+            for line in range(0, share, CACHE_LINE):
+                prefetch(source + (first + TILE_ROWS) * out.itemsize + line)
+                prefetch(next_tile + column * share + line)
             for row in range(len(tile)):
-                tile[row, column] = item_at(source, first + row, out)
+                tile[row, column] = item_at(source, first + row, out.dtype.type(0))

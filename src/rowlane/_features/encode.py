@@ -44,7 +44,8 @@ class Part(NamedTuple):
 
     start: int
     stop: int
-    read: Callable[[list[str]], Iterator[Chunk]]
+    read: Callable[..., Iterator[Chunk]]
+    """Takes the names of columns, and a hint `batch_rows=`."""
 
 
 class Encoded(NamedTuple):

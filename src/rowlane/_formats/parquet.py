@@ -41,6 +41,16 @@ class ParquetReader(FileReader):
             leaves[field.name] = range(first, first := first + _leaf_count(field.type))
         return leaves
 
+    def bounds(self, column: str) -> tuple[int, int] | None:
+        leaf, extremes = self._leaves[column][0], []
+        with self.file.reading():
+            for number in range(self._metadata.num_row_groups):
+                statistics = self._metadata.row_group(number).column(leaf).statistics
+                if statistics is None or not statistics.has_min_max:
+                    return None
+                extremes += [statistics.min, statistics.max]
+        return (min(extremes), max(extremes)) if extremes else None
+
     def _decode(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
         groups = self._groups[part]
         wanted = [leaf for name in request.columns for leaf in self._leaves[name]]
@@ -74,7 +84,7 @@ class ParquetReader(FileReader):
                 coerce_int96_timestamp_unit=unit,
                 page_checksum_verification=True,
             ).reader
-            rows = batch_rows(largest.num_rows, size)
+            rows = min(request.batch_rows, batch_rows(largest.num_rows, size))
             return reader.iter_batches(rows, groups, leaves, use_threads=request.threads)
 
         with self.file.open() as stream:

@@ -14,8 +14,8 @@ import pyarrow.fs
 
 from rowlane._errors import Error, FileError, FormatError, file_error
 
-BATCH_ROWS = 1 << 16
-BATCH_BYTES = 32 << 20
+BATCH_ROWS = 1 << 17
+BATCH_BYTES = 40 << 20
 _FOOTER_BYTES = 1 << 16
 
 
@@ -27,6 +27,8 @@ class Request(NamedTuple):
     """Whether cores are to spare for the format's own library."""
     dictionaries: bool = False
     """Whether strings may come dictionary-encoded, whatever the schema says."""
+    batch_rows: int = BATCH_ROWS
+    """A hint, for a caller that may stop after a few rows."""
 
 
 class Reader(abc.ABC):
@@ -39,6 +41,10 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def read(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
         """The rows of one part, in batches of bounded size that are safe to read unchecked."""
+
+    def bounds(self, column: str) -> tuple[int, int] | None:
+        """What the metadata claims of an integer column's least and greatest value, if anything."""
+        return None
 
 
 class SourceFile:

@@ -1,9 +1,4 @@
-"""A keyed permutation of `range(count)`, computed for any positions in constant memory.
-
-A Feistel network permutes pairs (high, low), where `low` has half of the bits and `high` counts
-just far enough. Almost no pair then lies past `count`; one that does is permuted again until it is
-back inside, which keeps the whole a permutation.
-"""
+"""CPU kernels of the loader: the permutation, and the loop that fills a ring of batches."""
 
 from __future__ import annotations
 
@@ -11,35 +6,57 @@ from typing import Any
 
 import numpy as np
 
+from rowlane._native.intrinsics import (
+    call_program,
+    compare_and_swap,
+    load_acquire,
+    sleep_microseconds,
+    store_release,
+)
 from rowlane._native.kernel import inline, kernel
 from rowlane._native.memory import Array
 
-ROUNDS = 8
+ROUNDS = 6
 MIN_HALF_BITS = 6  # smaller halves do not mix well
 TILE = 1024
+
+# The ring's counters, each on its own cache line. Those of its slots follow.
+POSTED, CLAIMED, STOPPED, FIRST_SLOT = 0, 8, 16, 24
+PLAN = np.dtype(
+    [(name, np.int64) for name in ("program", "tables", "records", "run_rows", "count", "low_bits")]
+    + [("keys", np.uint32, ROUNDS)]
+)
+AS_WORKER = -1
+SPINS = 1 << 16  # some 30 microseconds, about the cost of sleeping and waking
+MAX_SLEEP_MICROSECONDS, IDLE_MICROSECONDS = 2_000, 100_000
 
 
 @inline
 def _mix(half: Any, key: Any) -> Any:
     """32 random-looking bits. Numba widens every step, and the casts keep it to 32-bit lanes."""
     mixed = np.uint32((half ^ key) * np.uint32(0x9E3779B1))
-    mixed = np.uint32((mixed ^ (mixed >> np.uint32(15))) * np.uint32(0x85EBCA77))
-    return mixed
+    return np.uint32((mixed ^ (mixed >> np.uint32(15))) * np.uint32(0x85EBCA77))
 
 
 @inline
-def _two_rounds(high: Any, low: Any, keys: Any, highs: Any, low_bits: Any) -> tuple[Any, Any]:
+def _two_rounds(high: Any, low: Any, keys: Any, highs: Any, mask: Any) -> tuple[Any, Any]:
     turn = np.uint32((np.uint64(_mix(low, keys[0])) * np.uint64(highs)) >> np.uint64(32))
     high = np.uint32(high + turn)
     high = min(high, np.uint32(high - highs))  # modulo `highs`
-    return high, np.uint32(low ^ (_mix(high, keys[1]) >> np.uint32(32 - low_bits)))
+    mixed = _mix(high, keys[1])
+    return high, np.uint32((low ^ mixed ^ (mixed >> np.uint32(16))) & mask)
 
 
 @kernel
 def permute(keys: Array, count: int, low_bits: int, first: int, out: Array) -> None:
-    """`out[i]` becomes the image of `first + i`."""
+    """`out[i]` becomes the image of `first + i` under a keyed permutation of `range(count)`.
+
+    A Feistel network permutes pairs (high, low), where `low` has half of the bits and `high`
+    counts just far enough. Almost no pair then lies past `count`. One that does is permuted again
+    until it is back inside, which keeps the whole a permutation.
+    """
     highs = np.uint32(max(((count - 1) >> low_bits) + 1, 1 << MIN_HALF_BITS))
-    mask = (1 << low_bits) - 1
+    mask = np.uint32((1 << low_bits) - 1)
     high, low = np.empty(TILE, np.uint32), np.empty(TILE, np.uint32)
     for start in range(0, len(out), TILE):
         tile = out[start : start + TILE]
@@ -48,7 +65,7 @@ def permute(keys: Array, count: int, low_bits: int, first: int, out: Array) -> N
         for round_ in range(0, ROUNDS, 2):
             pair = keys[round_], keys[round_ + 1]
             for row in range(len(tile)):
-                high[row], low[row] = _two_rounds(high[row], low[row], pair, highs, low_bits)
+                high[row], low[row] = _two_rounds(high[row], low[row], pair, highs, mask)
         greatest = 0
         for row in range(len(tile)):
             tile[row] = np.int64(high[row]) << low_bits | np.int64(low[row])
@@ -57,5 +74,45 @@ def permute(keys: Array, count: int, low_bits: int, first: int, out: Array) -> N
             while tile[row] >= count:
                 for round_ in range(0, ROUNDS, 2):
                     pair = keys[round_], keys[round_ + 1]
-                    high[row], low[row] = _two_rounds(high[row], low[row], pair, highs, low_bits)
+                    high[row], low[row] = _two_rounds(high[row], low[row], pair, highs, mask)
                 tile[row] = np.int64(high[row]) << low_bits | np.int64(low[row])
+
+
+@kernel
+def serve(
+    plans: Array, counters: Array, shares: Array, outputs: Array, posted: int, awaited: int
+) -> None:
+    """Makes posted runs, until run `awaited` is made or, AS_WORKER, until none come for a while.
+
+    Run n has slot `n % len(shares)`. There `shares` holds the ranges of its positions, and
+    `outputs` the addresses of its arrays.
+    """
+    plan, slots = plans[0], len(shares)
+    if awaited != AS_WORKER:
+        store_release(counters, POSTED, posted)
+    indices = np.empty(plan["run_rows"], np.int64)
+    spins = slept = 0
+    while awaited == AS_WORKER or load_acquire(counters, FIRST_SLOT + awaited % slots) != awaited:
+        if awaited == AS_WORKER and (load_acquire(counters, STOPPED) or slept > IDLE_MICROSECONDS):
+            return
+        run = load_acquire(counters, CLAIMED)
+        if run >= load_acquire(counters, POSTED):
+            spins += 1
+            if spins > SPINS:
+                nap = min(20 + slept // 4, MAX_SLEEP_MICROSECONDS)
+                sleep_microseconds(np.uint32(nap))
+                slept += nap
+        elif compare_and_swap(counters, CLAIMED, run, run + 1):
+            slot, rows = run % slots, 0
+            for share in range(shares.shape[1]):
+                first, size = (
+                    shares[slot, share, 0],
+                    shares[slot, share, 1] - shares[slot, share, 0],
+                )
+                own = indices[rows : rows + size]
+                permute(plan["keys"], plan["count"], plan["low_bits"], first, own)
+                rows += size
+            where = np.int64(indices.ctypes.data), rows, np.int64(outputs[slot].ctypes.data)
+            call_program(plan["program"], (plan["records"], plan["tables"], *where))
+            store_release(counters, FIRST_SLOT + slot, run)
+            spins = slept = 0

@@ -18,7 +18,8 @@ class Cursor:
         self.restore(Place(0))
 
     def restore(self, place: Place) -> None:
-        self.saved = self.upcoming = place
+        self.saved: tuple[int, int] = place
+        self.upcoming = place
         self._resumable: Place | None = place
         self._pass: object = None
         self._is_named = False
@@ -38,11 +39,11 @@ class Cursor:
         self.upcoming = self._resumable or Place(self.upcoming.epoch + 1)
         return self._pass
 
-    def deliver(self, token: object, place: Place, *, is_last: bool) -> None:
+    def deliver(self, token: object, epoch: int, position: int, is_last: bool) -> None:
         if token is self._pass:
-            self.saved = place
+            self.saved = epoch, position
             if is_last:
-                self._leave_epoch(place.epoch)
+                self._leave_epoch(epoch)
 
     def exhaust(self, token: object, epoch: int) -> None:
         if token is self._pass:

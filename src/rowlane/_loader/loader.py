@@ -14,7 +14,8 @@ from rowlane._features.output import output_device
 from rowlane._loader import order as orders
 from rowlane._loader.cursor import Cursor, Place
 from rowlane._loader.order import Order
-from rowlane._loader.prefetch import Prefetcher
+from rowlane._loader.prefetch import prefetch
+from rowlane._loader.runs import Pass
 from rowlane._loader.schedule import Schedule
 from rowlane._native.tensors import resolve_device, row_indices
 from rowlane._packed.rows import Rows
@@ -83,16 +84,14 @@ class Loader:
                 "`order` must give the same rows for an epoch on every call."
             )
         schedule = self._schedule(position, order.length)
-        prefetcher = Prefetcher(self._rows._store, self._batch_size, self._transform, self._buffers)
+        work = Pass(self._rows._store, order, schedule, device, self._buffers)
         token, step = cursor.begin(schedule.world_size), 0
-        for run in prefetcher.runs(order, schedule, (self._seed % 2**64, epoch), device):
+        for run in prefetch(work, self._transform, (self._seed % 2**64, epoch)):
             stats.waiting += time.perf_counter() - resumed
             while run.batches:
                 stats.batches, stats.rows = stats.batches + 1, stats.rows + run.rows.pop()
                 step += 1
-                cursor.deliver(
-                    token, Place(epoch, schedule.position(step)), is_last=step == schedule.steps
-                )
+                cursor.deliver(token, epoch, schedule.position(step), step == schedule.steps)
                 yield run.batches.pop()
                 stats.elapsed += (now := time.perf_counter()) - resumed
                 resumed = now
@@ -102,7 +101,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, also after a resume."""
-        return self._schedule(0, self._order_of(self._cursor.saved.epoch).length).steps
+        return self._schedule(0, self._order_of(self._cursor.saved[0]).length).steps
 
     def set_epoch(self, epoch: int) -> None:
         """Names the next pass's epoch. A restored position is kept if it is in that epoch."""

@@ -25,13 +25,13 @@ class Permutation:
     """A permutation of `range(count)`, named by a few integers. `count` is below 2**62."""
 
     def __init__(self, count: int, *name: object) -> None:
-        self._count = count
-        self._keys = np.frombuffer(_digest(count, *name), "<u4", cpu.ROUNDS)
-        self._low_bits = max(cpu.MIN_HALF_BITS, ((count - 1).bit_length() + 1) // 2)
+        self.count = count
+        self.keys = np.frombuffer(_digest(count, *name), "<u4", cpu.ROUNDS).copy()
+        self.low_bits = max(cpu.MIN_HALF_BITS, ((count - 1).bit_length() + 1) // 2)
 
     def __call__(self, start: int, stop: int) -> Array:
         out = np.empty(stop - start, np.int64)
-        cpu.permute(self._keys, self._count, self._low_bits, start, out)
+        cpu.permute(self.keys, self.count, self.low_bits, start, out)
         return out
 
 

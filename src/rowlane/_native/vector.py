@@ -39,6 +39,14 @@ class Target(NamedTuple):
     lanes_per_load: int
 
 
+class Compiled(NamedTuple):
+    call: Callable[..., int]
+    """Releases the GIL."""
+    address: int
+    engine: Any
+    """Owns the code."""
+
+
 ANY_BYTE_SHUFFLE = Target(lanes=8, lanes_per_load=8)  # AVX-512 VBMI
 SIXTEEN_BYTE_SHUFFLE = Target(lanes=4, lanes_per_load=2)  # AVX2, NEON
 
@@ -173,9 +181,10 @@ class Program:
             block.align = CACHE_LINE
             return self._new(self._builder.ptrtoint(block, _I64))
 
-    def load(self, address: Value) -> Value:
-        """Eight bytes, at any alignment."""
-        return self._new(self._builder.load(self._pointer(address), typ=_I64, align=1))
+    def load(self, address: Value, size: int = 8) -> Value:
+        """An unsigned integer of `size` bytes, at any alignment."""
+        loaded = self._builder.load(self._pointer(address), typ=ir.IntType(8 * size), align=1)
+        return self._new(self._builder.zext(loaded, _I64))
 
     def store(self, address: Value, value: Value) -> None:
         self._builder.store(value.ir, self._pointer(address), align=1)
@@ -222,8 +231,7 @@ class Program:
             flags = _I32(0), _I32(4 - level), _I32(1)
             self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(address + offset), *flags)
 
-    def compile(self, result: Value | int = 0) -> Callable[..., int]:
-        """The finished function. Calls to it release the GIL."""
+    def compile(self, result: Value | int = 0) -> Compiled:
         self._builder.ret(self.integer(result).ir)
         with global_compiler_lock:  # LLVM's context is shared with Numba
             llvm.initialize_native_target()
@@ -237,6 +245,4 @@ class Program:
             engine.finalize_object()
             address = engine.get_function_address("run")
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(self.arguments))
-        function: Any = signature(address)
-        function.engine = engine  # owns the code
-        return function
+        return Compiled(signature(address), address, engine)

@@ -27,6 +27,7 @@ BLOCK_BYTES = 1 << 20
 VERIFIED_AT_ONCE_BYTES = 16 << 20
 _SIGNATURE = b'{"__metadata__":{"format":"rowlane",'
 _LENGTH_BYTES = 8
+_ROOM_FOR_SIDE_SECTIONS = 1024  # in the header, whose size is fixed before theirs are known
 
 
 def _checksum(data: bytes | Array) -> int:
@@ -53,37 +54,48 @@ class Draft:
     def __init__(
         self, descriptor: int, metadata: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]
     ) -> None:
-        self._descriptor = descriptor
-        shapes = {**shapes, "slack": (OVERREAD,)}
-        blocks = sum(_block_count(math.prod(shape)) for shape in shapes.values())
-        shapes["checksums"] = (1 + blocks, 8)
+        self._descriptor, self._metadata, self._shapes = descriptor, metadata, dict(shapes)
+        self._header_size = (
+            -(-(len(self._lay_out(0)) + _ROOM_FOR_SIDE_SECTIONS) // HEADER_ALIGNMENT)
+            * HEADER_ALIGNMENT
+        )
+        self._lay_out(self._header_size)
+        size, disk = (
+            self._header_size + sum(map(math.prod, shapes.values())),
+            os.fstatvfs(descriptor),
+        )
+        if disk.f_blocks and disk.f_bfree * disk.f_frsize < size:
+            raise OSError(errno.ENOSPC, f"it needs {size:,} bytes, and the disk has fewer")
+        os.ftruncate(descriptor, size)
+
+    def _lay_out(self, header_size: int) -> bytes:
+        """Places the sections after a header of this size, and returns the header."""
         entries: dict[str, object] = {
-            "__metadata__": {"format": "rowlane", "version": str(VERSION), **metadata}
+            "__metadata__": {"format": "rowlane", "version": str(VERSION), **self._metadata}
         }
-        spans, size = {}, 0
-        for name, shape in shapes.items():
-            spans[name] = size, (size := size + math.prod(shape))
-            entries[name] = {"dtype": "U8", "shape": shape, "data_offsets": spans[name]}
-        text = json.dumps(entries, separators=(",", ":")).encode()
-        text += b" " * (-(_LENGTH_BYTES + len(text)) % HEADER_ALIGNMENT)
-        self._header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-        first = len(self._header)
-        self._spans = {
-            name: range(first + start, first + stop) for name, (start, stop) in spans.items()
-        }
-        disk = os.fstatvfs(descriptor)
-        if disk.f_blocks and disk.f_bfree * disk.f_frsize < first + size:
-            raise OSError(errno.ENOSPC, f"it needs {first + size:,} bytes, and the disk has fewer")
-        os.ftruncate(descriptor, first + size)
+        self._spans: dict[str, range] = {}
+        stop = 0
+        for name, shape in self._shapes.items():
+            start, stop = stop, stop + math.prod(shape)
+            entries[name] = {"dtype": "U8", "shape": shape, "data_offsets": (start, stop)}
+            self._spans[name] = range(header_size + start, header_size + stop)
+        text = (
+            json.dumps(entries, separators=(",", ":")).encode().ljust(header_size - _LENGTH_BYTES)
+        )
+        return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
     def stream(self, section: str, offset: int = 0) -> Stream:
         return Stream(self._descriptor, self._spans[section].start + offset)
 
-    def write(self, section: str, data: bytes) -> None:
-        write_at(self._descriptor, data, self._spans[section].start)
-
-    def seal(self) -> None:
-        """Writes the checksums, and last the header, without which the file is not a pack."""
+    def seal(self, side_sections: Mapping[str, bytes]) -> None:
+        """Appends sections and checksums. The header comes last: without it this is not a pack."""
+        side_sections = {**side_sections, "slack": bytes(OVERREAD)}
+        self._shapes |= {name: (len(data),) for name, data in side_sections.items()}
+        count = sum(_block_count(math.prod(shape)) for shape in self._shapes.values())
+        self._shapes["checksums"] = (1 + count, 8)
+        header = self._lay_out(self._header_size)
+        for name, data in side_sections.items():
+            write_at(self._descriptor, data, self._spans[name].start)
         blocks = [
             span[start : start + BLOCK_BYTES]
             for name, span in self._spans.items()
@@ -91,7 +103,7 @@ class Draft:
             if name != "checksums"
         ]
         sums = np.empty(1 + len(blocks), "<u8")
-        sums[0] = _checksum(self._header)
+        sums[0] = _checksum(header)
 
         def hash_block(number: int) -> Steps:
             block = blocks[number]
@@ -99,8 +111,8 @@ class Draft:
             yield 1
 
         run_parts(hash_block, range(len(blocks)), label="Checksumming", total=len(blocks))
-        self.write("checksums", sums.tobytes())
-        write_at(self._descriptor, self._header, 0)
+        write_at(self._descriptor, sums.tobytes(), self._spans["checksums"].start)
+        write_at(self._descriptor, header, 0)
 
 
 class Stream:

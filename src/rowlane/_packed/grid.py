@@ -32,16 +32,17 @@ class Grid(NamedTuple):
 
     def points(self, values: Array) -> Array:
         """Each value's point, or OFF_GRID. The result may be a view of `values`."""
-        if self.exponent is None:
-            whole = integers(values)
+        if self.exponent is not None:
+            distance = np.empty(len(values), np.int64)
+            cpu.scale(frozen(values), 10.0**self.exponent, self.origin, distance)
+        elif self == Grid():
+            return integers(values)
         else:
-            whole = np.empty(len(values), np.int64)
-            cpu.scale(frozen(values), 10.0**self.exponent, whole)
-        if self.origin == 0 and self.step == 1:
-            return whole
-        distance = np.subtract(whole, self.origin, dtype=np.int64)
+            distance = np.subtract(integers(values), self.origin, dtype=np.int64)
+        if self.step == 1:
+            return distance
         points = distance // self.step
-        on_grid = (points * self.step == distance) & (whole != OFF_GRID)
+        on_grid = (points * self.step == distance) & (distance != OFF_GRID)
         return points if on_grid.all() else np.where(on_grid, points, OFF_GRID)
 
     def integer_at(self, point: int) -> int:

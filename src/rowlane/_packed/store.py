@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,14 @@ from rowlane._packed.unpack import Unpacker
 
 Allocate = Callable[[Group, int], tuple[Array, int]]
 """Gives a contiguous array for some rows of a group, and its address."""
+
+
+class NativeTake(NamedTuple):
+    """Call `program(records, tables, indices, count, outputs)`, while the store lives."""
+
+    program: int
+    tables: int
+    records: int
 
 
 def allocate_new(group: Group, rows: int) -> tuple[Array, int]:
@@ -72,6 +80,12 @@ class MappedStore:
             for heap in self.heaps.values()
         )
         return max(1, sum(group.row_bytes for group in self.groups) + lists // max(self.rows, 1))
+
+    def native_take(self) -> NativeTake:
+        """Lets a kernel take records without Python, so every checksum is checked first."""
+        if not self._records.is_verified:
+            self.container.verify()
+        return NativeTake(*self._unpackers[RECORDS].entry, self._records.address)
 
     def take(self, indices: Array, allocate: Allocate = allocate_new) -> dict[str, Any]:
         """The rows at checked, contiguous int64 `indices`."""

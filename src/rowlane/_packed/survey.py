@@ -22,13 +22,18 @@ MAX_TABLE = 1 << 16  # entries; more would not stay in the cache while rows stre
 TAIL = 1 / 1000  # the share of a sample, at each end, that may be outliers
 RARE = 1 / 100  # the greatest share of values that may take the unpack's slow path
 # Look-ups cost time, so each must save this many bits a value.
-OUTLIER_GAIN, DICTIONARY_GAIN = 2, 5
+OUTLIER_GAIN, SMALL_DICTIONARY_GAIN, LARGE_DICTIONARY_GAIN = 2, 5, 12
+SMALL_DICTIONARY = 1 << 13
 # An array is faster to copy than to unpack, so it must shrink to this share of its size.
 ARRAY_GAIN = 3 / 4
 
 
 def width_for(codes: int) -> int:
     return max(codes - 1, 0).bit_length()
+
+
+def _dictionary_gain(entries: int) -> int:
+    return SMALL_DICTIONARY_GAIN if entries <= SMALL_DICTIONARY else LARGE_DICTIONARY_GAIN
 
 
 class Proposal(NamedTuple):
@@ -44,11 +49,12 @@ class Proposal(NamedTuple):
         return width_for(self.high - self.low + 1)
 
 
-def propose(sample: Array, fill: int | None) -> Proposal:
-    """The grid on which a non-empty sample is narrowest."""
-    distinct, counts = np.unique(bits(sample), return_counts=True)
+def propose(sample: Array, distinct: Array, counts: Array, fill: int | None) -> Proposal:
+    """The grid on which a sample is narrowest. `distinct` and `counts` describe its bits."""
     markers = (
-        [None, int(distinct[counts.argmax()])] if counts.max() > TAIL * len(sample) else [None]
+        [None, int(distinct[counts.argmax()])]
+        if counts.max(initial=0) > TAIL * len(sample)
+        else [None]
     )
     if fill is not None and fill not in markers and fill in distinct:
         markers.append(fill)
@@ -77,13 +83,17 @@ def _decimal_grid(sample: Array) -> list[Grid]:
 def _window(grid: Grid, sample: Array) -> tuple[Grid, int, int] | None:
     """The coarsest form of a grid for all but a sample's tails, and their range on it."""
     points = grid.points(sample).astype(np.int64)
-    points = np.sort(points[points != OFF_GRID])
-    tail = int(TAIL * len(points))
-    core = points[tail : len(points) - tail]
-    if len(core) == 0:
+    points = points[points != OFF_GRID]
+    if len(points) == 0:
         return None
-    low, high = int(core[0]), int(core[-1])
-    step = int(np.gcd.reduce(np.diff(core))) if high - low < 2**63 else 1
+    tail = int(TAIL * len(points))
+    low, high = int(np.partition(points, tail)[tail]), int(np.partition(points, ~tail)[~tail])
+    step = 1
+    if high - low < 2**63:
+        for some in (points[:64], points):  # nearly always the first few show that there is no step
+            step = int(np.gcd.reduce(some[(low <= some) & (some <= high)] - low))
+            if step == 1:
+                break
     if step > 1:
         return grid._replace(origin=low, step=step), 0, (high - low) // step
     return grid, low, high
@@ -124,43 +134,56 @@ class Survey:
         self._most_bits = min(
             MAX_WIDTH, int(self._raw.width * ARRAY_GAIN) if count > 1 else self._raw.width - 1
         )
-        self._proposal = propose(sample, fill) if len(sample) else Proposal(Grid(), 0, 0, fill)
+        distinct, counts = np.unique(bits(sample), return_counts=True)
+        self._proposal = propose(sample, distinct, counts, fill)
         self._seen = 0
-        self._extremes: tuple[int, int] | None = None  # of `integers(values)`
+        self.extremes: tuple[int, int] | None = None  # of `integers(values)`
         self._hull = self._proposal.low, self._proposal.high  # of the points that are not markers
         self._has_marker = False
         self._outliers, self._misfits = _Distinct(), _Distinct()
         # A proposal that beats nothing on the sample is not worth testing on everything.
-        plain_width = self._raw.width
-        if len(sample):
-            whole = integers(sample)
-            plain_width = width_for(int(whole.max()) - int(whole.min()) + 1)
+        whole = integers(sample)
+        least, greatest = (int(whole.min()), int(whole.max())) if len(sample) else (0, 0)
+        self._sampled_extremes, plain_width = (least, greatest), width_for(greatest - least + 1)
         self._tests_proposal = len(sample) > 0 and self._proposal.width <= self._most_bits
         self._dictionary, self._index = None, None
-        distinct = np.unique(patterns(sample))
-        narrowest = min(plain_width, self._proposal.width)
-        if (
-            len(distinct) < 0.8 * len(sample)
-            and width_for(len(distinct)) + DICTIONARY_GAIN <= narrowest
-        ):
+        # The share of values seen just once estimates how often a later one will be new.
+        novelty = np.count_nonzero(counts == 1) / max(len(sample), 1)
+        expected = MAX_TABLE if novelty > 0.15 else len(distinct)
+        needed = width_for(expected) + _dictionary_gain(expected)
+        if len(sample) and novelty < 0.5 and needed <= min(plain_width, self._proposal.width):
             self._dictionary, self._index = _Distinct(), IntegerIndex(distinct)
             self._dictionary.add(distinct)
         self.is_settled = len(sample) > 0 and not self._tests_proposal and self._dictionary is None
         """Whether the sample alone shows that the field will be raw."""
+        self.is_plain = (
+            len(sample) > 0 and self._dictionary is None and self._proposal.width == plain_width
+        )
+        """Whether the sample shows nothing to gain beyond the range of the values."""
 
-    @property
-    def value_range(self) -> tuple[int, int] | None:
-        """For integers below 2**63, the least and the greatest."""
-        return self._extremes
+    def settle(self, low: int, high: int, fill: int | None) -> Field | None:
+        """The field for claimed bounds, if the sample shows that no survey could find a narrower."""
+        least, greatest = self._sampled_extremes
+        low, high = (
+            min(low, least, low if fill is None else fill),
+            max(high, greatest, high if fill is None else fill),
+        )
+        width = width_for(high - low + 1)
+        is_tight = width == width_for(greatest - least + 1) and width <= self._most_bits
+        return Field("for", width, low) if is_tight and high < 2**63 else None
 
-    def observe(self, values: Array) -> None:
-        if len(values) == 0:
-            return
+    def note_range(self, values: Array) -> tuple[int, int]:
         whole = integers(values)
         extremes = int(whole.min()), int(whole.max())
         with self._lock:
             self._seen += len(values)
-            self._extremes = _hull(self._extremes or extremes, extremes)
+            self.extremes = _hull(self.extremes or extremes, extremes)
+        return extremes
+
+    def observe(self, values: Array) -> None:
+        if len(values) == 0:
+            return
+        extremes = self.note_range(values)
         if self._tests_proposal and not self._misfits.overflowed:
             self._test_proposal(values, extremes)
         if self._dictionary is not None and self._index is not None:
@@ -200,16 +223,21 @@ class Survey:
 
     def choose(self) -> Field:
         """The narrowest field that restores every observed value, with its table counted."""
-        if self._extremes is None:
+        if self.extremes is None:
             return self._raw if self.is_settled else Field("for", 0)
-        low, high = self._extremes
+        low, high = self.extremes
         options = [(self._raw, 0), (Field("for", width_for(high - low + 1), low), 0)]
         if self._tests_proposal:
             options += self._on_the_grid()
         if self._dictionary is not None:
             table = self._dictionary.sorted()
             if not self._dictionary.overflowed:
-                options.append((Field("dict", width_for(len(table)), table=table), DICTIONARY_GAIN))
+                options.append(
+                    (
+                        Field("dict", width_for(len(table)), table=table),
+                        _dictionary_gain(len(table)),
+                    )
+                )
 
         def cost(option: tuple[Field, int]) -> float:
             field, gain = option

@@ -7,20 +7,21 @@ by a table. A code is clamped before it indexes anything, so damaged records can
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from rowlane._native.memory import Array, address
-from rowlane._native.vector import OVERREAD, Program, Target, Value
-from rowlane._packed.layout import NO_TABLE, Field, Group, Record
+from rowlane._native.vector import CACHE_LINE, OVERREAD, Compiled, Program, Target, Value
+from rowlane._packed.layout import Field, Group, Record
 
 TILE_BYTES = 64 << 10
 MAX_TILE_ROWS = 1024
 MAX_FETCHED_BYTES = 512  # a longer record streams well enough from where it lies
 PREFETCH_BYTES = 6 << 10
-MAX_PREFETCH_ROWS = 64
+MAX_PREFETCH_ROWS = 48
+OUTPUT_AHEAD_BYTES = 4 << 10
 VECTORS_A_LOOP = 16  # bounds the time to compile, which grows faster than a loop's length
 PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
 
@@ -28,8 +29,22 @@ PERIOD = 8  # after this many values of any width, the next begins at the same b
 class Lane(NamedTuple):
     field: Field
     bit: int
-    table: int
-    """Where its table begins among all of them."""
+
+
+class _Tables:
+    """All tables of a record, end to end, and as narrow as they can be: they share the cache."""
+
+    def __init__(self, record: Record) -> None:
+        self.places: dict[Field, tuple[int, int]] = {}
+        """Each table's first byte, and the size of its entries."""
+        pieces, first = [], 0
+        for field in (field for group in record.groups for field in group.fields):
+            if len(field.table):
+                table = field.table.astype(np.min_scalar_type(field.table.max()))
+                self.places[field] = first, table.itemsize
+                pieces.append(table.tobytes() + bytes(-table.nbytes % 8))
+                first += len(pieces[-1])
+        self.bytes = np.frombuffer(b"".join(pieces), np.uint8)
 
 
 class Unpacker:
@@ -38,35 +53,38 @@ class Unpacker:
     def __init__(
         self, record: Record, *, lists: bool = False, target: Target | None = None
     ) -> None:
-        fields = [field for group in record.groups for field in group.fields]
-        self._tables = np.concatenate([NO_TABLE, *(field.table for field in fields)])
-        self._tables_address = address(self._tables)
-        generator = _Generator(record, target)
-        self._run = generator.lists() if lists else generator.rows()
+        self._tables = _Tables(record)
+        self._tables_address = address(self._tables.bytes)
+        generator = _Generator(record, self._tables, target)
+        self._program = generator.lists() if lists else generator.rows()
+
+    @property
+    def entry(self) -> tuple[int, int]:
+        """For a kernel that calls `take` itself: the code's address, and the tables'."""
+        return self._program.address, self._tables_address
 
     def take(self, records: int, indices: Array, outputs: Array) -> None:
         """Unpacks the records at `indices`. `outputs` holds each group's address."""
-        self._run(records, self._tables_address, address(indices), len(indices), address(outputs))
+        self._program.call(
+            records, self._tables_address, address(indices), len(indices), address(outputs)
+        )
 
     def take_lists(self, records: int, spans: Array, offsets: Array, out: Array) -> None:
         """Unpacks each (start, length) run of records to its offset in `out`."""
         arguments = address(spans), len(spans), address(offsets), address(out)
-        self._run(records, self._tables_address, *arguments)
+        self._program.call(records, self._tables_address, *arguments)
 
 
 class _Generator:
-    def __init__(self, record: Record, target: Target | None) -> None:
-        self._record, self._target = record, target
-        fields = [field for group in record.groups for field in group.fields]
-        firsts = itertools.accumulate((len(field.table) for field in fields), initial=0)
-        self._table_starts = dict(zip(fields, firsts, strict=False))
+    def __init__(self, record: Record, tables: _Tables, target: Target | None) -> None:
+        self._record, self._table_places, self._target = record, tables.places, target
 
     def _begin(self, argument_count: int) -> list[Value]:
         self._code = Program(2 + argument_count, self._target)
         self._records, self._tables, *arguments = self._code.arguments
         return arguments
 
-    def rows(self) -> Callable[..., int]:
+    def rows(self) -> Compiled:
         """Fetches a tile of records, and then unpacks it one output at a time.
 
         The fetch does nothing else, so that the most cache misses are in flight at once.
@@ -103,10 +121,11 @@ class _Generator:
                 for items in [] if group.is_bulk else self._passes(group):
                     with code.loop(first, stop) as row:
                         source = tile + (row - first) * packed if is_fetched else stored(row)
+                        self._prefetch_output(group, items, output(group, row))
                         self._unpack(group, items, source, output(group, row))
         return code.compile()
 
-    def lists(self) -> Callable[..., int]:
+    def lists(self) -> Compiled:
         spans, count, offsets, out = self._begin(4)
         code, size, (group,) = self._code, self._record.size, self._record.groups
         with code.loop(0, count) as row:
@@ -124,6 +143,16 @@ class _Generator:
                     )
         return code.compile()
 
+    def _prefetch_output(self, group: Group, fields: range, target: Value) -> None:
+        """Outputs seldom fit in L2, and a store that misses holds up all that follow it."""
+        span = len(fields) * group.count * group.item_size
+        if CACHE_LINE // 2 <= span <= OUTPUT_AHEAD_BYTES:
+            ahead = -(-OUTPUT_AHEAD_BYTES // group.row_bytes) * group.row_bytes
+            for offset in range(0, span, CACHE_LINE):
+                self._code.prefetch(
+                    target + (ahead + fields.start * group.item_size + offset), level=1
+                )
+
     def _copy(self, group: Group, source: Value, target: Value) -> None:
         self._code.copy(
             target, source + self._record.starts[group.feature][0] // 8, group.row_bytes
@@ -137,10 +166,7 @@ class _Generator:
     def _unpack(self, group: Group, fields: range, source: Value, target: Value) -> None:
         """Some fields of one record, to their places in one row."""
         starts = self._record.starts[group.feature]
-        lanes = [
-            Lane(group.fields[at], starts[at], self._table_starts[group.fields[at]])
-            for at in fields
-        ]
+        lanes = [Lane(group.fields[at], starts[at]) for at in fields]
         if group.count == 1:
             self._run_of(group, lanes, source, target + fields.start * group.item_size)
             return
@@ -204,4 +230,5 @@ class _Generator:
 
     def _look_up(self, lane: Lane, code: Value) -> Value:
         entry = (code - lane.field.first_table_code).at_most(len(lane.field.table) - 1)
-        return self._code.load(self._tables + (entry + lane.table) * 8)
+        first, size = self._table_places[lane.field]
+        return self._code.load(self._tables + first + entry * size, size)

@@ -1,188 +1,49 @@
-"""Packs a table in streaming passes: vocabularies, a survey of the values, and the records."""
+"""Packs a table in streaming passes: vocabularies, a plan, and the records."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Iterator, Mapping, Sequence
-
-import numpy as np
+import os
+from collections.abc import Mapping, Sequence
 
 from rowlane._features import fitted
 from rowlane._features.arrow import Columns
-from rowlane._features.cast import cast, is_float
-from rowlane._features.encode import Chunk, Part, encode, source_columns
-from rowlane._features.fit import Place, fit_vocabularies, row_count, with_sizes
-from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Stack, Vocab, leaves
-from rowlane._native.memory import Array, bits
-from rowlane._native.tensors import storage_dtype
+from rowlane._features.encode import Part, encode, source_columns
+from rowlane._features.fit import fit_vocabularies, row_count
+from rowlane._features.specs import Feature
 from rowlane._packed import layout
 from rowlane._packed.container import Draft
-from rowlane._packed.layout import MAX_WIDTH, RECORDS, Field, Record
-from rowlane._packed.pack import Packer, changed
-from rowlane._packed.survey import Survey, width_for
+from rowlane._packed.layout import RECORDS
+from rowlane._packed.pack import MisfitError, Packer
+from rowlane._packed.plan import Plan, Source
 from rowlane._queue import Steps, run_parts
-
-SAMPLED_PARTS = 4
-SAMPLE_VALUES = 1 << 14
 
 
 def write_pack(
-    descriptor: int,
-    features: Mapping[str, Feature],
-    parts: Sequence[Part],
-    columns: Columns,
-    key: str | None,
+    descriptor: int, features: Mapping[str, Feature], source: Source, key: str | None
 ) -> None:
     """Fits what is unfitted of resolved features, and writes the whole file."""
-    plan = _Plan(fit_vocabularies(features, parts, columns), parts, columns)
+    features = fit_vocabularies(features, source.parts, source.columns)
+    plan = Plan(features, source)
+    try:
+        _write(descriptor, plan, source, key)
+    except MisfitError:
+        if not plan.claimed:
+            raise
+        # Writers have been known to get their statistics wrong.
+        os.ftruncate(descriptor, 0)
+        _write(descriptor, Plan(features, source._replace(bounds=lambda column: None)), source, key)
+
+
+def _write(descriptor: int, plan: Plan, source: Source, key: str | None) -> None:
     fields, tables = layout.serialize(plan.sections)
-    side = {"tables": tables, "features": fitted.to_bytes(plan.features)}
     shapes = {name: (plan.firsts[name][-1], record.size) for name, record in plan.sections.items()}
     metadata = {"fields": fields} if key is None else {"key": key, "fields": fields}
-    draft = Draft(
-        descriptor, metadata, shapes | {name: (len(data),) for name, data in side.items()}
-    )
-    _write_records(draft, plan, parts, columns)
-    for name, data in side.items():
-        draft.write(name, data)
-    draft.seal()
+    draft = Draft(descriptor, metadata, shapes)
+    _write_records(draft, plan, source.parts, source.columns)
+    draft.seal({"tables": tables, "features": fitted.to_bytes(plan.fitted_features())})
 
 
-class _Plan:
-    """The layout of every section, and where each part's records go in it."""
-
-    def __init__(
-        self, features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns
-    ) -> None:
-        self._parts, self._columns = parts, columns
-        self._fields: dict[Place, Field] = {}
-        self._sources: dict[Place, Feature] = {}
-        for name, feature in features.items():
-            for number, leaf in enumerate(leaves(feature)):
-                if (field := _known_field(feature, leaf)) is not None:
-                    self._fields[name, number] = field
-                if field is None or isinstance(feature, Lists):
-                    is_stacked = isinstance(feature, Stack)
-                    self._sources[name, number] = (
-                        Stack((leaf,), feature.dtype) if is_stacked else feature
-                    )
-        self._list_items = {
-            name: [0] * len(parts) for name, one in features.items() if isinstance(one, Lists)
-        }
-        self._list_longest = {name: [0] * len(parts) for name in self._list_items}
-
-        surveys = self._propose()
-        self._survey(surveys)
-        self._fields |= {place: survey.choose() for place, survey in surveys.items()}
-        ranges = {place: one.value_range for place, one in surveys.items() if one.value_range}
-        self.features = with_sizes(features, ranges)
-
-        self.sections: dict[str, Record] = {}
-        self.firsts = {RECORDS: [*(part.start for part in parts), row_count(parts)]}
-        """For each section, the first record of each part, and then the number of records."""
-        for section, groups in layout.groups_of(features).items():
-            filled = []
-            for group in groups:
-                name = group.feature
-                if section == RECORDS and name in self._list_items:
-                    fields = self._span_fields(name)
-                else:
-                    fields = tuple(self._fields[name, at] for at in range(group.field_count))
-                filled.append(group._replace(fields=fields))
-            self.sections[section] = Record(filled)
-            if section != RECORDS:
-                self.firsts[section] = [
-                    0,
-                    *itertools.accumulate(self._list_items[groups[0].feature]),
-                ]
-
-    def _span_fields(self, name: str) -> tuple[Field, ...]:
-        greatest = sum(self._list_items[name]), max(self._list_longest[name], default=0)
-        return tuple(Field("for", width_for(value + 1)) for value in greatest)
-
-    def _chunks(self, part: Part, places: Sequence[Place]) -> Iterator[Chunk]:
-        wanted = {str(place): self._sources[place] for place in places}
-        return part.read(source_columns(wanted, self._columns))
-
-    def _propose(self) -> dict[Place, Survey]:
-        """Starts a survey for each field, from the first rows of a few evenly spaced parts."""
-        places = [place for place in self._sources if place not in self._fields]
-        count = min(SAMPLED_PARTS, len(self._parts)) if places else 0
-        samples: list[dict[Place, Array]] = [{} for _ in range(count)]
-
-        def sample(number: int) -> Steps:
-            chunk = next(self._chunks(self._parts[number * len(self._parts) // count], places))
-            rows = SAMPLE_VALUES // count
-            chunk = Chunk(chunk.batch[:rows], chunk.positions[:rows], chunk.origin)
-            for place in places:
-                values = encode(self._sources[place], chunk, self._columns).columns[0].reshape(-1)
-                # An odd stride reaches every position of the usual, even-sized rows.
-                samples[number][place] = values[:: len(values) // rows | 1].copy()
-            yield 1
-
-        surveys: dict[Place, Survey] = {}
-
-        def start(place: Place) -> Steps:
-            source = self._sources[place]
-            dtype = storage_dtype(str(source.dtype))
-            values = np.concatenate([np.empty(0, dtype), *(one[place] for one in samples)])
-            surveys[place] = Survey(
-                dtype, values, _fill_bits(source), math.prod(source.shape or ())
-            )
-            yield 1
-
-        run_parts(sample, range(count), label="Sampling", total=count)
-        run_parts(start, places, label="Sampling", total=len(places))
-        return surveys
-
-    def _survey(self, surveys: Mapping[Place, Survey]) -> None:
-        """One pass over the columns that the sample left open. Integers also need their sizes."""
-        places = [
-            place
-            for place, source in self._sources.items()
-            if isinstance(source, Lists)
-            or not (surveys[place].is_settled and is_float(str(source.dtype)))
-        ]
-
-        def observe(number: int) -> Steps:
-            for chunk in self._chunks(self._parts[number], places):
-                for place in places:
-                    (values,), lengths = encode(self._sources[place], chunk, self._columns)
-                    if place in surveys:
-                        surveys[place].observe(values.reshape(-1))
-                    if lengths is not None:
-                        self._list_items[place[0]][number] += len(values)
-                        longest = self._list_longest[place[0]]
-                        longest[number] = max(longest[number], int(lengths.max()))
-                yield len(chunk.positions)
-
-        if places:
-            run_parts(
-                observe, range(len(self._parts)), label="Surveying", total=row_count(self._parts)
-            )
-
-
-def _known_field(feature: Feature, leaf: Leaf) -> Field | None:
-    """Ids fill a range that is known without reading them."""
-    if isinstance(leaf, Vocab | Hashed) and feature.dtype == "int64":
-        width = width_for(leaf.size)
-        return Field("for", width) if width <= MAX_WIDTH else Field("raw", 64)
-    return None
-
-
-def _fill_bits(source: Feature) -> int | None:
-    """What a null becomes. The sample may have none, though later rows have many."""
-    (leaf,) = leaves(source)
-    if not isinstance(leaf, Column) or leaf.dtype != source.dtype:
-        return None
-    if leaf.fill is None and not is_float(str(leaf.dtype)):
-        return None
-    fill = np.array([math.nan if leaf.fill is None else leaf.fill])
-    return int(bits(cast(fill, str(leaf.dtype), "the fill"))[0])
-
-
-def _write_records(draft: Draft, plan: _Plan, parts: Sequence[Part], columns: Columns) -> None:
+def _write_records(draft: Draft, plan: Plan, parts: Sequence[Part], columns: Columns) -> None:
     packers = {section: Packer(record) for section, record in plan.sections.items()}
     heaps = {
         record.groups[0].feature: section
@@ -201,6 +62,7 @@ def _write_records(draft: Draft, plan: _Plan, parts: Sequence[Part], columns: Co
             values = {}
             for name, feature in plan.features.items():
                 values[name], lengths = encode(feature, chunk, columns)
+                plan.observe_claimed(name, values[name])
                 if lengths is not None:
                     heap, items = heaps[name], len(values[name][0])
                     streams[heap].write(packers[heap].pack(values, items))
@@ -210,7 +72,7 @@ def _write_records(draft: Draft, plan: _Plan, parts: Sequence[Part], columns: Co
             yield len(chunk.positions)
         for name, heap in heaps.items():
             if written[heap] != plan.firsts[heap][number + 1]:
-                raise changed(name)
+                raise MisfitError(name)
         for stream in streams.values():
             stream.flush()
 

@@ -266,6 +266,15 @@ class Queue:
         else:
             self._abandon()
 
+    def _help_until(self, awaited: Event) -> None:
+        """Runs ready commands on this thread. Waking from a sleep can cost more than one of them."""
+        while awaited._state < _FAILED:
+            with _lock:
+                event = next(iter(self._ready), None)
+            if event is None:
+                return
+            event._run_if_ready()
+
     def _drain(self) -> None:
         while True:
             with _lock:
@@ -275,17 +284,26 @@ class Queue:
                 event = next(iter(self._unfinished))
             event._settle(None)
 
-    def _abandon(self, *, wait: bool = True) -> None:
+    def _close_later(self) -> None:
+        """As `_abandon`, but without waiting: a garbage collection may call this under the lock."""
+        if _lock.acquire(blocking=False):
+            _lock.release()
+            self._cancel_all()
+
+    def _abandon(self) -> None:
         """Cancels what has not started, waits for what has, and raises nothing of theirs."""
+        for event in self._cancel_all():
+            if not event.done() and event._runner != threading.get_ident():
+                event._settle(None)
+
+    def _cancel_all(self) -> list[Event]:
         with _lock:
             self._closed = True
             events = list(self._unfinished)
         for event in reversed(events):
             event.cancel()
         self._stop_workers()
-        for event in events:
-            if wait and not event.done() and event._runner != threading.get_ident():
-                event._settle(None)
+        return events
 
     def _stop_workers(self) -> None:
         with _lock:

@@ -1,0 +1,1 @@
+"""rowlane's benchmarks, and the gate that holds a run against earlier ones."""

@@ -1,0 +1,3 @@
+from rowlane._cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What `rowlane bench` measures, and the data that it makes up."""

@@ -1,0 +1,94 @@
+"""A shuffled epoch from packed rows, against one from decoded arrays in RAM."""
+
+from __future__ import annotations
+
+import collections
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowlane._bench.timing import speedup, take_turns
+from rowlane._dataset.dataset import Dataset
+from rowlane._errors import DataError
+from rowlane._loader.loader import Loader
+from rowlane._loader.order import shuffled
+from rowlane._native.memory import Array
+from rowlane._native.threads import thread_count
+from rowlane._packed.rows import Rows
+from rowlane._queue import Steps, run_parts
+
+ROUNDS = 7
+
+
+class Contender(NamedTuple):
+    name: str
+    rows_a_second: float
+    bytes_a_row: float
+    speedup: float
+    """Rowlane's speed over this one's."""
+
+
+def loader_epoch(rows: Rows, batch_size: int, **options: Any) -> Callable[[], object]:
+    loader = Loader(rows, batch_size, **options)
+    return lambda: collections.deque(loader, maxlen=1)
+
+
+def shuffled_batches(rows: int, batch_size: int) -> list[Array]:
+    """A peer's indices. It gets them for free, while the Loader computes its own."""
+    order = np.random.default_rng(0).permutation(rows)
+    return [order[start : start + batch_size] for start in range(0, rows, batch_size)]
+
+
+def numpy_epoch(
+    arrays: Sequence[Array], batches: list[Array], threads: int
+) -> Callable[[], object]:
+    """`np.take` at its fastest: unchecked, into reused buffers, each thread on whole batches."""
+
+    def take(share: list[Array]) -> Steps:
+        buffers = [array[: len(batches[0])].copy() for array in arrays]
+        for indices in share:
+            for array, buffer in zip(arrays, buffers, strict=True):
+                array.take(indices, axis=0, out=buffer[: len(indices)], mode="clip")
+        yield 0
+
+    shares = [batches[thread::threads] for thread in range(threads)]
+    return lambda: run_parts(take, shares, label="np.take")
+
+
+def check_epoch(rows: Rows, decoded: dict[str, Array], batch_size: int) -> None:
+    """Raises unless an epoch gives every decoded row, bit for bit, and each once."""
+    order, start = shuffled(len(rows), 0, 0).rows(0, len(rows)), 0
+    is_right = bool((np.bincount(order, minlength=len(rows)) == 1).all())
+    for batch in Loader(rows, batch_size):
+        indices = order[start : (start := start + batch_size)]
+        is_right &= all(
+            batch[name].tobytes() == array[indices].tobytes() for name, array in decoded.items()
+        )
+    if not is_right or start < len(rows):
+        raise DataError("the Loader's batches differ from the decoded rows. Please report this.")
+
+
+def compare_with_numpy(dataset: Dataset, rows: Rows, batch_size: int) -> list[Contender]:
+    if len(rows) == 0:
+        raise DataError("there are no rows to time")
+    decoded = dataset.read(rows.features)
+    check_epoch(rows, decoded, batch_size)
+    arrays, batches = list(decoded.values()), shuffled_batches(len(rows), batch_size)
+    runs = {"rowlane": loader_epoch(rows, batch_size)}
+    for threads in sorted({1, thread_count()}):
+        runs[f"np.take, {threads} thread{'s' * (threads > 1)}"] = numpy_epoch(
+            arrays, batches, threads
+        )
+    seconds = take_turns(runs, ROUNDS)
+    sizes = dict.fromkeys(runs, sum(array.nbytes for array in arrays)) | {"rowlane": rows.nbytes}
+    return [
+        Contender(
+            name,
+            len(rows) / statistics.median(times),
+            sizes[name] / len(rows),
+            speedup(seconds["rowlane"], times),
+        )
+        for name, times in seconds.items()
+    ]

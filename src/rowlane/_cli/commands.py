@@ -1,0 +1,142 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import rowlane as rl
+from rowlane._bench import clicks, shuffle
+from rowlane._cli import describe
+from rowlane._cli.display import say, table
+from rowlane._dataset import cache
+from rowlane._dataset.dataset import Dataset
+from rowlane._errors import ArgumentError
+from rowlane._features.guess import as_matrices, guess_features
+from rowlane._packed.container import is_pack
+
+_PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **_PLAIN)
+cache_app = typer.Typer(help="Show or empty the folder of packed rows.", **_PLAIN)
+app.add_typer(cache_app, name="cache")
+
+Sources = Annotated[
+    list[str], typer.Argument(metavar="FILE...", help="Paths, globs, folders or URLs.")
+]
+ColumnNames = Annotated[
+    str | None, typer.Option("--columns", metavar="A,B", help="Only these columns.")
+]
+
+
+@app.callback()
+def _root() -> None:
+    """Exactly shuffled batches from Parquet and Vortex files."""
+
+
+@app.command()
+def inspect(sources: Sources) -> None:
+    """Show a table's schema, rows and size, or a pack's bits and codec for each field."""
+    if len(sources) == 1 and is_pack(Path(sources[0])):
+        describe.pack(rl.open_packed(sources[0]))
+    else:
+        describe.dataset(rl.open(sources))
+
+
+@app.command()
+def pack(
+    sources: Sources,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Where to write; else in the cache.")
+    ] = None,
+    columns: ColumnNames = None,
+    fill: Annotated[int | None, typer.Option(help="What a null integer becomes.")] = None,
+    features: Annotated[
+        Path | None, typer.Option(help="Features from Features.save, in place of --columns.")
+    ] = None,
+) -> None:
+    """Pack a table. Without --features, numbers keep their type and strings get a vocabulary."""
+    if features and (columns or fill is not None):
+        raise ArgumentError(
+            "saved features name their own columns and fills: leave those flags out"
+        )
+    dataset = rl.open(sources)
+    chosen = rl.Features.load(features) if features else _guess(dataset, columns, fill)
+    rows = dataset.pack(chosen, path=output)
+    say(f"{rows._store.container.path}: {describe.rows_and_bytes(len(rows), rows.nbytes)}")
+
+
+@app.command()
+def verify(packs: Annotated[list[Path], typer.Argument(metavar="PACK...")]) -> None:
+    """Check every byte of packs against their checksums."""
+    for path in packs:
+        rows = rl.open_packed(path)
+        rows._store.container.verify()
+        say(f"{path}: intact, {describe.rows_and_bytes(len(rows), rows.nbytes)}")
+
+
+@app.command()
+def bench(
+    source: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="Without one, a generated click log.")
+    ] = None,
+    columns: ColumnNames = None,
+    rows: Annotated[int, typer.Option(min=1, help="About the most rows to use.")] = 2_000_000,
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows in a batch.")] = 4096,
+) -> None:
+    """Time a shuffled epoch of packed rows, beside NumPy on the decoded rows in RAM."""
+    dataset = rl.open(clicks.clicks(rows) if source is None else source)
+    if source is None and columns is None:
+        features: Any = clicks.FEATURES
+    else:
+        features = as_matrices(_guess(dataset, columns, fill=0))
+    if len(dataset) > rows:
+        dataset, _ = dataset.split([rows / len(dataset), 1 - rows / len(dataset)])
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        packed = dataset.pack(features, path=Path(folder, "rows"))
+        say(f"Packed {len(packed):,} rows in {time.perf_counter() - start:.1f} s.")
+        results = shuffle.compare_with_numpy(dataset, packed, batch_size)
+    say(f"A shuffled epoch in batches of {batch_size:,}, checked against the decoded rows:")
+    say()
+    table(
+        ["", "rows a second", "bytes a row", "rowlane's speed"],
+        (
+            [
+                one.name,
+                f"{one.rows_a_second:,.0f}",
+                f"{one.bytes_a_row:,.1f}",
+                f"{one.speedup:.1f}x",
+            ]
+            for one in results
+        ),
+    )
+
+
+@cache_app.command("list")
+def list_cache() -> None:
+    """List the cached packs."""
+    say(cache.cache_folder())
+    describe.cached(cache.cached_packs())
+
+
+@cache_app.command("clear")
+def clear_cache() -> None:
+    """Delete the cached packs. Running jobs keep the ones that they have open."""
+    count = len(cache.cached_packs())
+    cache.clear_cache()
+    say(f"Deleted {count} pack{'s' * (count != 1)} from {cache.cache_folder()}")
+
+
+def _guess(dataset: Dataset, columns: str | None, fill: int | None) -> dict[str, Any]:
+    names = None
+    if columns is not None:
+        is_one_name = columns in dataset.schema.names
+        names = [columns] if is_one_name else [name.strip() for name in columns.split(",")]
+    features, skipped = guess_features(dataset.schema, names, fill)
+    if skipped:
+        say(f"Leaving out {', '.join(skipped)}: no feature supports the type.")
+    return features

@@ -1,0 +1,80 @@
+"""What `inspect` and `cache list` print."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterator
+from pathlib import Path
+
+from rowlane._cli.display import say, size, table
+from rowlane._dataset.dataset import Dataset
+from rowlane._errors import FileError
+from rowlane._features.specs import leaves
+from rowlane._formats import FileReader
+from rowlane._packed.layout import RECORDS
+from rowlane._packed.rows import Rows, open_packed
+from rowlane._packed.store import MappedStore
+
+
+def dataset(data: Dataset) -> None:
+    readers = [reader for reader in data._union.readers if isinstance(reader, FileReader)]
+    formats = " and ".join(sorted({reader.format for reader in readers}))
+    files = f"{len(readers):,} {formats} file{'s' * (len(readers) != 1)}"
+    say(f"{files}: {rows_and_bytes(len(data), sum(reader.file.size for reader in readers))}")
+    say()
+    table(["column", "type"], ([field.name, field.type] for field in data.schema), text_columns=2)
+
+
+def pack(rows: Rows) -> None:
+    store = rows._store
+    say(f"Packed rows: {rows_and_bytes(len(rows), rows.nbytes)}")
+    say(f"A record has {store.layout[RECORDS].size:,} bytes, and unpacks to {store.row_bytes:,}.")
+    say()
+    table(["feature", "column", "type", "codec", "bits", "table"], _fields(store), text_columns=4)
+
+
+def _fields(store: MappedStore) -> Iterator[list[object]]:
+    for section, record in store.layout.items():
+        for group in record.groups:
+            sources = [
+                getattr(leaf, "column", "(row index)")
+                for leaf in leaves(store.features[group.feature])
+            ]
+            if section == RECORDS and group.feature in store.heaps:
+                sources = ["(start)", "(length)"]
+            for source, field in zip(sources, group.fields, strict=True):
+                bits = field.width if group.count == 1 else f"{group.count} x {field.width}"
+                yield [
+                    group.feature,
+                    source,
+                    group.dtype,
+                    field.codec,
+                    bits,
+                    len(field.table) or "",
+                ]
+
+
+def rows_and_bytes(rows: int, count: int) -> str:
+    each = f", {count / rows:,.1f} bytes a row" if rows else ""
+    return f"{rows:,} rows, {size(count)}{each}"
+
+
+def cached(paths: list[Path]) -> None:
+    lines, total = [], 0
+    for path in paths:
+        try:
+            status = path.stat()
+        except FileNotFoundError:  # another process has cleared the cache
+            continue
+        try:
+            rows = open_packed(path)
+            count, features = f"{len(rows):,}", ", ".join(rows.features)
+        except FileError:
+            count, features = "", "(unreadable)"
+        written = datetime.datetime.fromtimestamp(status.st_mtime).strftime("%Y-%m-%d %H:%M")
+        shown = features if len(features) <= 40 else f"{features[:37]}..."
+        lines.append([path.name, written, shown, count, size(status.st_size)])
+        total += status.st_size
+    if lines:
+        table(["pack", "written", "features", "rows", "size"], lines, text_columns=3)
+    say(f"{len(lines)} pack{'s' * (len(lines) != 1)}, {size(total)}")

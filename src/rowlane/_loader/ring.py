@@ -1,0 +1,88 @@
+"""Prefetch with no Python on the workers, for a plain shuffle of fixed-size features.
+
+Workers that never take the GIL can afford runs small enough to stay in the cache, and they carry
+on whatever the caller's Python does. The caller posts empty arrays to a ring, and `cpu.serve`
+fills them.
+"""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from rowlane._errors import CancelledError
+from rowlane._loader import cpu
+from rowlane._loader.order import Permutation
+from rowlane._loader.runs import Pass, Run
+from rowlane._native.memory import Array
+from rowlane._queue import Event
+
+RUN_BYTES = 1 << 20
+MAX_RUN_BATCHES = 128
+
+
+class Ring:
+    """Workers hold the ring, and it holds the arrays and the store that they use."""
+
+    def __init__(self, work: Pass, permutation: Permutation) -> None:
+        self._work, self._batches = work, work.batches_in(RUN_BYTES, MAX_RUN_BATCHES)
+        slots = 2 * (work.workers + 1) + 1  # two for each thread, so that none waits for a post
+        run_rows = min(self._batches * work.schedule.batch_size, permutation.count)
+        plan = (
+            *work.store.native_take(),
+            run_rows,
+            permutation.count,
+            permutation.low_bits,
+            permutation.keys,
+        )
+        self._counters = np.zeros(cpu.FIRST_SLOT + slots, np.int64)
+        self._counters[cpu.FIRST_SLOT :] = -1
+        ranges = 1 if work.schedule.world_size == 1 else self._batches
+        self._shares = np.zeros((slots, ranges, 2), np.int64)
+        self._outputs = np.zeros((slots, len(work.store.groups)), np.int64)
+        self._shared = np.array([plan], cpu.PLAN), self._counters, self._shares, self._outputs
+        self._posted: collections.deque[tuple[dict[str, Array], list[int]]] = collections.deque()
+
+    def __iter__(self) -> Iterator[Run]:
+        work, slots, process = self._work, len(self._shares), os.getpid()
+        runs, posted, awaited = work.runs(self._batches), 0, 0
+        workers: list[Event] = []
+        try:
+            while True:
+                while posted < awaited + slots and (steps := next(runs, None)) is not None:
+                    self._post(posted % slots, steps)
+                    posted += 1
+                if awaited == posted:
+                    return
+                if os.getpid() != process:
+                    raise CancelledError("this pass belongs to the parent process. Begin another.")
+                if not workers or workers[awaited % len(workers)].done():
+                    workers = [worker for worker in workers if not worker.done()]
+                    for _ in range(min(work.workers, posted - awaited - 1) - len(workers)):
+                        workers.append(work.queue.submit(self._serve))
+                cpu.serve(*self._shared, posted, awaited)
+                arrays, rows = self._posted.popleft()
+                awaited += 1
+                yield Run(work.split(arrays, rows)[::-1], rows[::-1])
+                del arrays
+        finally:
+            self._counters[cpu.STOPPED] = True
+
+    def _serve(self) -> None:
+        cpu.serve(*self._shared, 0, cpu.AS_WORKER)
+
+    def _post(self, slot: int, steps: range) -> None:
+        work = self._work
+        shares = [work.schedule.share(step) for step in steps]
+        rows = [stop - first for first, stop in shares]
+        if self._shares.shape[1] == 1:
+            self._shares[slot, 0, 0], self._shares[slot, 0, 1] = shares[0][0], shares[-1][1]
+        else:
+            self._shares[slot] = shares + [(0, 0)] * (self._batches - len(shares))
+        arrays, total = {}, sum(rows)
+        for number, group in enumerate(work.store.groups):
+            arrays[group.feature], self._outputs[slot, number] = work.allocate(group, total)
+        self._posted.append((arrays, rows))

@@ -1,0 +1,76 @@
+"""A pass, cut into runs: consecutive batches that one native call makes, in one set of arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rowlane._features.output import deliver, slice_rows
+from rowlane._loader.order import Order
+from rowlane._loader.schedule import Schedule
+from rowlane._native.memory import Array, BufferPool
+from rowlane._native.tensors import storage_dtype
+from rowlane._native.threads import thread_count
+from rowlane._packed.layout import Group
+from rowlane._packed.store import MappedStore
+from rowlane._queue import Queue
+
+MAX_WORKERS = 15  # the caller's own Python cannot take batches any faster
+
+
+class Run(NamedTuple):
+    """The lists run backwards, so that delivering a batch drops it."""
+
+    batches: list[Any]
+    rows: list[int]
+    error: Exception | None = None
+    """What the transform raised for the batch after these."""
+
+
+class Pass:
+    """What both ways of prefetching share. `pools` outlasts the pass, and is filled in here."""
+
+    def __init__(
+        self,
+        store: MappedStore,
+        order: Order,
+        schedule: Schedule,
+        device: Any,
+        pools: dict[str, BufferPool],
+    ) -> None:
+        self.store, self.order, self.schedule, self.device = store, order, schedule, device
+        self._dtypes = {name: str(feature.dtype) for name, feature in store.features.items()}
+        self._pools = pools
+        for group in store.groups:
+            pools.setdefault(group.feature, BufferPool(group.shape, storage_dtype(group.dtype)))
+        # The caller's thread makes runs too, whenever it would otherwise wait.
+        self.workers = max(1, min(thread_count() - 1, MAX_WORKERS))
+        self.queue = Queue(in_order=False)
+        self.queue._name, self.queue._max_workers = "loader", self.workers
+
+    def batches_in(self, size: int, at_most: int) -> int:
+        """How many batches take about `size` bytes."""
+        batch_bytes = self.schedule.batch_size * self.store.row_bytes
+        return max(1, min(at_most, round(size / batch_bytes)))
+
+    def runs(self, batches: int) -> Iterator[range]:
+        steps = range(self.schedule.steps)
+        return (steps[first : first + batches] for first in steps[::batches])
+
+    def allocate(self, group: Group, rows: int) -> tuple[Array, int]:
+        return self._pools[group.feature].lease(rows)
+
+    def split(self, arrays: dict[str, Any], rows: list[int]) -> list[dict[str, Any]]:
+        """A run's arrays as batches of these sizes, on the device."""
+        batches, stop = [], 0
+        if len(rows) == 1:
+            batches.append(arrays)
+        else:
+            for count in rows:
+                start, stop = stop, stop + count
+                batches.append({name: slice_rows(one, start, stop) for name, one in arrays.items()})
+        if self.device is not None:
+            for batch in batches:
+                for name, dtype in self._dtypes.items():
+                    batch[name] = deliver(batch[name], dtype, self.device)
+        return batches
