@@ -14,8 +14,8 @@ import pyarrow.fs
 
 from rowlane._errors import Error, FileError, FormatError, file_error
 
-BATCH_ROWS = 1 << 17
-BATCH_BYTES = 40 << 20
+BATCH_ROWS = 1 << 16
+BATCH_BYTES = 32 << 20
 _FOOTER_BYTES = 1 << 16
 
 
@@ -89,7 +89,8 @@ class SourceFile:
             length = min(self.size, _FOOTER_BYTES)
             footer = hashlib.sha256(stream.read_at(length, self.size - length)).hexdigest()
         self.check_unchanged()
-        return [self.filesystem.type_name, self.path, *self._stamp, footer]
+        system = self.filesystem.type_name, getattr(self.filesystem, "base_path", "")
+        return [*system, self.path, *self._stamp, footer]
 
     @contextmanager
     def reading(self) -> Iterator[None]:

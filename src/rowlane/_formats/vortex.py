@@ -13,6 +13,7 @@ from rowlane._errors import MissingPackageError
 from rowlane._formats.reader import FileReader, Request, SourceFile, batch_rows, batches_of
 
 _TYPICAL_COMPRESSION = 4
+_BATCHES_A_PART = 2  # the default writer's chunks hold two batches of 64-bit values
 
 
 class VortexReader(FileReader):
@@ -25,7 +26,7 @@ class VortexReader(FileReader):
             self._footer, rows = opened.footer, len(opened)
             self.schema = opened.dtype.to_arrow_schema()
             ends = [stop for _, stop in opened.splits()]
-        step = batch_rows(rows, _TYPICAL_COMPRESSION * file.size)
+        step = _BATCHES_A_PART * batch_rows(rows, _TYPICAL_COMPRESSION * file.size)
         self._bounds = [0]
         for end in ends:
             if end - self._bounds[-1] >= step or end == rows:

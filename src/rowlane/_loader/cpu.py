@@ -12,6 +12,7 @@ from rowlane._native.intrinsics import (
     load_acquire,
     sleep_microseconds,
     store_release,
+    yield_core,
 )
 from rowlane._native.kernel import inline, kernel
 from rowlane._native.memory import Array
@@ -21,13 +22,15 @@ MIN_HALF_BITS = 6  # smaller halves do not mix well
 TILE = 1024
 
 # The ring's counters, each on its own cache line. Those of its slots follow.
-POSTED, CLAIMED, STOPPED, FIRST_SLOT = 0, 8, 16, 24
+POSTED, CLAIMED, STOPPED, HURRIED, FIRST_SLOT = range(0, 40, 8)
 PLAN = np.dtype(
     [(name, np.int64) for name in ("program", "tables", "records", "run_rows", "count", "low_bits")]
     + [("keys", np.uint32, ROUNDS)]
 )
 AS_WORKER = -1
 SPINS = 1 << 16  # some 30 microseconds, about the cost of sleeping and waking
+HURRIED_YIELDS = 1 << 12  # while the caller outruns the ring, a sleep would be lost time
+PATIENT_RUNS = 8  # the hurry is over when this many runs in a row were ready in time
 MAX_SLEEP_MICROSECONDS, IDLE_MICROSECONDS = 2_000, 100_000
 
 
@@ -90,6 +93,8 @@ def serve(
     plan, slots = plans[0], len(shares)
     if awaited != AS_WORKER:
         store_release(counters, POSTED, posted)
+        is_late = load_acquire(counters, FIRST_SLOT + awaited % slots) != awaited
+        store_release(counters, HURRIED, PATIENT_RUNS if is_late else max(counters[HURRIED] - 1, 0))
     indices = np.empty(plan["run_rows"], np.int64)
     spins = slept = 0
     while awaited == AS_WORKER or load_acquire(counters, FIRST_SLOT + awaited % slots) != awaited:
@@ -98,7 +103,11 @@ def serve(
         run = load_acquire(counters, CLAIMED)
         if run >= load_acquire(counters, POSTED):
             spins += 1
-            if spins > SPINS:
+            if spins <= SPINS:
+                continue
+            if spins < SPINS + HURRIED_YIELDS and load_acquire(counters, HURRIED):
+                yield_core()
+            else:
                 nap = min(20 + slept // 4, MAX_SLEEP_MICROSECONDS)
                 sleep_microseconds(np.uint32(nap))
                 slept += nap

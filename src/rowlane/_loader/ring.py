@@ -29,7 +29,7 @@ class Ring:
 
     def __init__(self, work: Pass, permutation: Permutation) -> None:
         self._work, self._batches = work, work.batches_in(RUN_BYTES, MAX_RUN_BATCHES)
-        slots = 2 * (work.workers + 1) + 1  # two for each thread, so that none waits for a post
+        slots = 2 * (work.workers + 1)  # two for each thread, so that none waits for a post
         run_rows = min(self._batches * work.schedule.batch_size, permutation.count)
         plan = (
             *work.store.native_take(),
@@ -40,10 +40,11 @@ class Ring:
         )
         self._counters = np.zeros(cpu.FIRST_SLOT + slots, np.int64)
         self._counters[cpu.FIRST_SLOT :] = -1
-        ranges = 1 if work.schedule.world_size == 1 else self._batches
-        self._shares = np.zeros((slots, ranges, 2), np.int64)
+        self._shares = np.zeros((slots, self._batches, 2), np.int64)
         self._outputs = np.zeros((slots, len(work.store.groups)), np.int64)
         self._shared = np.array([plan], cpu.PLAN), self._counters, self._shares, self._outputs
+        self._share_cells: Any = self._shares.data
+        self._output_cells: Any = self._outputs.data
         self._posted: collections.deque[tuple[dict[str, Array], list[int]]] = collections.deque()
 
     def __iter__(self) -> Iterator[Run]:
@@ -75,14 +76,15 @@ class Ring:
         cpu.serve(*self._shared, 0, cpu.AS_WORKER)
 
     def _post(self, slot: int, steps: range) -> None:
-        work = self._work
-        shares = [work.schedule.share(step) for step in steps]
-        rows = [stop - first for first, stop in shares]
-        if self._shares.shape[1] == 1:
-            self._shares[slot, 0, 0], self._shares[slot, 0, 1] = shares[0][0], shares[-1][1]
-        else:
-            self._shares[slot] = shares + [(0, 0)] * (self._batches - len(shares))
-        arrays, total = {}, sum(rows)
-        for number, group in enumerate(work.store.groups):
-            arrays[group.feature], self._outputs[slot, number] = work.allocate(group, total)
+        """This runs for every batch, in a cold cache, so it calls as little as it can."""
+        share, shares, outputs = self._work.schedule.share, self._share_cells, self._output_cells
+        rows, arrays = [], {}
+        for number, step in enumerate(steps):
+            shares[slot, number, 0], shares[slot, number, 1] = first, stop = share(step)
+            rows.append(stop - first)
+        if len(steps) < self._batches:
+            self._shares[slot, len(steps) :] = 0
+        total = sum(rows)
+        for number, (name, pool) in enumerate(self._work.pools.items()):
+            arrays[name], outputs[slot, number] = pool.lease(total)
         self._posted.append((arrays, rows))

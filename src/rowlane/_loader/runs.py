@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from rowlane._features.output import deliver, slice_rows
+from rowlane._features.ragged import Ragged
 from rowlane._loader.order import Order
 from rowlane._loader.schedule import Schedule
 from rowlane._native.memory import Array, BufferPool
@@ -16,9 +19,11 @@ from rowlane._packed.store import MappedStore
 from rowlane._queue import Queue
 
 MAX_WORKERS = 15  # the caller's own Python cannot take batches any faster
+SPARE_BUFFERS = 8
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     """The lists run backwards, so that delivering a batch drops it."""
 
     batches: list[Any]
@@ -40,11 +45,14 @@ class Pass:
     ) -> None:
         self.store, self.order, self.schedule, self.device = store, order, schedule, device
         self._dtypes = {name: str(feature.dtype) for name, feature in store.features.items()}
-        self._pools = pools
-        for group in store.groups:
-            pools.setdefault(group.feature, BufferPool(group.shape, storage_dtype(group.dtype)))
         # The caller's thread makes runs too, whenever it would otherwise wait.
         self.workers = max(1, min(thread_count() - 1, MAX_WORKERS))
+        self.pools = pools
+        for group in store.groups:
+            pool = BufferPool(
+                group.shape, storage_dtype(group.dtype), 2 * self.workers + SPARE_BUFFERS
+            )
+            pools.setdefault(group.feature, pool)
         self.queue = Queue(in_order=False)
         self.queue._name, self.queue._max_workers = "loader", self.workers
 
@@ -58,17 +66,20 @@ class Pass:
         return (steps[first : first + batches] for first in steps[::batches])
 
     def allocate(self, group: Group, rows: int) -> tuple[Array, int]:
-        return self._pools[group.feature].lease(rows)
+        return self.pools[group.feature].lease(rows)
 
     def split(self, arrays: dict[str, Any], rows: list[int]) -> list[dict[str, Any]]:
         """A run's arrays as batches of these sizes, on the device."""
-        batches, stop = [], 0
-        if len(rows) == 1:
-            batches.append(arrays)
-        else:
-            for count in rows:
-                start, stop = stop, stop + count
-                batches.append({name: slice_rows(one, start, stop) for name, one in arrays.items()})
+        batches = [arrays]
+        if len(rows) > 1:
+            bounds = list(itertools.pairwise([0, *itertools.accumulate(rows)]))
+            batches = [{} for _ in rows]
+            for name, values in arrays.items():
+                is_ragged = isinstance(values, Ragged)
+                for batch, (start, stop) in zip(batches, bounds, strict=True):
+                    batch[name] = (
+                        slice_rows(values, start, stop) if is_ragged else values[start:stop]
+                    )
         if self.device is not None:
             for batch in batches:
                 for name, dtype in self._dtypes.items():

@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 _I64 = ir.IntType(64)
 
 sleep_microseconds = types.ExternalFunction("usleep", types.int32(types.uint32))
+yield_core = types.ExternalFunction("sched_yield", types.int32())
 
 
 def _element(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any = _I64) -> Any:

@@ -8,7 +8,7 @@ import math
 import mmap
 import os
 import sys
-import weakref
+import threading
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +18,6 @@ Array: TypeAlias = NDArray[Any]
 
 HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
-MAX_FREE_BUFFERS = 16
 
 
 def address(array: Array) -> int:
@@ -37,43 +36,38 @@ def map_file(descriptor: int, size: int) -> Array:
     return np.frombuffer(mapping, np.uint8)
 
 
+class _Buffer:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+        # NumPy points every view at the array that `frombuffer` made, so its references count them.
+        self.root = np.frombuffer(memory[-address(memory) % ALIGNMENT :].data, np.uint8)
+        self.array: Array = np.ndarray(shape, dtype, self.root)
+        self.rows, self.address = shape[0], address(self.root)
+        self.references_when_free = sys.getrefcount(self.root)
+
+
 class BufferPool:
     """Arrays of one row shape and type, without the page faults of fresh memory."""
 
-    def __init__(self, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._row_shape, self._dtype = row_shape, dtype
-        self._row_bytes = math.prod(row_shape) * dtype.itemsize
-        self._free: list[tuple[memoryview, int]] = []
-        self._leases: dict[int, tuple[weakref.ref[Array], tuple[memoryview, int]]] = {}
-        self._release = _releaser(weakref.ref(self))
+    def __init__(self, row_shape: tuple[int, ...], dtype: np.dtype[Any], capacity: int) -> None:
+        self._row_shape, self._dtype, self._capacity = row_shape, dtype, capacity
+        self._buffers: list[_Buffer] = []
+        self._lock = threading.Lock()
 
     def lease(self, rows: int) -> tuple[Array, int]:
         """An uninitialised array and its address. It is not lent again while a view of it lives."""
-        size = rows * self._row_bytes
-        try:
-            while len((block := self._free.pop())[0]) < size:  # the latest may still be in cache
-                pass
-        except IndexError:
-            memory = np.empty(size + ALIGNMENT, np.uint8)
-            aligned = memory[-address(memory) % ALIGNMENT :]
-            block = aligned.data, address(aligned)
-        # Views point to the array that `frombuffer` made, so that one dies last.
-        root = np.frombuffer(block[0], np.uint8)
-        watch = weakref.ref(root, self._release)
-        self._leases[id(watch)] = watch, block
-        return np.ndarray((rows, *self._row_shape), self._dtype, root), block[1]
-
-
-def _releaser(pool_reference: weakref.ref[BufferPool]) -> Any:
-    """A callback that does not keep its pool in a reference cycle."""
-
-    def release(watch: weakref.ref[Array]) -> None:
-        if (pool := pool_reference()) is not None:
-            _, block = pool._leases.pop(id(watch))
-            if len(pool._free) < MAX_FREE_BUFFERS:
-                pool._free.append(block)
-
-    return release
+        with self._lock:
+            # Always from the front, so that as few as possible take turns in the cache.
+            for buffer in self._buffers:
+                if (
+                    sys.getrefcount(buffer.root) == buffer.references_when_free
+                    and buffer.rows >= rows
+                ):
+                    break
+            else:
+                buffer = _Buffer((rows, *self._row_shape), self._dtype)
+                self._buffers = [*self._buffers[1 - self._capacity :], buffer]
+            return buffer.array[:rows], buffer.address
 
 
 def frozen(array: Array) -> Array:

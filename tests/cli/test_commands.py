@@ -1,0 +1,115 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pyarrow as pa
+import pytest
+from support import python, run_python, write_parquet
+
+import rowlane as rl
+from rowlane._cli import main
+
+HOSTILE = "[red]\x1b[2Jname"
+
+
+@pytest.fixture
+def rowlane(monkeypatch, capsys):
+    """Runs a command, and returns its output or its error."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rowlane", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code or capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def source(tmp_path):
+    pairs = pa.array([[("k", 1)]] * 3, pa.map_(pa.string(), pa.int8()))
+    columns = {
+        "n": [1, None, 8],
+        HOSTILE: [0.5, 1, 2],
+        "s": ["a", "b", "a"],
+        "l": [[1], [], [2]],
+        "m": pairs,
+    }
+    return write_parquet(tmp_path / "a.parquet", columns)
+
+
+def cells(output):
+    return [line.split() for line in output.splitlines()]
+
+
+def test_inspect_a_table(rowlane, source):
+    output = rowlane("inspect", source)
+    assert output.startswith("1 Parquet file: 3 rows")
+    assert ["[red]\\x1b[2Jname", "double"] in cells(output)
+
+
+def test_pack_inspect_and_verify(rowlane, source, tmp_path):
+    path = tmp_path / "rows"
+    assert "'n' has nulls" in rowlane("pack", source)
+    assert "Leaving out m" in rowlane("pack", source, "--fill", -1, "-o", path)
+    assert rl.open_packed(path).take([1, 2])["n"].tolist() == [-1, 8]
+    fields = cells(rowlane("inspect", path))
+    assert ["n", "n", "int64", "for", "4"] in fields
+    assert ["l", "(length)", "int64", "for", "1"] in fields
+    assert "intact, 3 rows" in rowlane("verify", path)
+    path.write_bytes(path.read_bytes()[:-1])
+    assert rowlane("verify", path).startswith(f"error: '{path}' is damaged")
+
+
+def test_pack_with_columns_or_saved_features(rowlane, source, tmp_path):
+    rowlane("pack", source, "--columns", "s, l", "-o", tmp_path / "first")
+    features = rl.open_packed(tmp_path / "first").features
+    assert list(features) == ["s", "l"]
+    features.save(tmp_path / "features")
+    rowlane("pack", source, "--features", tmp_path / "features", "-o", tmp_path / "second")
+    assert rl.open_packed(tmp_path / "second").features == features
+    assert "Did you mean 's'" in rowlane("pack", source, "--columns", "S")
+
+
+def test_the_cache_commands_touch_only_cached_packs(rowlane, source, cache):
+    rows = rl.open(source).pack(["l"])
+    rl.open(source).pack(["l"], path=cache / "mine.rowlane")
+    assert rowlane("cache", "list").splitlines()[-1].startswith("1 pack,")
+    assert rowlane("cache", "clear").startswith("Deleted 1 pack ")
+    assert [path.name for path in cache.iterdir()] == ["mine.rowlane"]
+    assert rows[2]["l"].tolist() == [2]
+
+
+def test_bench_on_a_users_file(rowlane, source, cache):
+    output = rowlane("bench", source)
+    assert "Packed 3 rows" in output
+    assert ["np.take,", "1", "thread"] in [line[:3] for line in cells(output)]
+    assert list(cache.iterdir()) == []
+
+
+def test_bench_needs_no_torch():
+    code = """
+        import runpy, sys
+        sys.modules["torch"] = None
+        sys.argv[1:] = ["bench", "--rows", "20000"]
+        runpy.run_module("rowlane")
+    """
+    assert "261.0" in run_python(code)
+
+
+def test_progress_shows_on_a_terminal_alone():
+    code = """
+        import rowlane as rl, rowlane._progress
+        rowlane._progress.QUIET_SECONDS = 0
+        rl.open({"a": range(200_000)}).pack(["a"])
+    """
+    assert subprocess.run(python(code), capture_output=True, check=True).stderr == b""
+    ours, theirs = pty.openpty()
+    subprocess.run(python(code), stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
+    shown = b""
+    os.set_blocking(ours, False)
+    while b"Packing" not in shown:
+        shown += os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(theirs)

@@ -1,0 +1,20 @@
+import os
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+)
+hypothesis.settings.load_profile("seeded")
+
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("ROWLANE_CACHE", str(folder))
+    monkeypatch.delenv("ROWLANE_TRACE", raising=False)
+    monkeypatch.setenv("ROWLANE_THREADS", "2")
+    return folder

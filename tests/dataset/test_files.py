@@ -1,0 +1,198 @@
+import os
+
+import fsspec
+import pyarrow as pa
+import pyarrow.fs
+import pyarrow.parquet as pq
+import pytest
+from support import refused, write_parquet
+
+import rowlane as rl
+
+
+def values(source, name="a", **options):
+    return rl.open(source, **options).to_arrow()[name].to_pylist()
+
+
+@pytest.fixture
+def tree(tmp_path):
+    names = [
+        "b.parquet",
+        "a.parquet",
+        "sub/c.PARQUET",
+        "sub/deep/d",
+        "_tmp/x.parquet",
+        ".x.parquet",
+    ]
+    for name in names:
+        write_parquet(tmp_path / name, {"a": [name]})
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("", "a.parquet b.parquet sub/c.PARQUET sub/deep/d"),
+        ("**", "a.parquet b.parquet sub/c.PARQUET sub/deep/d"),
+        ("*.parquet", "a.parquet b.parquet"),
+        ("[b-z].parquet", "b.parquet"),
+        ("s?b", "sub/c.PARQUET sub/deep/d"),
+        ("*/*.*", "sub/c.PARQUET"),
+        ("**/d", "sub/deep/d"),
+        ("_tmp", "_tmp/x.parquet"),
+        (".x.parquet", ".x.parquet"),
+    ],
+)
+def test_folders_and_globs(tree, monkeypatch, pattern, expected):
+    monkeypatch.chdir(tree)
+    for source in tree / pattern, pattern or ".", f"{tree.as_uri()}/{pattern}":
+        assert values(source) == expected.split()
+
+
+def test_a_list_is_sorted(tree):
+    assert values([tree / "b.parquet", str(tree / "a.parquet")]) == ["a.parquet", "b.parquet"]
+    assert values(tree.glob("[ab].*")) == ["a.parquet", "b.parquet"]
+
+
+def test_a_dataset_outlives_a_change_of_folder(tree, monkeypatch):
+    monkeypatch.chdir(tree)
+    dataset = rl.open("a.parquet")
+    monkeypatch.chdir(tree / "sub")
+    assert dataset.to_arrow()["a"].to_pylist() == ["a.parquet"]
+
+
+def test_a_name_that_looks_like_a_glob(tmp_path):
+    assert values(write_parquet(tmp_path / "day [1] 50%.parquet", {"a": [1]})) == [1]
+
+
+def test_other_file_systems(tree):
+    below = pa.fs.SubTreeFileSystem(str(tree), pa.fs.LocalFileSystem())
+    assert values("sub/*.PARQUET", filesystem=below) == ["sub/c.PARQUET"]
+    memory = fsspec.filesystem("memory")
+    memory.pipe("/bucket/k=1/a.parquet", (tree / "a.parquet").read_bytes())
+    assert values("/bucket", "k", filesystem=memory) == [1]
+
+
+def test_equal_names_on_two_file_systems_do_not_share_a_pack(tmp_path):
+    for number in 1, 2:
+        # Equal in size, time and footer: only the middle of the files differs.
+        column = [0] * 20_000 + [3] * 20_000
+        column[5] = number
+        path = write_parquet(
+            tmp_path / str(number) / "a", {"a": column}, use_dictionary=False, compression=None
+        )
+        os.utime(path, ns=(0, 0))
+        system = pa.fs.SubTreeFileSystem(str(path.parent), pa.fs.LocalFileSystem())
+        assert rl.open("a", filesystem=system).pack(["a"])[5]["a"] == number
+
+
+@pytest.mark.parametrize("pattern", ["missing.parquet", "*.vortex", "nowhere/*"])
+def test_no_matching_file_is_an_error(tree, pattern):
+    with refused(FileNotFoundError, "no file matches"):
+        rl.open(tree / pattern)
+
+
+def test_a_spark_folder(tmp_path):
+    write_parquet(tmp_path / "part-00001.snappy.parquet", {"a": [1, 2]})
+    pq.ParquetWriter(tmp_path / "part-00000.snappy.parquet", pa.schema({"a": pa.int64()})).close()
+    (tmp_path / "_SUCCESS").touch()
+    (tmp_path / ".part-00001.snappy.parquet.crc").write_bytes(b"crc")
+    assert rl.open(tmp_path).pack(["a"]).take([0, 1])["a"].tolist() == [1, 2]
+
+
+def test_files_unite_by_column_name(tmp_path):
+    write_parquet(tmp_path / "1", {"a": [1]})
+    write_parquet(tmp_path / "2", {"b": [7], "a": [2]})
+    got = rl.open(tmp_path).read({"a": "a", "b": rl.column("b", fill=-1)})
+    assert (got["a"].tolist(), got["b"].tolist()) == ([1, 2], [-1, 7])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "united"),
+    [
+        (pa.array([-1], "int8"), pa.array([200], "uint8"), pa.int16()),
+        (pa.array([2**31 - 1], "int32"), pa.array([0.5], "float32"), pa.float64()),
+        (pa.array([None]), pa.array(["a"]), pa.string()),
+        (
+            pa.array(["a"]).dictionary_encode(),
+            pa.array(["b"], pa.large_string()),
+            pa.large_string(),
+        ),
+        (pa.array([1], pa.timestamp("ms")), pa.array([1], pa.timestamp("us")), pa.timestamp("us")),
+        (pa.array([[], None]), pa.array([[1.5]]), pa.list_(pa.float64())),
+        (pa.array([[1, 2]], pa.list_(pa.int8(), 2)), pa.array([[300]]), pa.list_(pa.int64())),
+        (
+            pa.array([1], pa.decimal128(5, 0)),
+            pa.array([1], pa.decimal128(3, 2)),
+            pa.decimal128(7, 2),
+        ),
+    ],
+)
+def test_types_widen_where_nothing_is_lost(tmp_path, first, second, united):
+    write_parquet(tmp_path / "1", {"a": first})
+    write_parquet(tmp_path / "2", {"a": second})
+    assert rl.open(tmp_path).schema.field("a").type == united
+    assert values(tmp_path) == first.to_pylist() + second.to_pylist()
+
+
+def test_structs_unite_by_field_name(tmp_path):
+    write_parquet(tmp_path / "1", {"a": [{"x": 1}, None]})
+    write_parquet(tmp_path / "2", {"a": [{"y": "b", "x": 2}]})
+    assert values(tmp_path) == [{"x": 1, "y": None}, None, {"x": 2, "y": "b"}]
+
+
+@pytest.mark.parametrize("other", [pa.float64(), pa.uint64(), pa.string(), pa.timestamp("ms")])
+def test_a_conflict_names_the_column_and_both_files(tmp_path, other):
+    write_parquet(tmp_path / "first", {"a": [1]})
+    write_parquet(tmp_path / "second", {"a": pa.array([1]).cast(other)})
+    with refused(ValueError, "'a' is int64 in .*first' but .* in .*second'"):
+        rl.open(tmp_path)
+
+
+def test_a_repeated_column_name_is_refused():
+    with refused(ValueError, "2 columns named 'a'"):
+        rl.open(pa.table([[1], [2]], names=["a", "a"]))
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        (["code=04", "code=4"], ["04", "4"]),
+        (["code=-3", "code=10", "code=__HIVE_DEFAULT_PARTITION__", "other"], [-3, 10, None, None]),
+        (["code=1", f"code={2**63}"], ["1", str(2**63)]),
+        (["code=", "code=a%2Fb%20c"], ["", "a/b c"]),
+    ],
+)
+def test_folders_are_columns(tmp_path, folders, expected):
+    for folder in folders:
+        write_parquet(tmp_path / folder / "part", {"a": [0]})
+    assert values(tmp_path, "code") == expected
+
+
+def test_a_stored_column_wins_over_a_folder(tmp_path):
+    assert values(write_parquet(tmp_path / "a=x" / "part", {"a": [5]})) == [5]
+
+
+@pytest.mark.parametrize("use", ["read", "pack", "fit"])
+@pytest.mark.parametrize("change", ["rewrite", "truncate", "delete"])
+def test_a_file_that_changes_after_open_is_an_error(tmp_path, use, change):
+    path = write_parquet(tmp_path / "a", {"a": [1, 2]})
+    dataset = rl.open(path)
+    dataset.pack(["a"])
+    before = path.stat()
+    if change == "rewrite":
+        write_parquet(path, {"a": [3, 4]})
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    else:
+        path.unlink() if change == "delete" else os.truncate(path, 10)
+    with refused(OSError, "changed or vanished after rl.open"):
+        getattr(dataset, use)(["a"])
+
+
+def test_a_file_that_changes_during_a_scan_is_an_error(tmp_path):
+    path = write_parquet(tmp_path / "a", {"a": range(500_000)})
+    batches = rl.open(path).scan(["a"])
+    next(batches)
+    write_parquet(path, {"a": range(1, 500_001)})
+    with refused(OSError, "changed or vanished"):
+        list(batches)

@@ -1,0 +1,370 @@
+import gc
+import itertools
+import json
+import pickle
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from support import FIXTURES, assert_same, numbered, refused, run_python
+
+import rowlane as rl
+from rowlane._loader.order import shuffled
+
+ROWS = 50
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return numbered(ROWS)
+
+
+def epoch(number, count=ROWS):
+    return shuffled(count, 0, number).rows(0, count).tolist()
+
+
+def drain(batches):
+    return [row for batch in batches for row in batch["i"].tolist()]
+
+
+def interleaved(loaders):
+    return drain(itertools.chain.from_iterable(zip(*loaders, strict=True)))
+
+
+def resumed(rows, loader, *arguments, **options):
+    fresh = rl.Loader(rows, *arguments, **options)
+    fresh.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    return fresh
+
+
+@pytest.mark.parametrize("threads", ["1", "2", "5"])
+@pytest.mark.parametrize("lists", [False, True])
+@pytest.mark.parametrize("batch_size", [100, 7001])
+def test_kept_batches_are_the_rows_in_order(monkeypatch, threads, lists, batch_size):
+    monkeypatch.setenv("ROWLANE_THREADS", threads)
+    count = 60_000
+    table = {"i": np.arange(count), "wide": np.arange(count * 40).reshape(count, 40)}
+    if lists:
+        table["l"] = [[row] * (row % 3) for row in range(count)]
+    rows = rl.open(table).pack(list(table))
+    loader = rl.Loader(rows, batch_size=batch_size)
+    for number, batches in enumerate([list(loader), list(loader)]):
+        order = epoch(number, count)
+        assert len(batches) == len(loader)
+        for start, batch in zip(range(0, count, batch_size), batches, strict=True):
+            assert_same(batch, rows.take(order[start : start + batch_size]))
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda array: array[1:].T,
+        memoryview,
+        torch.from_numpy,
+        lambda array: torch.from_dlpack(array)[2:],
+    ],
+)
+def test_any_view_keeps_a_batch_from_being_overwritten(shuffle, view):
+    kept = []
+    for number, batch in enumerate(rl.Loader(numbered(3_000_000), 100_000, shuffle=shuffle)):
+        batch["i"][:] = -number
+        kept += [view(batch["i"])] if number % 3 == 0 else []
+    assert [np.unique(np.asarray(one)).tolist() for one in kept] == [[-n] for n in range(0, 30, 3)]
+
+
+def test_dropped_batches_are_reused():
+    addresses = {batch["i"].ctypes.data for batch in rl.Loader(numbered(6_000_000), 150_000)}
+    assert len(addresses) <= 8
+
+
+def test_options(rows):
+    assert drain(rl.Loader(rows, 7, shuffle=False)) == list(range(ROWS))
+    assert drain(rl.Loader(rows, 7, drop_last=True)) == epoch(0)[:49]
+    assert drain(rl.Loader(rows, 10**15)) == epoch(0) != drain(rl.Loader(rows, 7, seed=1))
+    assert sorted(drain(rl.Loader(rows, 7, shuffle="block"))) == list(range(ROWS))
+    assert isinstance(next(iter(rl.Loader(rows, 7, device="cpu")))["i"], torch.Tensor)
+    assert next(iter(rl.Loader(rows, 7, device="meta")))["i"].device.type == "meta"
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_nine_rows_on_four_ranks(shuffle):
+    rows = numbered(9)
+    ranks = [
+        list(rl.Loader(rows, 2, rank=rank, world_size=4, shuffle=shuffle)) for rank in range(4)
+    ]
+    assert [[len(batch["i"]) for batch in batches] for batches in ranks] == [
+        [2, 1],
+        [1, 1],
+        [1, 1],
+        [1, 1],
+    ]
+    assert interleaved(ranks) == (epoch(0, 9) if shuffle else list(range(9)))
+
+
+def test_fewer_rows_than_ranks():
+    sizes = [
+        [len(b["i"]) for b in rl.Loader(numbered(2), 8, rank=rank, world_size=3)]
+        for rank in range(3)
+    ]
+    assert sizes == [[1], [1], [0]]
+
+
+def test_a_loader_built_before_the_process_group(tmp_path):
+    code = """
+        import os, sys, numpy as np, torch.distributed as dist, rowlane as rl
+        loader = rl.Loader(rl.open({"i": np.arange(50)}).pack(["i"]), 5)
+        assert len(loader) == 10
+        child = os.fork()
+        dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(child == 0), world_size=2)
+        both = [None, None]
+        dist.all_gather_object(both, [batch["i"].tolist() for batch in loader])
+        assert len(loader) == 5
+        dist.destroy_process_group()
+        if child:
+            print([row for step in zip(*both) for batch in step for row in batch])
+            assert os.wait()[1] == 0
+    """
+    assert (
+        run_python(
+            f"import os; os.environ['GLOO_SOCKET_IFNAME'] = 'lo'\nif True:{code}",
+            tmp_path / "store",
+        )
+        == f"{epoch(0)}\n"
+    )
+
+
+def test_a_pass_begins_with_its_first_next(rows):
+    loader = rl.Loader(rows, 7)
+    iter(loader), len(loader)
+    batches = iter(loader)
+    loader.set_epoch(4)
+    assert drain(batches) == epoch(4)
+    assert drain(loader) == epoch(5)
+    loader.sampler.set_epoch(1)
+    assert drain(loader) == epoch(1)
+
+
+def test_a_lone_rank_takes_a_new_epoch_after_a_peek(rows):
+    loader = rl.Loader(rows, 7)
+    next(iter(loader))
+    assert drain(loader) == epoch(1)
+
+
+@pytest.mark.parametrize("position", [0, 14])
+@pytest.mark.parametrize("names_the_epoch", [False, True])
+def test_a_peek_on_one_rank_does_not_put_it_out_of_step(rows, position, names_the_epoch):
+    ranks = [rl.Loader(rows, 4, rank=rank, world_size=2) for rank in range(2)]
+    for loader in ranks:
+        loader.load_state_dict(loader.state_dict() | {"position": position})
+    next(iter(ranks[0]))
+    for loader in ranks if names_the_epoch else ():
+        loader.set_epoch(0)
+    assert interleaved(ranks) == epoch(0)[position:]
+    assert ranks[0].state_dict() == ranks[1].state_dict()
+    assert interleaved(ranks) == epoch(1)
+
+
+def test_the_last_batch_ends_an_epoch_even_without_exhaustion(rows):
+    loader = rl.Loader(rows, 5, rank=0, world_size=2)
+    list(itertools.islice(loader, len(loader)))
+    assert drain(loader)[:5] == epoch(1)[:5]
+
+
+@pytest.mark.parametrize("steps", [1, 3, 8])
+def test_a_state_resumes_with_the_rest_at_any_size(rows, steps):
+    loader = rl.Loader(rows, 7)
+    done = drain(itertools.islice(loader, steps))
+    ranks = [resumed(numbered(ROWS), loader, 3, rank=rank, world_size=4) for rank in range(4)]
+    assert len(ranks[0]) == 5
+    assert done + interleaved(ranks) == epoch(0)
+    assert interleaved(ranks) == epoch(1)
+
+
+def test_a_state_after_the_loop_resumes_with_the_next_epoch(rows):
+    loader = rl.Loader(rows, 7, drop_last=True)
+    drain(loader)
+    assert drain(resumed(rows, loader, 7)) == epoch(1)
+
+
+def test_set_epoch_keeps_a_restored_position_only_in_its_epoch(rows):
+    loader = rl.Loader(rows, 7)
+    loader.set_epoch(2)
+    next(iter(loader))
+    for number, expected in (2, epoch(2)[7:]), (3, epoch(3)):
+        fresh = resumed(rows, loader, 7)
+        fresh.set_epoch(number)
+        assert drain(resumed(rows, fresh, 9)) == drain(fresh) == expected
+        fresh.set_epoch(2)
+        assert drain(fresh) == epoch(2)
+
+
+def test_set_epoch_during_a_pass_names_the_next(rows):
+    loader = rl.Loader(rows, 7)
+    batches = iter(loader)
+    first = drain([next(batches)])
+    loader.set_epoch(9)
+    assert loader.state_dict()["position"] == 0
+    assert first + drain(batches) == epoch(0)
+    assert drain(loader) == epoch(9)
+
+
+def test_an_old_iterator_does_not_move_the_state(rows):
+    loader = rl.Loader(rows, 7)
+    old = iter(loader)
+    next(old)
+    state = loader.state_dict()
+    loader.load_state_dict(state)
+    drain(old)
+    assert loader.state_dict() == state
+
+
+def test_a_state_of_version_1_still_resumes(rows):
+    loader = rl.Loader(rows, 4, seed=5)
+    loader.load_state_dict(json.loads((FIXTURES / "version-1.state.json").read_text()))
+    assert drain(loader) == [12, 42, 39, 30, 31, 10, 21, 23]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rows": 51}, "rows=51, but this loader has rows=50"),
+        ({"seed": 1}, "seed=1"),
+        ({"shuffle": "block"}, "shuffle='block'"),
+        ({"version": 2}, "version 2"),
+        ({"position": 51}, "position must be at most 50"),
+        ({"epoch": "1"}, "epoch must be an integer"),
+    ],
+)
+def test_another_loaders_state_is_refused(rows, change, message):
+    loader = rl.Loader(rows, 7)
+    with refused(ValueError, message):
+        loader.load_state_dict(loader.state_dict() | change)
+    assert drain(loader) == epoch(0)
+
+
+def test_a_given_order(rows):
+    def order(number):
+        return torch.tensor([3, 3, -1] * (number + 1))
+
+    loader = rl.Loader(rows, 2, order=order)
+    assert (len(loader), drain(loader), len(loader)) == (2, [3, 3, 49], 3)
+    next(iter(loader))
+    assert drain(resumed(rows, loader, 3, order=order)) == [49, 3, 3, 49]
+    with refused(IndexError, "index 50"):
+        drain(rl.Loader(rows, 2, order=lambda number: [50]))
+
+
+def test_a_transforms_randomness_depends_on_the_place_alone(rows, monkeypatch):
+    def draws(loader):
+        return [draw for _, draw in loader]
+
+    options = {"transform": lambda batch, rng: (batch, int(rng.integers(2**62)))}
+    loader = rl.Loader(rows, 5, **options)
+    first, second = draws(loader), draws(loader)
+    others = [
+        rl.Loader(rows, 5, seed=1, **options),
+        rl.Loader(rows, 5, rank=1, world_size=2, **options),
+    ]
+    assert len({*first, *second, *draws(others[0]), *draws(others[1])}) == 35
+    monkeypatch.setenv("ROWLANE_THREADS", "5")
+    loader = rl.Loader(rows, 5, **options)
+    next(iter(loader))
+    assert draws(resumed(rows, loader, 5, **options)) == first[1:]
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration])
+def test_a_transforms_error_comes_at_its_batch(rows, error):
+    def transform(batch, rng):
+        if batch["i"][0] == 25:
+            raise error
+        return batch
+
+    loader, seen = rl.Loader(rows, 5, shuffle=False, transform=transform), []
+    with pytest.raises((ZeroDivisionError, RuntimeError)):
+        seen.extend(batch["i"][0] for batch in loader)
+    assert (seen, loader.state_dict()["position"]) == ([0, 5, 10, 15, 20], 25)
+
+
+def test_batches_are_made_while_the_caller_is_busy(rows):
+    made = threading.Semaphore(0)
+    batches = iter(rl.Loader(rows, 1, transform=lambda batch, rng: made.release()))
+    next(batches)
+    assert all(made.acquire(timeout=30) for _ in range(10))
+
+
+def test_a_pass_carries_on_after_its_workers_have_gone_idle():
+    batches = iter(rl.Loader(numbered(3_000_000), 150_000))
+    first = drain([next(batches)])
+    time.sleep(0.3)
+    assert first + drain(batches) == epoch(0, 3_000_000)
+
+
+def test_abandoned_passes_leave_no_threads():
+    rows = numbered(2_000_000)
+    for shuffle in [True, False] * 10:
+        next(iter(rl.Loader(rows, 100_000, shuffle=shuffle)))
+    gc.collect()
+    for thread in threading.enumerate():
+        if thread.name == "loader":
+            thread.join(30)
+            assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_fork_and_exit_in_the_middle_of_a_pass(shuffle):
+    code = """
+        import os, sys, numpy as np, rowlane as rl
+        rows = rl.open({"i": np.arange(5_000_000)}).pack(["i"])
+        loader = rl.Loader(rows, 200_000, shuffle=sys.argv[1] == "True")
+        batches = iter(loader)
+        next(batches)
+        if os.fork() == 0:
+            try:
+                list(batches)
+            except rl.Error as error:
+                assert "parent process" in str(error)
+            print(sum(len(batch["i"]) for batch in loader))
+        else:
+            assert os.wait()[1] == 0
+    """
+    assert run_python(code, shuffle) == "5000000\n"
+
+
+def test_a_loader_can_be_pickled(rows):
+    loader = rl.Loader(rows, 7)
+    drain(loader)
+    assert drain(pickle.loads(pickle.dumps(loader))) == epoch(1)
+
+
+def test_stats_say_who_waits(rows):
+    def slow(batch, rng):
+        time.sleep(0.02)
+        return batch
+
+    starved = rl.Loader(rows, 10, transform=slow)
+    assert starved.stats() == "No batches yet."
+    drain(starved)
+    assert starved.stats().startswith("50 rows in 5 batches")
+    assert "it waits for data" in starved.stats()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"batch_size": 2.0}, "batch_size must be an integer"),
+        ({"shuffle": "yes"}, "shuffle must be"),
+        ({"order": [1, 2]}, "order must be a function"),
+        ({"rank": 2, "world_size": 2}, "rank must be at most 1"),
+        ({"rank": 1}, "does not fit world_size=1"),
+        ({"world_size": 2}, "rank=None"),
+        ({"device": "cuda:99"}, "not available"),
+        ({"rows": rl.open({"i": [1]})}, r"dataset.pack\(features\)"),
+    ],
+)
+def test_mistakes_are_named(rows, options, message):
+    with refused(ValueError, message):
+        len(rl.Loader(**{"rows": rows, "batch_size": 4, **options}))

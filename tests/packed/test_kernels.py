@@ -1,0 +1,174 @@
+"""The pack and unpack kernels, against the format written out with Python's integers."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_same
+
+from rowlane._native import vector
+from rowlane._native.memory import address
+from rowlane._packed import cpu
+from rowlane._packed.layout import MAX_WIDTH, Field, Group, Record
+from rowlane._packed.pack import MisfitError, Packer
+from rowlane._packed.unpack import Unpacker
+
+TARGETS = [vector.ANY_BYTE_SHUFFLE, vector.SIXTEEN_BYTE_SHUFFLE]
+
+
+def value_of(field, code, dtype):
+    """A value's bits, from its code."""
+    if code >= field.first_table_code:
+        return int(field.table[min(code - field.first_table_code, len(field.table) - 1)])
+    whole = field.reference + code * field.step
+    if field.codec == "scaled":
+        return int(np.array(whole / 10**field.exponent, dtype).view(f"u{dtype.itemsize}"))
+    return whole % 2 ** (8 * dtype.itemsize)
+
+
+def reference_unpack(record, records, group):
+    dtype, values = np.dtype(group.dtype), []
+    for row in records:
+        word = int.from_bytes(row.tobytes(), "little")
+        for field, start in zip(group.fields, record.starts[group.feature], strict=True):
+            codes = (
+                word >> start + item * field.width & 2**field.width - 1
+                for item in range(group.count)
+            )
+            values += [value_of(field, code, dtype) for code in codes]
+    return np.array(values, f"u{dtype.itemsize}").view(dtype).reshape(len(records), *group.shape)
+
+
+def random_field(rng, dtype):
+    bits = 8 * dtype.itemsize
+    codec = rng.choice(["raw", "for", "dict", *["scaled"] * (dtype in ("f4", "f8"))])
+    if codec == "raw":
+        return Field("raw", bits)
+    width = int(rng.integers(0, (40 if codec == "scaled" else min(bits - 1, MAX_WIDTH)) + 1))
+    entries = min(2**width, int(rng.choice([1, 5, 300] if codec == "dict" else [0, 1, 3, 300])))
+    table = rng.integers(0, 2**bits, entries, np.uint64)
+    reference = int(
+        rng.integers(-(2**40), 2**40) if codec == "scaled" else rng.integers(-(2**63), 2**63)
+    )
+    return Field(
+        str(codec), width, reference, int(rng.choice([1, 1, 60])), int(rng.integers(0, 5)), table
+    )
+
+
+def random_group(rng, name):
+    dtype = np.dtype(rng.choice(["u1", "i2", "f2", "i4", "f4", "i8", "f8"]))
+    length = int(rng.choice([1, 2, 3, 5, 8, 13, 26, 140]))
+    if rng.random() < 0.4:
+        return Group(name, dtype.name, (length,), length, (random_field(rng, dtype),))
+    return Group(
+        name, dtype.name, (length,), 1, tuple(random_field(rng, dtype) for _ in range(length))
+    )
+
+
+def random_records(rng, record, rows):
+    """Any bytes are valid records, as a damaged file's would be. Slack follows them."""
+    memory = rng.integers(0, 256, rows * record.size + vector.OVERREAD, np.uint8)
+    memory[: record.size] = 255
+    return memory[: rows * record.size].reshape(rows, record.size), memory
+
+
+def guarded(group, rows):
+    """An output, and the bytes around it, which must stay as they are."""
+    size = rows * group.row_bytes
+    memory = np.full(size + 128, 0xA5, np.uint8)
+    return memory[64 : 64 + size].view(group.dtype).reshape(rows, *group.shape), memory
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@given(st.integers(0, 2**32))
+@settings(max_examples=30)
+def test_unpacking_rows(target, seed):
+    rng = np.random.default_rng(seed)
+    record = Record([random_group(rng, str(name)) for name in range(rng.integers(1, 4))])
+    records, memory = random_records(rng, record, 12)
+    indices = rng.integers(0, 12, rng.choice([1, 9, 2100]))
+    outputs = [guarded(group, len(indices)) for group in record.groups]
+    addresses = np.array([address(out) for out, _ in outputs])
+    Unpacker(record, target=target).take(address(memory), indices, addresses)
+    for group, (out, around) in zip(record.groups, outputs, strict=True):
+        assert_same(out, reference_unpack(record, records, group)[indices])
+        assert (around[:64] == 0xA5).all()
+        assert (around[-64:] == 0xA5).all()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@given(st.integers(0, 2**32))
+@settings(max_examples=20)
+def test_unpacking_lists(target, seed):
+    rng = np.random.default_rng(seed)
+    dtype, count = np.dtype(rng.choice(["u1", "f4", "i8"])), int(rng.choice([1, 1, 11]))
+    record = Record([group := Group("x", dtype.name, (count,), count, (random_field(rng, dtype),))])
+    records, memory = random_records(rng, record, 20)
+    spans, offsets = rng.integers(0, 11, (30, 2)), np.empty(31, np.int64)
+    assert cpu.list_offsets(spans, 20, offsets)
+    out, _ = guarded(group, offsets[-1])
+    Unpacker(record, lists=True, target=target).take_lists(address(memory), spans, offsets, out)
+    items = np.concatenate([np.arange(start, start + length) for start, length in spans])
+    assert_same(out, reference_unpack(record, records, group)[items])
+
+
+@pytest.mark.parametrize("span", [(-1, 1), (0, -1), (3, 3), (2**63 - 1, 2**63 - 1), (6, 0)])
+def test_a_list_outside_its_heap_is_caught(span):
+    assert not cpu.list_offsets(np.array([(0, 5), span]), 5, np.empty(3, np.int64))
+
+
+@given(st.integers(0, 2**32))
+def test_packing(seed):
+    rng = np.random.default_rng(seed)
+    rows, groups, values = int(rng.choice([1, 255, 300])), [], {}
+    for name in "abc":
+        dtype, count = (
+            np.dtype(rng.choice(["i1", "i2", "i4", "i8"])),
+            int(rng.choice([1, 1, 7, 40])),
+        )
+        width = int(rng.integers(0, min(8 * dtype.itemsize - 1, MAX_WIDTH) + 1))
+        reference = int(rng.integers(np.iinfo(dtype).min, 1))
+        field = (
+            Field("raw", 8 * dtype.itemsize)
+            if rng.random() < 0.3
+            else Field("for", width, reference)
+        )
+        groups.append(Group(name, dtype.name, (count,), count, (field,)))
+        values[name] = [(reference + rng.integers(0, 2**width, (rows, count))).astype(dtype)]
+    record = Record(groups)
+    records = Packer(record).pack(values, rows)
+    for group in groups:
+        assert_same(reference_unpack(record, records, group), values[group.feature][0])
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        (Field("for", 3, 10), 18),
+        (Field("for", 3, 10), 9),
+        (Field("for", 0, 10), 11),
+        (Field("for", 3, 10, step=2), 11),
+        (Field("for", 3, 10, table=np.array([99], np.uint64)), 17),
+        (Field("dict", 1, table=np.array([10, 99], np.uint64)), 11),
+        (Field("scaled", 8, 100, exponent=1), 10.25),
+    ],
+)
+def test_a_value_outside_its_field_is_never_packed(field, value):
+    column = np.array([10, value])
+    packer = Packer(Record([Group("x", column.dtype.name, (), 1, (field,))]))
+    packer.pack({"x": [column[:1]]}, 1)
+    with pytest.raises(MisfitError):
+        packer.pack({"x": [column]}, 2)
+
+
+@given(st.floats() | st.decimals(-1e6, 1e6, places=2).map(float), st.integers(0, 4))
+def test_scaling_is_exact_or_declines(value, exponent):
+    out = np.empty(1, np.int64)
+    cpu.scale(np.array([value]), 10.0**exponent, 7, out)
+    whole = round(value * 10**exponent) if abs(value * 10**exponent) < 2**51 else math.nan
+    is_exact = (
+        np.float64(whole / 10**exponent).tobytes() == np.float64(value).tobytes() and value == value
+    )
+    assert out[0] == (whole - 7 if is_exact else cpu.OFF_GRID)
