@@ -7,7 +7,7 @@ from support import numbered, run_python
 import rowlane as rl
 
 NAMES = """Error Event Features Loader Queue Ragged column hashed open open_packed ragged row_index
-stack valid vocab"""
+stack trace valid vocab"""
 
 
 def public(thing):
@@ -25,6 +25,7 @@ def test_only_the_documented_names_are_exported():
         (lambda: numbered(1), "close features nbytes take"),
         (lambda: rl.Loader(numbered(1), 1), "load_state_dict sampler set_epoch state_dict stats"),
         (lambda: numbered(1).features, "get items keys load save values"),
+        (lambda: rl.trace, "record span"),
         (rl.Queue, "close submit"),
         (lambda: rl.Event, "cancel done result wait"),
     ],

@@ -26,7 +26,8 @@ from rowlane._bench.clicks import FEATURES
 def watch():
     global peak
     while True:
-        peak = max(peak, int(re.search(r"RssAnon:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]))
+        status = Path("/proc/self/status").read_text()
+        peak = max(peak, int(re.search(r"RssAnon:\\s*(\\d+)", status)[1]))
         time.sleep(0.01)
 
 peak = 0

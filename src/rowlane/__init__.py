@@ -1,5 +1,6 @@
 """Exactly shuffled batches from Parquet and Vortex files, faster than from decoded data in RAM."""
 
+from rowlane import trace
 from rowlane._dataset.dataset import open
 from rowlane._errors import Error
 from rowlane._features.fitted import Features
@@ -23,6 +24,7 @@ __all__ = [
     "ragged",
     "row_index",
     "stack",
+    "trace",
     "valid",
     "vocab",
 ]

@@ -15,9 +15,9 @@ Advance = Callable[[int], None]
 
 
 @contextmanager
-def progress(label: str, total: int | None) -> Iterator[Advance]:
+def progress(label: str | None, total: int | None) -> Iterator[Advance]:
     """Yields a function that counts finished work, from any thread."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    if label is None or sys.stderr is None or not sys.stderr.isatty():
         yield lambda amount: None
         return
 

@@ -241,9 +241,11 @@ def test_a_large_file_is_scanned_and_packed_a_few_row_groups_at_a_time(tmp_path)
         features = {"m": rl.stack("c*")}
         rl.open({"c": [1, 2]}).pack(features)
         def peak():
-            return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+            status = pathlib.Path("/proc/self/status").read_text()
+            return int(re.search(r"VmHWM:\\s*(\\d+)", status)[1])
         before, dataset = peak(), rl.open(sys.argv[1])
-        assert sum(len(batch["m"]) for batch in dataset.scan(features)) == len(dataset.pack(features))
+        scanned = sum(len(batch["m"]) for batch in dataset.scan(features))
+        assert scanned == len(dataset.pack(features))
         print((peak() - before) // 1024)
     """
     assert int(run_python(code, tmp_path / "a")) < 250

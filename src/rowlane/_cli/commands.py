@@ -11,6 +11,7 @@ import typer
 
 import rowlane as rl
 from rowlane._bench import clicks, shuffle
+from rowlane._bench.scan import timed_scan
 from rowlane._cli import describe
 from rowlane._cli.display import say, table
 from rowlane._dataset import cache
@@ -30,6 +31,7 @@ Sources = Annotated[
 ColumnNames = Annotated[
     str | None, typer.Option("--columns", metavar="A,B", help="Only these columns.")
 ]
+TracePath = Annotated[Path | None, typer.Option("--trace", help="Write a Perfetto trace here.")]
 
 
 @app.callback()
@@ -39,7 +41,10 @@ def _root() -> None:
 
 @app.command()
 def inspect(sources: Sources) -> None:
-    """Show a table's schema, rows and size, or a pack's bits and codec for each field."""
+    """Describe a table or a pack.
+
+    For a table, its schema, rows and size. For a pack, the bits and codec of each field.
+    """
     if len(sources) == 1 and is_pack(Path(sources[0])):
         describe.pack(rl.open_packed(sources[0]))
     else:
@@ -47,7 +52,27 @@ def inspect(sources: Sources) -> None:
 
 
 @app.command()
+def scan(
+    context: typer.Context,
+    sources: Sources,
+    columns: ColumnNames = None,
+    device: Annotated[str | None, typer.Option(help="Deliver tensors there, such as cpu.")] = None,
+    batch_rows: Annotated[int, typer.Option(min=1, help="Rows in a batch.")] = 65536,
+    trace: TracePath = None,
+) -> None:
+    """Read every row, and show the time by stage.
+
+    Numbers become one matrix for each type, and strings are hashed.
+    """
+    _trace_until_done(context, trace)
+    dataset = rl.open(sources)
+    features = as_matrices(_guess(dataset, columns, fill=0, hashes=True), keep_lists=True)
+    describe.scan(timed_scan(dataset, features, batch_rows, device))
+
+
+@app.command()
 def pack(
+    context: typer.Context,
     sources: Sources,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Where to write; else in the cache.")
@@ -57,8 +82,13 @@ def pack(
     features: Annotated[
         Path | None, typer.Option(help="Features from Features.save, in place of --columns.")
     ] = None,
+    trace: TracePath = None,
 ) -> None:
-    """Pack a table. Without --features, numbers keep their type and strings get a vocabulary."""
+    """Pack a table for the Loader.
+
+    Without --features, numbers keep their type and strings get a vocabulary.
+    """
+    _trace_until_done(context, trace)
     if features and (columns or fill is not None):
         raise ArgumentError(
             "saved features name their own columns and fills: leave those flags out"
@@ -87,12 +117,12 @@ def bench(
     rows: Annotated[int, typer.Option(min=1, help="About the most rows to use.")] = 2_000_000,
     batch_size: Annotated[int, typer.Option(min=1, help="Rows in a batch.")] = 4096,
 ) -> None:
-    """Time a shuffled epoch of packed rows, beside NumPy on the decoded rows in RAM."""
+    """Time a shuffled epoch beside NumPy's from RAM."""
     dataset = rl.open(clicks.clicks(rows) if source is None else source)
     if source is None and columns is None:
         features: Any = clicks.FEATURES
     else:
-        features = as_matrices(_guess(dataset, columns, fill=0))
+        features = as_matrices(_guess(dataset, columns, fill=0), keep_lists=False)
     if len(dataset) > rows:
         dataset, _ = dataset.split([rows / len(dataset), 1 - rows / len(dataset)])
     with tempfile.TemporaryDirectory() as folder:
@@ -131,12 +161,19 @@ def clear_cache() -> None:
     say(f"Deleted {count} pack{'s' * (count != 1)} from {cache.cache_folder()}")
 
 
-def _guess(dataset: Dataset, columns: str | None, fill: int | None) -> dict[str, Any]:
+def _trace_until_done(context: typer.Context, path: Path | None) -> None:
+    if path is not None:
+        context.with_resource(rl.trace.record(path))
+
+
+def _guess(
+    dataset: Dataset, columns: str | None, fill: int | None, *, hashes: bool = False
+) -> dict[str, Any]:
     names = None
     if columns is not None:
         is_one_name = columns in dataset.schema.names
         names = [columns] if is_one_name else [name.strip() for name in columns.split(",")]
-    features, skipped = guess_features(dataset.schema, names, fill)
+    features, skipped = guess_features(dataset.schema, names, fill, hashes=hashes)
     if skipped:
         say(f"Leaving out {', '.join(skipped)}: no feature supports the type.")
     return features

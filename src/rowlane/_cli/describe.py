@@ -1,4 +1,4 @@
-"""What `inspect` and `cache list` print."""
+"""What `inspect`, `scan` and `cache list` print."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import datetime
 from collections.abc import Iterator
 from pathlib import Path
 
+from rowlane._bench.scan import ScanReport
 from rowlane._cli.display import say, size, table
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import FileError
@@ -14,6 +15,14 @@ from rowlane._formats import FileReader
 from rowlane._packed.layout import RECORDS
 from rowlane._packed.rows import Rows, open_packed
 from rowlane._packed.store import MappedStore
+
+STAGES = {
+    "read": "reading the file",
+    "decompress": "decompression",
+    "decode": "decoding",
+    "convert": "conversion to features",
+    "assemble": "writing the batches",
+}
 
 
 def dataset(data: Dataset) -> None:
@@ -52,6 +61,24 @@ def _fields(store: MappedStore) -> Iterator[list[object]]:
                     bits,
                     len(field.table) or "",
                 ]
+
+
+def scan(report: ScanReport) -> None:
+    rows, seconds = report.rows, report.seconds
+    say(
+        f"{rows:,} rows in {seconds:.3g} s: {rows / seconds:,.0f} rows a second, "
+        f"and {size(round(report.bytes / seconds))} of features."
+    )
+    if total := sum(spent for _, spent in report.stages):
+        say()
+        lines = (
+            [name, STAGES.get(name, ""), f"{spent:.3f}", f"{spent / total:.0%}"]
+            for name, spent in report.stages
+        )
+        table(["stage", "", "thread seconds", "share"], lines, text_columns=2)
+        name, spent = report.stages[0]
+        say()
+        say(f"{STAGES.get(name, name).capitalize()} is {spent / total:.0%} of this scan.")
 
 
 def rows_and_bytes(rows: int, count: int) -> str:

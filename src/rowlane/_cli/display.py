@@ -23,7 +23,7 @@ def size(count: int) -> str:
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1
 ) -> None:
-    """The first `text_columns` are aligned left, and the others right. Nothing is cut or wrapped."""
+    """Aligns the first `text_columns` left and the others right, and cuts nothing."""
     lines = [list(map(printable, line)) for line in (headers, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

@@ -30,6 +30,7 @@ from rowlane._packed.plan import Source
 from rowlane._packed.rows import Rows
 from rowlane._packed.writer import write_pack
 from rowlane._queue import Steps, run_parts
+from rowlane.trace._spans import stage
 
 
 def open(source: Any, *, filesystem: Any = None) -> Dataset:
@@ -46,7 +47,8 @@ def open(source: Any, *, filesystem: Any = None) -> Dataset:
     ):
         if filesystem is not None:
             raise ArgumentError("filesystem applies to paths, not to data in memory")
-        return Dataset(Union([open_memory(source)], [{}]))
+        with stage("open"):
+            return Dataset(Union([open_memory(source)], [{}]))
     try:
         locations = [os.fsdecode(location) for location in source]
     except TypeError as error:
@@ -55,7 +57,8 @@ def open(source: Any, *, filesystem: Any = None) -> Dataset:
     readers: dict[int, FileReader] = {}
 
     def open_one(number: int) -> Steps:
-        readers[number] = open_file(files[number])
+        with stage("open", lambda: {"file": files[number].name}):
+            readers[number] = open_file(files[number])
         yield 1
 
     run_parts(open_one, range(len(files)), label="Opening files", total=len(files))
@@ -89,7 +92,8 @@ class Dataset:
 
     def __repr__(self) -> str:
         known = self._parent is None or "_selection" in vars(self)
-        return f"<rowlane dataset: {f'{len(self):,}' if known else 'some'} rows, {len(self.schema)} columns>"
+        rows = f"{len(self):,}" if known else "some"
+        return f"<rowlane dataset: {rows} rows, {len(self.schema)} columns>"
 
     def filter(self, expression: Any) -> Dataset:
         """The rows for which a pyarrow expression, such as `pc.field("day") < 23`, is true."""
@@ -187,4 +191,5 @@ class Dataset:
                 key,
             )
 
-        return cache.find_or_write(key, path, write)
+        with stage("pack", lambda: {"features": list(resolved)}):
+            return cache.find_or_write(key, path, write)

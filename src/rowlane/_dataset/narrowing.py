@@ -125,9 +125,9 @@ def _evaluate(expression: Any, table: pa.Table) -> pa.ChunkedArray:
 def make_sides(
     fractions: Iterable[float], by: str | None, seed: int, names: Columns, earlier: Sequence[Step]
 ) -> list[Side]:
-    shares = list(fractions) if isinstance(fractions, Iterable) else [None]
-    if not all(isinstance(share, numbers.Real) and 0 <= share <= 1 for share in shares) or (
-        not math.isclose(math.fsum(shares), 1, abs_tol=1e-6)  # type: ignore[arg-type]
+    shares: list[Any] = list(fractions) if isinstance(fractions, Iterable) else [None]
+    if not all(isinstance(share, numbers.Real) and 0 <= float(share) <= 1 for share in shares) or (
+        not math.isclose(math.fsum(shares), 1, abs_tol=1e-6)
     ):
         raise ArgumentError(f"a split takes fractions that add up to 1, not {fractions!r}")
     seed = whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64
@@ -140,7 +140,7 @@ def make_sides(
         for step in earlier:
             if isinstance(step, Side) and (step.by, step.seed) == (by, seed):
                 whole = step.hashes
-    totals = list(itertools.accumulate(Fraction(float(share)) for share in shares))  # type: ignore[arg-type]
+    totals = list(itertools.accumulate(Fraction(float(share)) for share in shares))
     span = whole.stop - whole.start
     bounds = [whole.start, *(whole.start + int(span * total / totals[-1]) for total in totals)]
     return [Side(by, seed, range(*pair), names) for pair in itertools.pairwise(bounds)]

@@ -15,6 +15,7 @@ from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._features.specs import Feature
 from rowlane._native.memory import Array
 from rowlane._queue import Queue, Steps, run_parts
+from rowlane.trace._spans import stage
 
 
 class Scanner:
@@ -24,7 +25,9 @@ class Scanner:
 
     def _write(self, output: Output, start: int, chunk: Chunk) -> None:
         for name, feature in self._features.items():
-            output.write(name, start, encode(feature, chunk, self._names))
+            encoded = encode(feature, chunk, self._names)
+            with stage("assemble"):
+                output.write(name, start, encoded)
 
     def _fill(self, output: Output, selection: Selection, positions: Array | None = None) -> None:
         def convert(part: Part) -> Steps:
@@ -57,10 +60,14 @@ class Scanner:
             chunk for part in selection.parts(serial=True) for chunk in part.read(self._columns)
         )
         blocks = self._blocks(chunks, batch_rows)
-        with Queue() as queue:
-            ahead = queue.submit(next, blocks, None)
+
+        def scan_ahead() -> tuple[int, Batch] | None:
+            return next(blocks, None)
+
+        with Queue._internal("scan", workers=1) as queue:
+            ahead = queue.submit(scan_ahead)
             while (block := ahead.result()) is not None:
-                ahead = queue.submit(next, blocks, None)
+                ahead = queue.submit(scan_ahead)
                 rows, arrays = block
                 for start in range(0, rows, batch_rows):
                     stop = min(rows, start + batch_rows)

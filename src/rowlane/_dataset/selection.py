@@ -18,6 +18,7 @@ from rowlane._formats.reader import BATCH_ROWS, Request
 from rowlane._native.memory import Array
 from rowlane._native.threads import thread_count
 from rowlane._queue import Steps, run_parts
+from rowlane.trace import _recorder
 
 
 class Kept(NamedTuple):
@@ -80,6 +81,8 @@ class Selection:
                 here, mask = mask[: batch.num_rows], mask[batch.num_rows :]
                 batch = _filter(batch, here)
             if batch.num_rows:
+                if (recorder := _recorder.active) is not None:
+                    recorder.count("rows scanned", batch.num_rows)
                 positions = range(start, start := start + batch.num_rows)
                 yield Chunk(batch, positions, f"in {kept.piece.reader.name!r}")
             if mask is not None and start == stop:

@@ -28,6 +28,7 @@ from rowlane._features.specs import (
     leaves,
 )
 from rowlane._native.memory import Array, bits
+from rowlane.trace._spans import stage
 
 
 class Chunk(NamedTuple):
@@ -65,12 +66,13 @@ def source_columns(features: Mapping[str, Feature], columns: Columns) -> list[st
 
 def encode(feature: Feature, chunk: Chunk, columns: Columns) -> Encoded:
     try:
-        if isinstance(feature, Lists):
-            items, lengths = list_items(feature, chunk, columns)
-            return Encoded([_values(feature.leaf, items)], lengths)
-        return Encoded(
-            [_leaf(leaf, str(feature.dtype), chunk, columns) for leaf in leaves(feature)]
-        )
+        with stage("convert"):
+            if isinstance(feature, Lists):
+                items, lengths = list_items(feature, chunk, columns)
+                return Encoded([_values(feature.leaf, items)], lengths)
+            return Encoded(
+                [_leaf(leaf, str(feature.dtype), chunk, columns) for leaf in leaves(feature)]
+            )
     except DataError as error:
         raise DataError(f"{chunk.origin}: {error}") from None
 

@@ -11,23 +11,28 @@ import pyarrow as pa
 from rowlane._features import arrow
 from rowlane._features.arrow import Columns
 from rowlane._features.resolve import resolve
-from rowlane._features.specs import Column, Feature, Lists, Stack, Vocab
+from rowlane._features.specs import Column, Feature, Hashed, Lists, Stack, Vocab
+
+BUCKETS = 2**20
 
 
 def guess_features(
-    schema: pa.Schema, names: Sequence[str] | None, fill: float | None
+    schema: pa.Schema, names: Sequence[str] | None, fill: float | None, *, hashes: bool
 ) -> tuple[dict[str, Feature], list[str]]:
-    """A feature for each column: numbers as they are, and strings by vocabulary.
+    """A feature for each column: numbers as they are, and strings by hash or vocabulary.
 
     Also returns the columns that no feature supports. If such a one is named, that is an error.
     """
-    columns, features, skipped = Columns(schema), {}, []
+    columns, skipped = Columns(schema), []
+    features: dict[str, Feature] = {}
     for name in names or [name for name in columns if not pa.types.is_struct(columns.type(name))]:
         kind = arrow.plain_type(columns.type(name))
         inner, _ = arrow.element_type(kind.value_type if arrow.is_variable_list(kind) else kind)
         is_float = pa.types.is_floating(inner) or pa.types.is_decimal(inner)
         guess = (
-            Vocab(name) if arrow.is_text(inner) else Column(name, fill=None if is_float else fill)
+            (Hashed(name, BUCKETS) if hashes else Vocab(name))
+            if arrow.is_text(inner)
+            else Column(name, fill=None if is_float else fill)
         )
         if names or arrow.is_text(inner) or arrow.is_number(inner):
             features |= resolve({name: guess}, columns)
@@ -36,13 +41,13 @@ def guess_features(
     return features, skipped
 
 
-def as_matrices(features: dict[str, Feature]) -> dict[str, Feature]:
-    """Stacks the scalar features of each type, as a model takes them, and leaves lists out."""
+def as_matrices(features: dict[str, Feature], *, keep_lists: bool) -> dict[str, Feature]:
+    """Stacks the scalar features of each type, as a model takes them."""
     scalars: dict[str, list[Any]] = collections.defaultdict(list)
     arrays = {}
     for name, feature in features.items():
         if feature.shape == () and not isinstance(feature, Lists):
             scalars[f"{feature.dtype} columns"].append(feature)
-        elif not isinstance(feature, Lists):
+        elif keep_lists or not isinstance(feature, Lists):
             arrays[name] = feature
-    return {name: Stack(tuple(leaves)) for name, leaves in scalars.items()} | arrays
+    return {**{name: Stack(tuple(leaves)) for name, leaves in scalars.items()}, **arrays}

@@ -14,7 +14,7 @@ from pyarrow import types
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError
 from rowlane._features import arrow, cpu
 from rowlane._native.memory import Array, frozen
-from rowlane._native.tensors import is_tensor
+from rowlane._native.tensors import on_host
 
 ABSENT, NULL = cpu.ABSENT, -2
 
@@ -107,9 +107,8 @@ class Vocabulary:
         if isinstance(given, str | bytes | set | frozenset) or not isinstance(given, Iterable):
             raise ArgumentTypeError(f"the values of {column!r} must be a list or an array")
         try:
-            values = given if isinstance(given, pa.Array | pa.ChunkedArray) else None
-            if values is None:
-                values = pa.array(given.cpu().numpy() if is_tensor(given) else given)
+            is_arrow = isinstance(given, pa.Array | pa.ChunkedArray)
+            values = given if is_arrow else pa.array(on_host(given))
         except (pa.ArrowException, OverflowError) as error:
             raise ArgumentTypeError(
                 f"the values of {column!r} are not of one type: {error}"

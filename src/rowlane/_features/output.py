@@ -24,7 +24,7 @@ def output_device(features: Mapping[str, Feature], device: object) -> Any:
         for name, feature in features.items():
             if feature.dtype == tensors.BFLOAT16:
                 raise ArgumentError(
-                    f"feature {name!r} is bfloat16, which NumPy lacks. Pass a device, such as 'cpu'."
+                    f"feature {name!r} is bfloat16, which NumPy lacks. Pass device='cpu' or a GPU."
                 )
     return tensors.resolve_device(device)
 

@@ -93,9 +93,12 @@ def _resolve(feature: Feature, columns: Columns) -> Feature:
         elif not types.is_null(kind):
             raise DataError(f"rl.ragged needs a column of lists, but {name!r} is {kind}")
         return with_leaves(feature, [_resolve_values(feature.leaf, kind)])
-    if isinstance(feature, Column | Vocab | Hashed) and feature.shape is None:
-        if arrow.is_variable_list(arrow.plain_type(columns.type(feature.column))):
-            return _resolve(Lists(feature), columns)
+    if (
+        isinstance(feature, Column | Vocab | Hashed)
+        and feature.shape is None
+        and arrow.is_variable_list(arrow.plain_type(columns.type(feature.column)))
+    ):
+        return _resolve(Lists(feature), columns)
     return _resolve_leaf(feature, columns)
 
 
@@ -113,22 +116,20 @@ def _resolve_values(leaf: Column | Vocab | Hashed, column_type: pa.DataType) -> 
         if not types.is_null(column_type):
             raise DataError(f"column {name!r} was fitted with rows of {leaf.shape}, not {shape}")
         shape = leaf.shape
-    if list(getattr(arrow.plain_type(column_type), "permutation", None) or ()) not in (
-        [],
-        list(range(len(shape))),
-    ):
+    axes = list(getattr(arrow.plain_type(column_type), "permutation", None) or ())
+    if axes != sorted(axes):
         raise DataError(f"column {name!r} holds permuted tensors. Store them in row-major order.")
     if isinstance(leaf, Column):
         return _resolve_column(replace(leaf, shape=shape), kind)
     family = key_family(kind, name)
     if isinstance(leaf, Hashed):
         return replace(leaf, shape=shape, unit=_frozen_unit(leaf, kind))
-    if leaf.vocabulary is not None and len(leaf.values) and family:
-        if family != key_family(leaf.values.type, name):
-            raise DataError(
-                f"column {name!r} is {kind}, but its vocabulary holds {leaf.values.type}. "
-                "Cast the column, or fit the features again."
-            )
+    has_values = leaf.vocabulary is not None and len(leaf.values) > 0
+    if has_values and family not in ("", key_family(leaf.values.type, name)):
+        raise DataError(
+            f"column {name!r} is {kind}, but its vocabulary holds {leaf.values.type}. "
+            "Cast the column, or fit the features again."
+        )
     return replace(leaf, shape=shape)
 
 

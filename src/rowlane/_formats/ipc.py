@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batches_of, runs
+from rowlane.trace._spans import stage
 
 
 class IpcReader(FileReader):
@@ -44,8 +45,16 @@ class IpcReader(FileReader):
         pending: list[pa.RecordBatch] = []
         rows = 0
         with self.file.open() as stream:
-            for batch in self._batches(stream, request.columns, self._runs[part], request.threads):
-                batch.validate(full=True)  # IPC hands over offsets exactly as they are stored
+            batches = iter(
+                self._batches(stream, request.columns, self._runs[part], request.threads)
+            )
+            while True:
+                with stage("decompress"):  # all that IPC needs, if anything
+                    batch = next(batches, None)
+                if batch is None:
+                    break
+                with stage("decode"):
+                    batch.validate(full=True)  # IPC hands over offsets exactly as they are stored
                 pending.append(batch)
                 rows += batch.num_rows
                 if rows >= BATCH_ROWS // 4:

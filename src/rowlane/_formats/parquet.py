@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowlane._errors import DataError
 from rowlane._features import arrow
+from rowlane._formats.parquet_trace import BatchTimer
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows, runs
+from rowlane._native.threads import thread_count
+from rowlane._queue import Steps, run_parts
+from rowlane.trace import _recorder
 
 _READ_BUFFER_BYTES = 1 << 16
+_TRACED_READ_BYTES = 1 << 20  # a traced read takes the GIL, so there must be fewer
 _SMALL_DICTIONARY_BYTES = 1 << 18  # writers give up on a dictionary at about four times this
 _MILLISECONDS_THAT_FIT = 2**63 // 10**6
 _VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "BOOLEAN": 1}
@@ -53,44 +59,50 @@ class ParquetReader(FileReader):
 
     def _decode(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
         groups = self._groups[part]
-        wanted = [leaf for name in request.columns for leaf in self._leaves[name]]
         largest = max(map(self._metadata.row_group, groups), key=lambda group: group.num_rows)
-        chunks = {leaf: largest.column(leaf) for leaf in wanted}
-        size = sum(
-            max(
-                chunk.total_uncompressed_size,
-                chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 8),
-            )
-            for chunk in chunks.values()
-        )
+        chunks = {name: list(map(largest.column, self._leaves[name])) for name in request.columns}
+        size = sum(_decoded_size(chunk) for own in chunks.values() for chunk in own)
+        rows = min(request.batch_rows, batch_rows(largest.num_rows, size))
         encoded = [
             self._leaves[name][0]
             for name in request.columns
             if request.dictionaries
             and self.schema.field(name).type in (pa.string(), pa.large_string())
-            and _has_small_dictionary(chunks[self._leaves[name][0]])
+            and _has_small_dictionary(chunks[name][0])
         ]
-        times = [leaf for leaf, chunk in chunks.items() if chunk.physical_type == "INT96"]
+        times = [
+            leaf
+            for name in request.columns
+            for leaf, chunk in zip(self._leaves[name], chunks[name], strict=True)
+            if chunk.physical_type == "INT96"
+        ]
 
-        def batches(
-            stream: pa.NativeFile, leaves: list[int], unit: str
-        ) -> Iterator[pa.RecordBatch]:
-            reader = pq.ParquetFile(
-                stream,
-                metadata=self._metadata,
-                read_dictionary=encoded,
-                buffer_size=_READ_BUFFER_BYTES,
-                pre_buffer=not self.file.is_local,
-                coerce_int96_timestamp_unit=unit,
-                page_checksum_verification=True,
-            ).reader
-            rows = min(request.batch_rows, batch_rows(largest.num_rows, size))
-            return reader.iter_batches(rows, groups, leaves, use_threads=request.threads)
+        def batches(leaves: list[int], unit: str = "ns") -> Iterator[pa.RecordBatch]:
+            timer = BatchTimer(self.file)
+            with self.file.open(timer.on_read) as stream:
+                reader = pq.ParquetFile(
+                    stream,
+                    metadata=self._metadata,
+                    read_dictionary=encoded,
+                    buffer_size=_READ_BUFFER_BYTES
+                    if _recorder.active is None
+                    else _TRACED_READ_BYTES,
+                    pre_buffer=not self.file.is_local,
+                    coerce_int96_timestamp_unit=unit,
+                    page_checksum_verification=True,
+                ).reader
+                decoded = reader.iter_batches(rows, groups, leaves, use_threads=False)
+                if _recorder.active is not None:
+                    decoded = timer.traced(decoded, map(self._metadata.row_group, groups), leaves)
+                yield from decoded
 
-        with self.file.open() as stream:
-            for coarse in batches(stream, times, "ms") if times else ():
-                self._check_nanoseconds_fit(coarse)
-            yield from batches(stream, wanted, "ns")
+        for coarse in batches(times, "ms") if times else ():
+            self._check_nanoseconds_fit(coarse)
+        shares = _share_out(chunks, thread_count() if request.threads else 1)
+        streams = [
+            batches([leaf for name in share for leaf in self._leaves[name]]) for share in shares
+        ]
+        yield from streams[0] if len(streams) == 1 else _side_by_side(streams)
 
     def _check_nanoseconds_fit(self, coarse: pa.RecordBatch) -> None:
         """pyarrow reads INT96 as nanoseconds, and lets those outside 1677 to 2262 wrap around."""
@@ -102,6 +114,45 @@ class ParquetReader(FileReader):
                         "to 2262. Read them in a coarser unit: rl.open(pyarrow.parquet.read_table("
                         f"{self.name!r}, coerce_int96_timestamp_unit='us'))"
                     )
+
+
+def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
+    as_numbers = chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 8)
+    return max(chunk.total_uncompressed_size, as_numbers)
+
+
+def _share_out(chunks: dict[str, list[pq.ColumnChunkMetaData]], threads: int) -> list[list[str]]:
+    """Columns in groups that take about equally long to decode."""
+    costs = {
+        name: sum(one.total_uncompressed_size + one.num_values for one in own)
+        for name, own in chunks.items()
+    }
+    shares: list[list[str]] = [[] for _ in range(min(threads, len(chunks)))]
+    loads = [0] * len(shares)
+    for name in sorted(costs, key=costs.__getitem__, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(name)
+        loads[lightest] += costs[name]
+    return shares
+
+
+def _side_by_side(streams: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+    """Joins the columns of several streams of the same rows, each decoded on its own thread."""
+    heads: list[Any] = [None] * len(streams)
+
+    def decode(number: int) -> Steps:
+        if heads[number] is None or heads[number].num_rows == 0:
+            heads[number] = next(streams[number], None)
+        yield 1
+
+    while True:
+        run_parts(decode, range(len(streams)), label=None)
+        if any(head is None for head in heads):
+            return
+        rows = min(head.num_rows for head in heads)
+        arrays = [column for head in heads for column in head[:rows].columns]
+        yield pa.record_batch(arrays, [name for head in heads for name in head.schema.names])
+        heads[:] = [head[rows:] for head in heads]
 
 
 def _has_small_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:

@@ -5,18 +5,24 @@ from __future__ import annotations
 import abc
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.fs
 
 from rowlane._errors import Error, FileError, FormatError, file_error
+from rowlane.trace import _recorder
+from rowlane.trace._events import now
+from rowlane.trace._spans import past_span
 
 BATCH_ROWS = 1 << 16
 BATCH_BYTES = 32 << 20
 _FOOTER_BYTES = 1 << 16
+
+OnRead = Callable[[int, int, int], None]
+"""Takes the start, the end and the size of a read."""
 
 
 class Request(NamedTuple):
@@ -24,7 +30,7 @@ class Request(NamedTuple):
 
     columns: list[str]
     threads: bool = False
-    """Whether cores are to spare for the format's own library."""
+    """Whether cores are to spare, so that one part may use several."""
     dictionaries: bool = False
     """Whether strings may come dictionary-encoded, whatever the schema says."""
     batch_rows: int = BATCH_ROWS
@@ -69,9 +75,18 @@ class SourceFile:
             raise FileNotFoundError("no such file")
         return info.size, info.mtime_ns or 0
 
-    def open(self) -> pa.NativeFile:
+    def open(self, on_read: OnRead | None = None) -> pa.NativeFile:
+        """While tracing, each read becomes a span, unless `on_read` takes it."""
         # Not a mapping: if the file shrank, reading one would kill the process.
-        return self.filesystem.open_input_file(self.path)
+        stream = self.filesystem.open_input_file(self.path)
+        if _recorder.active is None:
+            return stream
+        return pa.PythonFile(_TracedFile(stream, on_read or trace_read), "r")
+
+    @contextmanager
+    def ranges(self) -> Iterator[Ranges]:
+        with self.filesystem.open_input_file(self.path) as stream:
+            yield Ranges(stream)
 
     def check_unchanged(self) -> None:
         try:
@@ -108,6 +123,47 @@ class SourceFile:
                 f"cannot read {self.name!r}: {ascii(reason)[1:-1]}. "
                 "If it is truncated or damaged, copy or write it again."
             ) from error
+
+
+def trace_read(start: int, stop: int, size: int) -> None:
+    if (recorder := _recorder.active) is not None:
+        past_span(recorder, "read", start, stop, bytes=size)
+        recorder.count("bytes read", size)
+
+
+class Ranges:
+    """Reads at any offset, from any thread."""
+
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self._stream = stream
+
+    def size(self) -> int:
+        return self._stream.size()
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        start = now()
+        data = self._stream.read_at(length, offset)
+        trace_read(start, now(), len(data))
+        return data
+
+
+class _TracedFile:
+    """Times the reads that a format's library makes."""
+
+    def __init__(self, stream: pa.NativeFile, on_read: OnRead) -> None:
+        self._stream, self._on_read = stream, on_read
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def read_buffer(self, size: int | None = None) -> pa.Buffer:
+        start = now()
+        data = self._stream.read_buffer(size)
+        self._on_read(start, now(), data.size)
+        return data
+
+    def read(self, size: int | None = None) -> bytes:
+        return self.read_buffer(size).to_pybytes()
 
 
 class FileReader(Reader):

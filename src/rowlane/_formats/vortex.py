@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from rowlane._errors import MissingPackageError
 from rowlane._formats.reader import FileReader, Request, SourceFile, batch_rows, batches_of
+from rowlane.trace._spans import stage
 
 _TYPICAL_COMPRESSION = 4
 _BATCHES_A_PART = 2  # the default writer's chunks hold two batches of 64-bit values
@@ -43,14 +44,19 @@ class VortexReader(FileReader):
             raise MissingPackageError(
                 f"reading {self.name!r} needs vortex-data. Install it."
             ) from error
-        with self.file.open() as stream:
-            yield vortex.open_readable(stream, footer=self._footer, without_segment_cache=True)
+        with self.file.ranges() as ranges:
+            yield vortex.open_readable(
+                ranges,
+                footer=self._footer,
+                concurrency=1 if self.file.is_local else None,
+                without_segment_cache=True,
+            )
 
     def _decode(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
         rows = self._bounds[part], self._bounds[part + 1]
-        with self._open() as opened:
+        with stage("decode"), self._open() as opened:
             # `to_arrow()` would be shorter, but there a panic on a damaged file aborts the process.
             scan = opened.to_repeated_scan(request.columns).execute(row_range=rows)
             table = scan.read_all().to_arrow_table()
-        table.validate(full=True)
+            table.validate(full=True)
         yield from batches_of(table)

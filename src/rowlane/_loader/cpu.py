@@ -8,6 +8,7 @@ import numpy as np
 
 from rowlane._native.intrinsics import (
     call_program,
+    clock,
     compare_and_swap,
     load_acquire,
     sleep_microseconds,
@@ -22,11 +23,19 @@ MIN_HALF_BITS = 6  # smaller halves do not mix well
 TILE = 1024
 
 # The ring's counters, each on its own cache line. Those of its slots follow.
-POSTED, CLAIMED, STOPPED, HURRIED, FIRST_SLOT = range(0, 40, 8)
+POSTED, CLAIMED, STOPPED, HURRIED, TRACED, FIRST_SLOT = range(0, 48, 8)
 PLAN = np.dtype(
     [(name, np.int64) for name in ("program", "tables", "records", "run_rows", "count", "low_bits")]
     + [("keys", np.uint32, ROUNDS)]
 )
+LOG_ENTRY = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("run", "rows", "maker", "claimed", "ordered", "fetching", "made")
+    ]
+    + [(name, np.int64) for name in ("caller", "ready", "awaited", "delivered")]
+)
+"""While tracing: which threads made and awaited a run, and when. `run` counts from 1."""
 AS_WORKER = -1
 SPINS = 1 << 16  # some 30 microseconds, about the cost of sleeping and waking
 HURRIED_YIELDS = 1 << 12  # while the caller outruns the ring, a sleep would be lost time
@@ -81,24 +90,62 @@ def permute(keys: Array, count: int, low_bits: int, first: int, out: Array) -> N
                 tile[row] = np.int64(high[row]) << low_bits | np.int64(low[row])
 
 
+@inline
+def _is_made(counters: Array, slots: int, run: int) -> bool:
+    return load_acquire(counters, FIRST_SLOT + run % slots) == run
+
+
+@inline
+def _make(
+    plan: Any, shares: Array, outputs: Array, indices: Array, entry: Any, is_traced: int
+) -> None:
+    rows = 0
+    for share in range(len(shares)):
+        first, size = shares[share, 0], shares[share, 1] - shares[share, 0]
+        permute(plan["keys"], plan["count"], plan["low_bits"], first, indices[rows : rows + size])
+        rows += size
+    ordered = clock() if is_traced else 0
+    where = np.int64(indices.ctypes.data), rows, np.int64(outputs.ctypes.data)
+    fetching = call_program(plan["program"], (plan["records"], plan["tables"], *where, is_traced))
+    if is_traced:
+        entry["rows"], entry["ordered"], entry["fetching"], entry["made"] = (
+            rows,
+            ordered,
+            fetching,
+            clock(),
+        )
+
+
 @kernel
 def serve(
-    plans: Array, counters: Array, shares: Array, outputs: Array, posted: int, awaited: int
+    plans: Array,
+    counters: Array,
+    shares: Array,
+    outputs: Array,
+    log: Array,
+    thread: int,
+    posted: int,
+    awaited: int,
 ) -> None:
     """Makes posted runs, until run `awaited` is made or, AS_WORKER, until none come for a while.
 
     Run n has slot `n % len(shares)`. There `shares` holds the ranges of its positions, and
     `outputs` the addresses of its arrays.
     """
-    plan, slots = plans[0], len(shares)
-    if awaited != AS_WORKER:
+    plan, slots, is_worker = plans[0], len(shares), awaited == AS_WORKER
+    waiting, traces_wait = log[awaited % len(log)], counters[TRACED] and not is_worker
+    if traces_wait:
+        waiting["caller"], waiting["awaited"], waiting["ready"] = thread, clock(), 0
+        for run in range(awaited, posted):
+            waiting["ready"] += _is_made(counters, slots, run)
+    if not is_worker:
         store_release(counters, POSTED, posted)
-        is_late = load_acquire(counters, FIRST_SLOT + awaited % slots) != awaited
+        is_late = not _is_made(counters, slots, awaited)
         store_release(counters, HURRIED, PATIENT_RUNS if is_late else max(counters[HURRIED] - 1, 0))
     indices = np.empty(plan["run_rows"], np.int64)
     spins = slept = 0
-    while awaited == AS_WORKER or load_acquire(counters, FIRST_SLOT + awaited % slots) != awaited:
-        if awaited == AS_WORKER and (load_acquire(counters, STOPPED) or slept > IDLE_MICROSECONDS):
+    while is_worker or not _is_made(counters, slots, awaited):
+        if is_worker and (load_acquire(counters, STOPPED) or slept > IDLE_MICROSECONDS):
             return
         run = load_acquire(counters, CLAIMED)
         if run >= load_acquire(counters, POSTED):
@@ -112,16 +159,15 @@ def serve(
                 sleep_microseconds(np.uint32(nap))
                 slept += nap
         elif compare_and_swap(counters, CLAIMED, run, run + 1):
-            slot, rows = run % slots, 0
-            for share in range(shares.shape[1]):
-                first, size = (
-                    shares[slot, share, 0],
-                    shares[slot, share, 1] - shares[slot, share, 0],
-                )
-                own = indices[rows : rows + size]
-                permute(plan["keys"], plan["count"], plan["low_bits"], first, own)
-                rows += size
-            where = np.int64(indices.ctypes.data), rows, np.int64(outputs[slot].ctypes.data)
-            call_program(plan["program"], (plan["records"], plan["tables"], *where))
+            slot, entry, is_traced = (
+                run % slots,
+                log[run % len(log)],
+                load_acquire(counters, TRACED),
+            )
+            if is_traced:
+                entry["run"], entry["maker"], entry["claimed"] = run + 1, thread, clock()
+            _make(plan, shares[slot], outputs[slot], indices, entry, is_traced)
             store_release(counters, FIRST_SLOT + slot, run)
             spins = slept = 0
+    if traces_wait:
+        waiting["delivered"] = clock()

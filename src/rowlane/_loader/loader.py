@@ -14,7 +14,7 @@ from rowlane._features.output import output_device
 from rowlane._loader import order as orders
 from rowlane._loader.cursor import Cursor, Place
 from rowlane._loader.order import Order
-from rowlane._loader.prefetch import prefetch
+from rowlane._loader.prefetch import prefetched
 from rowlane._loader.runs import Pass
 from rowlane._loader.schedule import Schedule
 from rowlane._native.tensors import resolve_device, row_indices
@@ -48,7 +48,7 @@ class Loader:
     ) -> None:
         if not isinstance(rows, Rows):
             raise ArgumentTypeError(
-                f"a Loader takes packed rows, from dataset.pack(features); not {type(rows).__name__}"
+                f"a Loader takes rows from dataset.pack(features), not a {type(rows).__name__}"
             )
         if not isinstance(shuffle, bool | np.bool_) and not (
             isinstance(shuffle, str) and shuffle == "block"
@@ -86,7 +86,7 @@ class Loader:
         schedule = self._schedule(position, order.length)
         work = Pass(self._rows._store, order, schedule, device, self._buffers)
         token, step = cursor.begin(schedule.world_size), 0
-        for run in prefetch(work, self._transform, (self._seed % 2**64, epoch)):
+        for run in prefetched(work, self._transform, (self._seed % 2**64, epoch)):
             stats.waiting += time.perf_counter() - resumed
             while run.batches:
                 stats.batches, stats.rows = stats.batches + 1, stats.rows + run.rows.pop()

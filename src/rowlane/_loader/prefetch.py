@@ -14,6 +14,8 @@ import numpy as np
 from rowlane._loader.order import Permutation
 from rowlane._loader.ring import Ring
 from rowlane._loader.runs import Pass, Run
+from rowlane.trace import _recorder
+from rowlane.trace._spans import stage
 
 # Each command takes the GIL a few times, and may wait 5 ms for it, so runs here are long.
 RUN_BYTES = 4 << 20
@@ -23,7 +25,7 @@ MAX_TRANSFORMED_BATCHES = 4
 Transform = Callable[[dict[str, Any], np.random.Generator], Any]
 
 
-def prefetch(work: Pass, transform: Transform | None, entropy: tuple[int, int]) -> Iterator[Run]:
+def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]) -> Iterator[Run]:
     """The pass's runs in order. `entropy` is the seed and the epoch."""
     on_host = work.device is None or work.device.type == "cpu"
     needs_no_python = on_host and transform is None and not work.store.heaps
@@ -41,19 +43,22 @@ def _as_commands(
 ) -> Iterator[Run]:
     on_callers_stream, queue = _current_stream(work.device), work.queue
 
-    def make(steps: range) -> Run:
+    def prefetch(steps: range) -> Run:
         with on_callers_stream():
             return _make(work, steps, transform, entropy)
 
     most = MAX_RUN_BATCHES if transform is None else MAX_TRANSFORMED_BATCHES
     runs = work.runs(work.batches_in(RUN_BYTES, most))
     ahead = collections.deque(
-        queue.submit(make, run) for run in itertools.islice(runs, work.workers + 2)
+        queue.submit(prefetch, run) for run in itertools.islice(runs, work.workers + 2)
     )
     while ahead:
         if (run := next(runs, None)) is not None:
-            ahead.append(queue.submit(make, run))
-        queue._help_until(ahead[0])
+            ahead.append(queue.submit(prefetch, run))
+        if (recorder := _recorder.active) is not None:
+            recorder.gauge("prefetch depth", sum(event.done() for event in ahead))
+        with stage("wait"):
+            queue._help_until(ahead[0])
         yield ahead.popleft().result()
 
 
@@ -61,18 +66,19 @@ def _make(work: Pass, steps: range, transform: Transform | None, entropy: tuple[
     schedule = work.schedule
     shares = [schedule.share(step) for step in steps]
     rows = [stop - first for first, stop in shares]
-    if schedule.world_size == 1:
-        indices = work.order.rows(shares[0][0], shares[-1][1])
-    else:
-        indices = np.concatenate([work.order.rows(*share) for share in shares])
+    with stage("order"):
+        if schedule.world_size == 1:
+            indices = work.order.rows(shares[0][0], shares[-1][1])
+        else:
+            indices = np.concatenate([work.order.rows(*share) for share in shares])
     batches = work.split(work.store.take(indices, work.allocate), rows)
     if transform is not None:
         for number, step in enumerate(steps):
             words = np.array([*entropy, schedule.position(step), schedule.rank], "<u8")
+            rng = np.random.default_rng(words.view("<u4"))
             try:
-                batches[number] = transform(
-                    batches[number], np.random.default_rng(words.view("<u4"))
-                )
+                with stage("transform"):
+                    batches[number] = transform(batches[number], rng)
             except Exception as error:
                 return Run(batches[:number][::-1], rows[::-1], error)
     return Run(batches[::-1], rows[::-1])

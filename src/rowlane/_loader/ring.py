@@ -10,15 +10,19 @@ from __future__ import annotations
 import collections
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from rowlane._errors import CancelledError
 from rowlane._loader import cpu
 from rowlane._loader.order import Permutation
+from rowlane._loader.ring_log import ENTRIES, RingLog
 from rowlane._loader.runs import Pass, Run
 from rowlane._native.memory import Array
+from rowlane._packed.layout import RECORDS
 from rowlane._queue import Event
+from rowlane.trace import _recorder
 
 RUN_BYTES = 1 << 20
 MAX_RUN_BATCHES = 128
@@ -42,7 +46,14 @@ class Ring:
         self._counters[cpu.FIRST_SLOT :] = -1
         self._shares = np.zeros((slots, self._batches, 2), np.int64)
         self._outputs = np.zeros((slots, len(work.store.groups)), np.int64)
-        self._shared = np.array([plan], cpu.PLAN), self._counters, self._shares, self._outputs
+        self._log = RingLog(work.store.layout[RECORDS].size)
+        self._shared = (
+            np.array([plan], cpu.PLAN),
+            self._counters,
+            self._shares,
+            self._outputs,
+            self._log.entries,
+        )
         self._share_cells: Any = self._shares.data
         self._output_cells: Any = self._outputs.data
         self._posted: collections.deque[tuple[dict[str, Array], list[int]]] = collections.deque()
@@ -51,6 +62,7 @@ class Ring:
         work, slots, process = self._work, len(self._shares), os.getpid()
         runs, posted, awaited = work.runs(self._batches), 0, 0
         workers: list[Event] = []
+        log, thread = self._log, 0
         try:
             while True:
                 while posted < awaited + slots and (steps := next(runs, None)) is not None:
@@ -63,17 +75,24 @@ class Ring:
                 if not workers or workers[awaited % len(workers)].done():
                     workers = [worker for worker in workers if not worker.done()]
                     for _ in range(min(work.workers, posted - awaited - 1) - len(workers)):
-                        workers.append(work.queue.submit(self._serve))
-                cpu.serve(*self._shared, posted, awaited)
+                        workers.append(work.queue.submit(self._prefetch))
+                if (recorder := _recorder.active) is not log.recorder:
+                    self._counters[cpu.TRACED], thread = recorder is not None, log.this_thread()
+                    log.follow(recorder, awaited)
+                cpu.serve(*self._shared, thread, posted, awaited)
                 arrays, rows = self._posted.popleft()
-                awaited += 1
+                log.delivered = awaited = awaited + 1
+                if recorder is not None and awaited - log.emitted > ENTRIES // 2:
+                    recorder.flush()
                 yield Run(work.split(arrays, rows)[::-1], rows[::-1])
                 del arrays
         finally:
             self._counters[cpu.STOPPED] = True
+            if os.getpid() == process:
+                log.finish()
 
-    def _serve(self) -> None:
-        cpu.serve(*self._shared, 0, cpu.AS_WORKER)
+    def _prefetch(self) -> None:
+        cpu.serve(*self._shared, self._log.this_thread(), 0, cpu.AS_WORKER)
 
     def _post(self, slot: int, steps: range) -> None:
         """This runs for every batch, in a cold cache, so it calls as little as it can."""

@@ -53,8 +53,7 @@ class Pass:
                 group.shape, storage_dtype(group.dtype), 2 * self.workers + SPARE_BUFFERS
             )
             pools.setdefault(group.feature, pool)
-        self.queue = Queue(in_order=False)
-        self.queue._name, self.queue._max_workers = "loader", self.workers
+        self.queue = Queue._internal("loader", workers=self.workers)
 
     def batches_in(self, size: int, at_most: int) -> int:
         """How many batches take about `size` bytes."""

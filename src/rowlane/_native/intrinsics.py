@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from time import CLOCK_MONOTONIC
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 _I64 = ir.IntType(64)
@@ -95,6 +97,21 @@ def compare_and_swap(typing: Any, words: Any, index: Any, expected: Any, value: 
         return builder.extract_value(outcome, 1)
 
     return types.boolean(words, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def clock(typing: Any) -> Any:
+    """The monotonic clock, in nanoseconds."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        time, word = cgutils.alloca_once(builder, _I64, size=2), ir.IntType(32)
+        kind = ir.FunctionType(word, [word, time.type])
+        function = cgutils.get_or_insert_function(builder.module, kind, "clock_gettime")
+        builder.call(function, [word(CLOCK_MONOTONIC), time])
+        seconds, rest = builder.load(time), builder.load(builder.gep(time, [word(1)]))
+        return builder.add(builder.mul(seconds, _I64(10**9)), rest)
+
+    return types.int64(), generate
 
 
 @intrinsic

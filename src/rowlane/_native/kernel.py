@@ -42,7 +42,9 @@ def _kernel_sources() -> int:
 
 def kernel(function: Function) -> Function:
     """Compiles on first use, runs without the GIL, and checks no bounds."""
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    # Without `_nrt`, a kernel that an inline helper calls would inherit its lack of an allocator.
+    options = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": True}
+    compiled = numba.njit(nogil=True, **options)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles
         compiled._cache = _KernelCache(function)
     return cast(Function, compiled)

@@ -31,7 +31,7 @@ def resolve_device(device: object) -> Any:
         import torch
     except ImportError as error:
         raise MissingPackageError(
-            f"device={device!r} needs PyTorch. Install torch, or leave device=None for NumPy arrays."
+            f"device={device!r} needs PyTorch. Install it, or leave device=None for NumPy."
         ) from error
     try:
         # Each backend has its own way to say that it is absent.
@@ -69,9 +69,14 @@ def mark_written(tensor: Any) -> None:
     sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
+def on_host(values: Any) -> Any:
+    """A tensor as an array, and anything else as it is."""
+    return values.detach().cpu().numpy() if is_tensor(values) else values
+
+
 def row_indices(indices: Any, row_count: int) -> Array:
     """A private, checked int64 copy of `indices`, with negatives counted from the end."""
-    array = np.asarray(indices.detach().cpu() if is_tensor(indices) else indices)
+    array = np.asarray(on_host(indices))
     if array.ndim != 1:
         raise ArgumentTypeError(f"indices must have one dimension, not the shape {array.shape}")
     if array.size == 0:

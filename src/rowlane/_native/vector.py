@@ -12,6 +12,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from time import CLOCK_MONOTONIC
 from typing import Any, NamedTuple, TypeAlias
 
 import llvmlite.binding as llvm
@@ -231,6 +232,12 @@ class Program:
             flags = _I32(0), _I32(4 - level), _I32(1)
             self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(address + offset), *flags)
 
+    def clock(self) -> Value:
+        """The monotonic clock, in nanoseconds."""
+        time = self.scratch(16)
+        self._call("clock_gettime", _I32, _I32(CLOCK_MONOTONIC), self._pointer(time))
+        return self.load(time) * 10**9 + self.load(time + 8)
+
     def compile(self, result: Value | int = 0) -> Compiled:
         self._builder.ret(self.integer(result).ir)
         with global_compiler_lock:  # LLVM's context is shared with Numba
@@ -246,3 +253,22 @@ class Program:
             address = engine.get_function_address("run")
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(self.arguments))
         return Compiled(signature(address), address, engine)
+
+
+class Stopwatch:
+    """Adds up the nanoseconds in some blocks of a program, if `enabled` is not zero."""
+
+    def __init__(self, code: Program, enabled: Value) -> None:
+        self._code, self._enabled, self._total = code, enabled.exceeds(0), code.scratch(8)
+        code.store(self._total, code.integer(0))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._code.rarely(self._enabled):
+            self._code.store(self._total, self.total() - self._code.clock())
+        yield
+        with self._code.rarely(self._enabled):
+            self._code.store(self._total, self.total() + self._code.clock())
+
+    def total(self) -> Value:
+        return self._code.load(self._total)

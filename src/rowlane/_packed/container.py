@@ -19,6 +19,7 @@ from rowlane._native.files import write_at
 from rowlane._native.memory import HUGE_PAGE, Array, address, map_file
 from rowlane._native.vector import OVERREAD
 from rowlane._queue import Steps, run_parts
+from rowlane.trace._spans import stage
 
 VERSION = 1
 HEADER_ALIGNMENT = 4096
@@ -140,7 +141,8 @@ class Stream:
         self._held = bytearray()
 
     def _put(self, data: memoryview) -> None:
-        write_at(self._descriptor, data, self._offset)
+        with stage("write", lambda: {"bytes": len(data)}):
+            write_at(self._descriptor, data, self._offset)
         self._offset += len(data)
 
 
@@ -174,7 +176,9 @@ class Section:
         for block in blocks:
             if not self._checked[block]:
                 data = self._bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
-                if _checksum(data) != self._sums[block]:
+                with stage("verify"):
+                    checksum = _checksum(data)
+                if checksum != self._sums[block]:
                     raise damaged(
                         self._origin, f"block {block} of {self.name!r} fails its checksum"
                     )

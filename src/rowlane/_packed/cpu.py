@@ -76,9 +76,9 @@ def pack(sources: Array, rows: int, size: int, words: Array, records: Array) -> 
     buffer = np.empty(TILE_ROWS, np.uint64)
     for first in range(0, rows, TILE_ROWS):
         codes = buffer[: min(TILE_ROWS, rows - first)]
-        for word in range(len(words)):
+        for k in range(len(words)):
             for row in range(TILE_ROWS):
-                words[word, row] = 0
+                words[k, row] = 0
         for number in range(len(sources)):
             source = sources[number]
             count, width, item_size = source["count"], source["width"], source["item_size"]
@@ -105,8 +105,8 @@ def pack(sources: Array, rows: int, size: int, words: Array, records: Array) -> 
                 for row in range(len(codes) if (bit & 63) + width > 64 else 0):
                     words[word + np.uint64(1), row] |= codes[row] >> (np.uint64(64) - shift)
         for row in range(len(codes)):
-            for word in range(len(words) - 1):
-                store_u64(records, (first + row) * size + 8 * word, words[word, row])
+            for k in range(len(words) - 1):
+                store_u64(records, (first + row) * size + 8 * k, words[k, row])
     return -1
 
 

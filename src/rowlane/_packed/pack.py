@@ -12,6 +12,7 @@ from rowlane._native.memory import Array, address, bits, frozen
 from rowlane._packed import cpu
 from rowlane._packed.grid import Grid
 from rowlane._packed.layout import Field, Record
+from rowlane.trace._spans import stage
 
 
 class MisfitError(DataError):
@@ -29,6 +30,10 @@ class Packer:
 
     def pack(self, values: Mapping[str, list[Array]], rows: int) -> Array:
         """`[rows, size]` bytes, from an array for each field of each feature."""
+        with stage("encode", lambda: {"rows": rows}):
+            return self._pack(values, rows)
+
+    def _pack(self, values: Mapping[str, list[Array]], rows: int) -> Array:
         record = self._record
         bulk, sources, owners = [], [], []
         for group in record.groups:

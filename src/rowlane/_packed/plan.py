@@ -20,6 +20,7 @@ from rowlane._packed import layout
 from rowlane._packed.layout import MAX_WIDTH, RECORDS, Field, Record
 from rowlane._packed.survey import Survey, width_for
 from rowlane._queue import Steps, run_parts
+from rowlane.trace._spans import stage
 
 SAMPLED_PARTS = 4
 SAMPLE_VALUES = 1 << 14
@@ -154,7 +155,8 @@ class Plan:
                 for place in places:
                     (values,), lengths = encode(self._sources[place], chunk, self._columns)
                     if place in surveys:
-                        surveys[place].observe(values.reshape(-1))
+                        with stage("survey"):
+                            surveys[place].observe(values.reshape(-1))
                     if lengths is not None:
                         self._list_items[place[0]][number] += len(values)
                         longest = self._list_longest[place[0]]

@@ -17,13 +17,16 @@ from rowlane._packed import cpu, layout
 from rowlane._packed.container import Container, damaged
 from rowlane._packed.layout import RECORDS, Group
 from rowlane._packed.unpack import Unpacker
+from rowlane.trace import _recorder
+from rowlane.trace._events import now
+from rowlane.trace._spans import past_span, stage
 
 Allocate = Callable[[Group, int], tuple[Array, int]]
 """Gives a contiguous array for some rows of a group, and its address."""
 
 
 class NativeTake(NamedTuple):
-    """Call `program(records, tables, indices, count, outputs)`, while the store lives."""
+    """Call `program(records, tables, indices, count, outputs, timed)`, while the store lives."""
 
     program: int
     tables: int
@@ -101,7 +104,17 @@ class MappedStore:
         arrays, addresses = {}, np.empty(len(self.groups), np.int64)
         for number, group in enumerate(self.groups):
             arrays[group.feature], addresses[number] = allocate(group, len(indices))
-        self._unpackers[RECORDS].take(self._records.address, indices, addresses)
+        unpacker, records = self._unpackers[RECORDS], self._records.address
+        if (recorder := _recorder.active) is None:
+            unpacker.take(records, indices, addresses)
+            return arrays
+        start = now()
+        fetched = start + unpacker.take(records, indices, addresses, timed=True)
+        stop = now()
+        past_span(recorder, "fetch", start, fetched, rows=len(indices))
+        past_span(recorder, "unpack", fetched + 1, stop, rows=len(indices))
+        recorder.count("rows", len(indices))
+        recorder.count("bytes", len(indices) * self.layout[RECORDS].size)
         return arrays
 
     def take_lists(self, feature: str, spans: Array) -> Ragged:
@@ -112,5 +125,6 @@ class MappedStore:
         if not heap.is_verified:
             heap.verify_rows(spans[:, 0], spans[:, 1])
         values, _ = allocate_new(self.layout[name].groups[0], int(offsets[-1]))
-        self._unpackers[name].take_lists(heap.address, spans, offsets, values)
+        with stage("unpack", lambda: {"feature": feature, "items": len(values)}):
+            self._unpackers[name].take_lists(heap.address, spans, offsets, values)
         return Ragged(values, offsets)

@@ -1,7 +1,7 @@
 """Chooses each field's codec: a sample proposes, and a pass over every value decides.
 
 Whatever is kept depends on the set of values alone, and not on the order in which threads bring
-them, so a pack has the same bytes at any thread count. A misleading sample costs bits, never values.
+them, so a pack has the same bytes at any thread count. A misleading sample costs only bits.
 """
 
 from __future__ import annotations
@@ -51,11 +51,9 @@ class Proposal(NamedTuple):
 
 def propose(sample: Array, distinct: Array, counts: Array, fill: int | None) -> Proposal:
     """The grid on which a sample is narrowest. `distinct` and `counts` describe its bits."""
-    markers = (
-        [None, int(distinct[counts.argmax()])]
-        if counts.max(initial=0) > TAIL * len(sample)
-        else [None]
-    )
+    markers: list[int | None] = [None]
+    if counts.max(initial=0) > TAIL * len(sample):
+        markers.append(int(distinct[counts.argmax()]))
     if fill is not None and fill not in markers and fill in distinct:
         markers.append(fill)
     proposals = []
@@ -162,7 +160,7 @@ class Survey:
         """Whether the sample shows nothing to gain beyond the range of the values."""
 
     def settle(self, low: int, high: int, fill: int | None) -> Field | None:
-        """The field for claimed bounds, if the sample shows that no survey could find a narrower."""
+        """The field for claimed bounds, if the sample shows that none could be narrower."""
         least, greatest = self._sampled_extremes
         low, high = (
             min(low, least, low if fill is None else fill),

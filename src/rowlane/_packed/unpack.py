@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._native.memory import Array, address
-from rowlane._native.vector import CACHE_LINE, OVERREAD, Compiled, Program, Target, Value
+from rowlane._native.vector import CACHE_LINE, OVERREAD, Compiled, Program, Stopwatch, Target, Value
 from rowlane._packed.layout import Field, Group, Record
+from rowlane.trace._spans import stage
 
 TILE_BYTES = 64 << 10
 MAX_TILE_ROWS = 1024
@@ -56,18 +57,21 @@ class Unpacker:
         self._tables = _Tables(record)
         self._tables_address = address(self._tables.bytes)
         generator = _Generator(record, self._tables, target)
-        self._program = generator.lists() if lists else generator.rows()
+        with stage("compile"):
+            self._program = generator.lists() if lists else generator.rows()
 
     @property
     def entry(self) -> tuple[int, int]:
         """For a kernel that calls `take` itself: the code's address, and the tables'."""
         return self._program.address, self._tables_address
 
-    def take(self, records: int, indices: Array, outputs: Array) -> None:
-        """Unpacks the records at `indices`. `outputs` holds each group's address."""
-        self._program.call(
-            records, self._tables_address, address(indices), len(indices), address(outputs)
-        )
+    def take(self, records: int, indices: Array, outputs: Array, *, timed: bool = False) -> int:
+        """Unpacks the records at `indices`. `outputs` holds each group's address.
+
+        If `timed`, returns the nanoseconds that went to fetching.
+        """
+        arguments = address(indices), len(indices), address(outputs), timed
+        return self._program.call(records, self._tables_address, *arguments)
 
     def take_lists(self, records: int, spans: Array, offsets: Array, out: Array) -> None:
         """Unpacks each (start, length) run of records to its offset in `out`."""
@@ -89,7 +93,7 @@ class _Generator:
 
         The fetch does nothing else, so that the most cache misses are in flight at once.
         """
-        indices, count, outputs = self._begin(3)
+        indices, count, outputs, timed = self._begin(4)
         code, record = self._code, self._record
         size, packed = record.size, record.packed_size
         is_fetched = 0 < packed <= MAX_FETCHED_BYTES
@@ -104,9 +108,10 @@ class _Generator:
         def output(group: Group, row: Value) -> Value:
             return bases[group.feature] + row * group.row_bytes
 
+        stopwatch = Stopwatch(code, timed)
         with code.loop(0, count, tile_rows) as first:
             stop = (first + tile_rows).at_most(count)
-            with code.loop(first, stop) as row:
+            with stopwatch.running(), code.loop(first, stop) as row:
                 if size:
                     code.prefetch(
                         stored((row + ahead).at_most(count - 1)), min(size, PREFETCH_BYTES)
@@ -123,7 +128,7 @@ class _Generator:
                         source = tile + (row - first) * packed if is_fetched else stored(row)
                         self._prefetch_output(group, items, output(group, row))
                         self._unpack(group, items, source, output(group, row))
-        return code.compile()
+        return code.compile(stopwatch.total())
 
     def lists(self) -> Compiled:
         spans, count, offsets, out = self._begin(4)

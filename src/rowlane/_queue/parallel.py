@@ -17,21 +17,19 @@ Steps: TypeAlias = Iterator[int]
 
 @functools.cache
 def _shared_queue() -> Queue:
-    queue = Queue(in_order=False)
-    queue._name, queue._max_workers = "kernels", MAX_THREADS  # each job limits itself
-    return queue
+    return Queue._internal("kernels", workers=MAX_THREADS)  # each job limits itself
 
 
 def run_parts(
     work: Callable[[Part], Steps],
     parts: Sequence[Part],
     *,
-    label: str,
+    label: str | None,
     total: int | None = None,
 ) -> None:
     """Runs `work(part)` to its end for every part, on this thread and others.
 
-    After an error or Ctrl-C, every thread has stopped by the time that it is raised.
+    A `label` shows progress. Every thread has stopped by the time that an error is raised.
     """
     remaining = iter(parts)
     stopping = False
@@ -48,6 +46,7 @@ def run_parts(
             stopping = True
             raise
 
+    take_turns.__name__ = work.__name__  # as a trace shows it
     with progress(label, total) as advance:
         helpers = []
         try:

@@ -24,6 +24,9 @@ from rowlane._errors import (
 )
 from rowlane._native.tensors import resolve_device
 from rowlane._native.threads import thread_count
+from rowlane._queue.tracing import CommandTrace
+from rowlane.trace import _recorder
+from rowlane.trace._spans import span
 
 IDLE_SECONDS = 5.0
 MIN_WORKERS = 4  # commands may block, so even one core gets a few
@@ -65,6 +68,7 @@ class Event:
         "_runner",
         "_sleepers",
         "_state",
+        "_trace",
     )
 
     _blockers: int
@@ -75,6 +79,7 @@ class Event:
     _runner: int
     _sleepers: list[threading.Lock] | None
     _state: int
+    _trace: CommandTrace
 
     def done(self) -> bool:
         """Whether the command has succeeded, failed or been cancelled."""
@@ -127,8 +132,9 @@ class Event:
                 own_queue._wake()
         try:
             limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
-            if not sleeper.acquire(timeout=limit):
-                raise WaitTimeoutError(f"the command did not finish in {timeout} seconds")
+            with span("wait"):
+                if not sleeper.acquire(timeout=limit):
+                    raise WaitTimeoutError(f"the command did not finish in {timeout} seconds")
         finally:
             with _lock:
                 if own_queue is not None:
@@ -152,9 +158,9 @@ class Event:
         with _lock:
             released = self._finish(state, outcome)
         del released
-        if state == _FAILED and isinstance(outcome.error, KeyboardInterrupt):
-            if threading.current_thread() is threading.main_thread():
-                raise outcome.collect()
+        was_interrupted = state == _FAILED and isinstance(outcome.error, KeyboardInterrupt)
+        if was_interrupted and threading.current_thread() is threading.main_thread():
+            raise outcome.collect()
         return True
 
     def _finish(self, state: int, outcome: Any) -> list[Any]:
@@ -215,6 +221,13 @@ class Queue:
         self._closed = False
         _queues.add(self)
 
+    @classmethod
+    def _internal(cls, name: str, *, workers: int) -> Queue:
+        """An out-of-order queue of rowlane's own."""
+        queue = cls(in_order=False)
+        queue._name, queue._max_workers = name, workers
+        return queue
+
     def submit(self, function: Callable[..., Any], *args: Any, after: Iterable[Any] = ()) -> Event:
         """Queues `function(*args)`, to start once every event in `after` has succeeded."""
         if not callable(function):
@@ -222,6 +235,12 @@ class Queue:
         event = Event()
         event._queue, event._command, event._state = self, (function, args), _BLOCKED
         event._blockers, event._dependants, event._sleepers = 0, None, None
+        if isinstance(after, Event):
+            raise ArgumentTypeError("`after` takes a list of events: write after=[event]")
+        if (recorder := _recorder.active) is not None:
+            after = list(after)
+            event._trace = CommandTrace(recorder, self._name, function, after)
+            event._command = event._trace.run, event._command
         awaited = _still_matter(after, event) if after != () else ()
         failure = None
         with _lock:
@@ -267,7 +286,7 @@ class Queue:
             self._abandon()
 
     def _help_until(self, awaited: Event) -> None:
-        """Runs ready commands on this thread. Waking from a sleep can cost more than one of them."""
+        """Runs ready commands on this thread: waking from a sleep can cost more than one."""
         while awaited._state < _FAILED:
             with _lock:
                 event = next(iter(self._ready), None)
@@ -370,8 +389,6 @@ class Queue:
 
 def _still_matter(after: Any, event: Event) -> list[Event]:
     """The events in `after` that have not succeeded yet."""
-    if isinstance(after, Event):
-        raise ArgumentTypeError("`after` takes a list of events: write after=[event]")
     awaited = []
     for earlier in after:
         try:

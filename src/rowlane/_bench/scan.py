@@ -1,0 +1,39 @@
+"""Scans a table once, and says where the time went."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from rowlane._dataset.dataset import Dataset
+from rowlane._features.ragged import Ragged
+from rowlane._progress import progress
+from rowlane.trace._recorder import attached
+from rowlane.trace._stages import StageTimes
+
+# Sleeping is not work, and the estimate is the tracing's own.
+_NOT_STAGES = ("wait", "estimate")
+
+
+class ScanReport(NamedTuple):
+    rows: int
+    bytes: int
+    seconds: float
+    stages: list[tuple[str, float]]
+    """Seconds summed over threads, the greatest first."""
+
+
+def timed_scan(dataset: Dataset, features: Any, batch_rows: int, device: str | None) -> ScanReport:
+    next(dataset.scan(features, batch_rows=1, device=device), None)  # compiles the kernels
+    times, size = StageTimes(), 0
+    with attached(times), progress("Scanning", len(dataset)) as advance:
+        start = time.perf_counter()
+        for batch in dataset.scan(features, batch_rows=batch_rows, device=device):
+            for values in batch.values():
+                size += sum(
+                    one.nbytes for one in (values if isinstance(values, Ragged) else [values])
+                )
+            advance(batch_rows)
+        seconds = time.perf_counter() - start
+    stages = [(name, spent) for name, spent in times.seconds.items() if name not in _NOT_STAGES]
+    return ScanReport(len(dataset), size, seconds, sorted(stages, key=lambda stage: -stage[1]))

@@ -1,0 +1,165 @@
+"""Collects events from all threads, and hands them to sinks a few times a second."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from rowlane.trace._events import Kind, Mark, TraceEvent, Track, now, snapshot, text
+
+FLUSH_SECONDS = 0.2
+MAX_PENDING = 4096
+
+active: Recorder | None = None
+"""None while tracing is off. Reading this is all that a trace point then costs."""
+
+_switching = threading.Lock()
+
+
+class Sink(Protocol):
+    def write(self, events: list[TraceEvent]) -> None: ...
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.sinks: list[Sink] = []
+        self.sources: set[Callable[[], None]] = set()
+        """Called before each flush, to emit what kernels have logged."""
+        self._pending: collections.deque[TraceEvent] = collections.deque()
+        self._totals: collections.Counter[str] = collections.Counter()
+        self._lock = threading.RLock()
+        self._threads = threading.local()
+        self._has_flusher = self._is_flushing = False
+
+    def thread(self) -> Track:
+        """The calling thread's track."""
+        try:
+            return self._threads.track
+        except AttributeError:
+            self._threads.track = Track(
+                text(threading.current_thread().name), threading.get_native_id()
+            )
+            return self._threads.track
+
+    def emit(self, event: TraceEvent) -> None:
+        self._pending.append(event)
+        self.ensure_flusher()
+        if len(self._pending) > MAX_PENDING:  # the job outruns the flusher, so it waits
+            self.flush()
+
+    def add(self, counter: str, amount: int) -> int:
+        """Adds to a running total, and returns what it was before."""
+        before = self._totals[counter]
+        self._totals[counter] = before + amount
+        return before
+
+    def count(self, counter: str, amount: int) -> None:
+        self.gauge(counter, self.add(counter, amount) + amount)
+
+    def gauge(self, counter: str, value: int) -> None:
+        self.emit(Mark(Kind.COUNTER, now(), Track(counter), "", value))
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._is_flushing:  # a source or a sink has emitted
+                return
+            self._is_flushing = True
+            try:
+                for source in list(self.sources):
+                    source()
+                events = [self._pending.popleft() for _ in range(len(self._pending))]
+                for sink in self.sinks if events else ():
+                    sink.write(events)
+            finally:
+                self._is_flushing = False
+
+    def remove_source(self, source: Callable[[], None]) -> None:
+        """Once this returns, the source has been emptied and is not running."""
+        with self._lock:
+            self.flush()
+            self.sources.discard(source)
+
+    def ensure_flusher(self) -> None:
+        """Starts the thread that flushes. A child process that traces nothing never has one."""
+        if self._has_flusher:
+            return
+        self._has_flusher = True
+        # Not a daemon: multiprocessing's children skip `atexit`, but do wait for such threads.
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            threading.Thread(target=self._flush_often, name="trace", daemon=False).start()
+
+    def _flush_often(self) -> None:
+        main = threading.main_thread()
+        while self.sinks and main.is_alive():
+            main.join(FLUSH_SECONDS)
+            self.flush()
+
+
+def attach(sink: Sink) -> None:
+    global active
+    with _switching:
+        recorder = active or Recorder()
+        with recorder._lock:
+            recorder.flush()
+            recorder.sinks = [*recorder.sinks, sink]
+        active = recorder
+        if not isinstance(logging.getLogRecordFactory(), _LogTap):
+            logging.setLogRecordFactory(_LogTap(logging.getLogRecordFactory()))
+
+
+def detach(sink: Sink) -> None:
+    global active
+    with _switching:
+        if active is None:
+            return
+        with active._lock:
+            active.flush()
+            active.sinks = [other for other in active.sinks if other is not sink]
+        if not active.sinks:
+            active = None
+            if isinstance(tap := logging.getLogRecordFactory(), _LogTap):
+                logging.setLogRecordFactory(tap.make_record)
+
+
+@contextlib.contextmanager
+def attached(sink: Sink) -> Iterator[None]:
+    attach(sink)
+    try:
+        yield
+    finally:
+        detach(sink)
+
+
+def restart_in_child(sinks: list[Sink]) -> None:
+    """Forgets the parent's events, locks and thread."""
+    global active, _switching
+    active, _switching = Recorder() if sinks else None, threading.Lock()
+    if active is not None:
+        active.sinks = sinks
+
+
+class _LogTap:
+    """Sees every log record. A handler would too, but would change where the others go."""
+
+    def __init__(self, make_record: Callable[..., logging.LogRecord]) -> None:
+        self.make_record = make_record
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = self.make_record(*arguments, **keywords)
+        if (recorder := active) is not None:
+            details = {"level": record.levelname, "logger": record.name}
+            details |= {"args": record.args} if record.args else {}  # type: ignore[dict-item]
+            recorder.emit(
+                Mark(
+                    Kind.INSTANT,
+                    now(),
+                    recorder.thread(),
+                    str(snapshot(record.msg)),
+                    snapshot(details),
+                )
+            )
+        return record
