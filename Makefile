@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PRESET ?= full
 BIN := .venv/bin
 
 .PHONY: test demo bench
@@ -14,7 +15,9 @@ demo: .venv/demo.installed
 	$(BIN)/python examples/flights.py
 
 bench: .venv/bench.installed
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks run --preset $(PRESET)
+	$(BIN)/python -m benchmarks compare --record $(COMPARE)
+	$(BIN)/python -m benchmarks report
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -10,9 +10,9 @@ class Preset(NamedTuple):
     large_rows: int | None
 
 
+QUICK = ("instructions", "in_cache")
+FULL = (*QUICK, "shuffle", "tables", "packing", "startup", "file_loaders", "queues", "tracing")
 PRESETS = {
-    "quick": Preset(("shuffle", "packing"), 9, 500_000, None),
-    "full": Preset(
-        ("shuffle", "tables", "packing", "startup", "file_loaders"), 11, 2_000_000, 20_000_000
-    ),
+    "quick": Preset(QUICK, 9, 200_000, None),
+    "full": Preset(FULL, 11, 2_000_000, 20_000_000),
 }

@@ -81,6 +81,20 @@ def test_the_cache_commands_touch_only_cached_packs(rowlane, source, cache):
     assert rows[2]["l"].tolist() == [2]
 
 
+def test_scan_shows_the_time_by_stage(rowlane, source, tmp_path):
+    flags = "--columns", "n,s,l", "--batch-rows", 2, "--device", "cpu", "--trace", tmp_path / "t.pb"
+    output = rowlane("scan", source, *flags)
+    shares = {
+        line[0]: int(line[-1][:-1]) for line in cells(output) if line and line[-1].endswith("%")
+    }
+    assert set(shares) == {"read", "decompress", "decode", "convert", "assemble"}
+    assert sum(shares.values()) == pytest.approx(100, abs=3)
+    assert output.startswith("3 rows in ")
+    assert output.endswith(f" is {max(shares.values())}% of this scan.\n")
+    assert b"decompress" in (tmp_path / "t.pb").read_bytes()
+    assert "cannot write a trace" in rowlane("scan", source, "--trace", tmp_path / "no" / "t.pb")
+
+
 def test_bench_on_a_users_file(rowlane, source, cache):
     output = rowlane("bench", source)
     assert "Packed 3 rows" in output

@@ -64,7 +64,8 @@ class Scanner:
         def scan_ahead() -> tuple[int, Batch] | None:
             return next(blocks, None)
 
-        with Queue._internal("scan", workers=1) as queue:
+        queue = Queue._internal("scan", workers=1)
+        try:
             ahead = queue.submit(scan_ahead)
             while (block := ahead.result()) is not None:
                 ahead = queue.submit(scan_ahead)
@@ -72,8 +73,10 @@ class Scanner:
                 for start in range(0, rows, batch_rows):
                     stop = min(rows, start + batch_rows)
                     yield self._delivered(
-                        {name: slice_rows(values, start, stop) for name, values in arrays.items()}
+                        {name: slice_rows(one, start, stop) for name, one in arrays.items()}
                     )
+        finally:
+            queue._close_later()
 
     def _blocks(self, chunks: Iterable[Chunk], batch_rows: int) -> Iterator[tuple[int, Batch]]:
         """Whole numbers of batches, so that small batches share the cost of one conversion."""

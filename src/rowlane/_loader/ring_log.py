@@ -39,7 +39,7 @@ class RingLog:
             recorder.ensure_flusher()
 
     def finish(self) -> None:
-        """The next flush emits the rest. A garbage collection may call this, so it takes no lock."""
+        """The next flush emits the rest. A garbage collection may call this, so no lock."""
         self._is_finished = True
 
     def _emit(self) -> None:

@@ -59,7 +59,7 @@ def run_parts(
             stopping = True
             for helper in helpers:
                 helper.cancel()
-                helper._settle(None)
+                helper._settle()
                 if helper._outcome is not None:
                     helper._outcome.collect()
             raise

@@ -16,9 +16,8 @@ from rowlane.trace import _recorder
 from rowlane.trace._events import TraceEvent
 
 _TAKEN = "_ROWLANE_TRACE_TAKEN"  # tells child processes that the plain name is their parent's
-_SIGNATURE = re.compile(
-    rb"\x0a[\x00-\xff]{1,2}\x50"
-)  # a packet's tag and size, and its sequence id
+# A packet's tag and size, its sequence id, and the tag of a track descriptor.
+_SIGNATURE = re.compile(rb"\x0a[\x80-\xff]?[\x00-\x7f]\x50[\x80-\xff]{0,4}[\x00-\x7f]\xe2\x03")
 
 
 class TraceFile:
@@ -65,7 +64,7 @@ class TraceFile:
                 os.close(descriptor)
                 self._descriptor = None
                 return False
-        start = os.pread(descriptor, 4, 0)
+        start = os.pread(descriptor, 16, 0)
         if start and not _SIGNATURE.match(start):
             raise ExistingFileError(
                 f"{str(path)!r} exists and is not a trace. Choose another path."

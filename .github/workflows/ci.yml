@@ -1,0 +1,38 @@
+name: CI
+on:
+  push:
+    branches: [main]
+  pull_request:
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - run: .ci/run
+
+  gate:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - run: sudo apt-get update && sudo apt-get install -y valgrind
+      # A cache entry cannot change, so each run on main saves the history under a new key.
+      - uses: actions/cache/restore@v4
+        with:
+          path: benchmarks/history
+          key: history-${{ github.run_id }}
+          restore-keys: history-
+      - run: make bench PRESET=quick COMPARE="--summary $GITHUB_STEP_SUMMARY"
+      - if: github.ref == 'refs/heads/main'
+        uses: actions/cache/save@v4
+        with:
+          path: benchmarks/history
+          key: history-${{ github.run_id }}
+      - uses: actions/upload-artifact@v4
+        with: {name: report, path: benchmarks/history/report.html}
