@@ -88,4 +88,5 @@ def _commit() -> str:
 def _machine() -> str:
     import llvmlite.binding as llvm
 
-    return f"{platform.system()} {platform.machine()} {llvm.get_host_cpu_name()}, {os.cpu_count()} cores"
+    cpu = f"{platform.machine()} {llvm.get_host_cpu_name()}"
+    return f"{platform.system()} {cpu}, {os.cpu_count()} cores"

@@ -1,3 +1,4 @@
+import datetime
 import os
 
 import fsspec
@@ -133,6 +134,23 @@ def test_types_widen_where_nothing_is_lost(tmp_path, first, second, united):
     write_parquet(tmp_path / "2", {"a": second})
     assert rl.open(tmp_path).schema.field("a").type == united
     assert values(tmp_path) == first.to_pylist() + second.to_pylist()
+
+
+def test_widening_does_not_depend_on_the_order_of_files(tmp_path):
+    for name, kind in enumerate(["uint32", "int32", "float64"]):
+        write_parquet(tmp_path / str(name), {"a": pa.array([name], kind)})
+    assert values(tmp_path) == [0.0, 1.0, 2.0]
+
+
+def test_a_folder_takes_the_type_that_other_files_store(tmp_path):
+    write_parquet(tmp_path / "d=2020-01-01" / "part", {"d": [datetime.date(2020, 1, 1)]})
+    write_parquet(tmp_path / "d=2020-01-02" / "part", {"a": [0]})
+    assert values(tmp_path, "d") == [datetime.date(2020, 1, day) for day in (1, 2)]
+
+
+def test_a_link_back_up_is_not_followed(tree):
+    (tree / "sub" / "latest").symlink_to(tree)
+    assert len(rl.open(tree)) == 4
 
 
 def test_structs_unite_by_field_name(tmp_path):

@@ -195,3 +195,11 @@ def test_devices(fill):
     for device in "cuda:99", "gpu":
         with refused(RuntimeError, f"device '{device}' is not available"):
             fill(device=device)
+
+
+def test_unfinished_scans_can_be_collected_at_any_moment():
+    dataset = rl.open({"a": np.arange(100)})
+    for number in range(1500):
+        cycle = [dataset.scan(["a"], batch_rows=10), *([] for _ in range(number % 50))]
+        cycle.append(cycle)
+        assert len(next(cycle[0])["a"]) == 10

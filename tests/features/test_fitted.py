@@ -45,6 +45,17 @@ def test_a_time_unit_is_frozen():
         rl.open({"t": [1]}).read(fitted)
 
 
+def test_the_kind_of_a_hashed_key_is_frozen():
+    fitted = rl.open({"x": ["4"]}).fit({"x": rl.hashed("x", 1000)})
+    with refused(ValueError, "fitted with text keys, but is int64"):
+        rl.open({"x": [4]}).read(fitted)
+
+
+def test_integers_past_int64_have_no_size():
+    dataset = rl.open({"x": np.array([1, 2**63], "u8")})
+    assert dataset.fit(["x"])["x"].size is dataset.pack(["x"]).features["x"].size is None
+
+
 def test_a_shape_is_frozen():
     fitted = rl.open({"x": np.zeros((1, 3))}).fit(["x"])
     with refused(ValueError, r"rows of \(3,\), not \(4,\)"):

@@ -117,6 +117,28 @@ def test_bfloat16_rounds_once(value):
     )
 
 
+@pytest.mark.parametrize(
+    "kind", [pa.decimal32(7, 2), pa.decimal128(10, 2), pa.decimal128(30, 2), pa.decimal256(9, 2)]
+)
+def test_decimals_become_the_nearest_float(kind):
+    values = [Decimal(cents) / 100 for cents in range(-500, 500)]
+    assert read(pa.array([None, *values], kind)[1:]).tolist() == list(map(float, values))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.RunEndEncodedArray.from_arrays([1, 2], ["a", "b"]),
+        pa.array(["a", "b"], pa.json_(pa.string_view())),
+        pa.array([["a"], ["b"]], pa.list_view(pa.string_view())),
+    ],
+)
+def test_types_that_pyarrow_cannot_filter(column):
+    dataset = rl.open({"x": column})
+    got = dataset.take([1], dataset.fit({"x": rl.vocab("x")}))["x"]
+    assert getattr(got, "values", got).tolist() == [3]
+
+
 def test_bfloat16_needs_a_device():
     with refused(ValueError, "bfloat16.*device"):
         read([1.0], rl.column("x", dtype="bfloat16"))

@@ -145,6 +145,23 @@ def test_bad_sources_are_named(source, message):
         rl.open(source)
 
 
+def test_numpy_strings_keep_their_zero_bytes():
+    columns = {"b": np.array([b"a\0b", b"a"]), "s": np.array(["a\0c", "a"])}
+    assert rl.open(columns).to_arrow().to_pydict() == {"b": [b"a\0b", b"a"], "s": ["a\0c", "a"]}
+
+
+def test_a_glob_leaves_out_the_index_of_a_shuffled_frame():
+    frame = pd.DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]}).iloc[[2, 0, 1]]
+    assert rl.open(frame).read({"x": rl.stack("*")})["x"].tolist() == [[3, 6], [1, 4], [2, 5]]
+
+
+def test_a_source_that_fails_is_named():
+    query = "select if(i < 3000000, '1', 'x')::int a from range(4000000) t(i)"
+    for source in pd.DataFrame({"a": [2**70]}), duckdb.sql(query):
+        with refused(ValueError, "cannot read the .* as Arrow"):
+            rl.open(source)
+
+
 def test_to_arrow_loses_nothing(tmp_path):
     table = pa.table(
         {

@@ -94,6 +94,15 @@ def test_any_values_come_back_bit_for_bit(dtype, shape, rows, data):
     packed_field(replaced(column, places, rng.choice(odd, places.sum())))
 
 
+@pytest.mark.parametrize(
+    "values",
+    [[2.0, 0.0, -0.0, -2.0], [-(2**63), -(2**62), 0, 2**62], [-7 * 10**18, 0, 7 * 10**18, 1]],
+)
+@pytest.mark.parametrize("counts", [[4, 3, 2, 1], [1, 2, 3, 4]])
+def test_steps_that_span_most_of_the_integers(values, counts):
+    packed_field(np.tile(np.repeat(values, counts), 500))
+
+
 def test_bfloat16_and_lists_of_vectors():
     vectors = pa.array([[[1.5, 2]], [], [[3, 4], [5, -0.0]]], pa.list_(pa.list_(pa.float32(), 2)))
     rows = rl.open({"v": vectors}).pack({"v": rl.column("v", dtype="bfloat16")})

@@ -137,13 +137,9 @@ class Dataset:
 
     def to_arrow(self, columns: Iterable[str] | None = None) -> pa.Table:
         """Columns of any type, as they are stored."""
-        names = (
-            self.schema.names
-            if columns is None
-            else [columns]
-            if isinstance(columns, str)
-            else list(columns)
-        )
+        if isinstance(columns, str) or not isinstance(columns, Iterable | None):
+            raise ArgumentTypeError(f"columns must be a list of names, not {columns!r}")
+        names = self.schema.names if columns is None else list(columns)
         stored = list(dict.fromkeys(self._names.path(name)[0] for name in names))
         schema = pa.schema(
             [
@@ -178,6 +174,8 @@ class Dataset:
 
     def pack(self, features: Any, *, path: str | os.PathLike[str] | None = None) -> Rows:
         """Fits the features and packs the rows, in the cache or at `path`. A pack is reused."""
+        if not isinstance(path, str | os.PathLike | None):
+            raise ArgumentTypeError(f"path must be a path, not {path!r}")
         resolved = resolve(features, self._names)
         files = self._union.identity()
         steps = [step.key for step in self._steps]

@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -100,9 +101,18 @@ def _expand(system: pa.fs.FileSystem, folder: str, parts: list[str]) -> Iterator
         if name != first and (name.startswith(("_", ".")) or not fnmatch.fnmatchcase(name, first)):
             continue
         if entry.type == pa.fs.FileType.Directory:
+            if _loops_back(system, path):
+                continue
             yield from _expand(system, path, parts if first == "**" else rest)
         elif not rest:
             yield path
+
+
+def _loops_back(system: pa.fs.FileSystem, folder: str) -> bool:
+    """Whether a folder is a link to one that the path has already passed through."""
+    if not (isinstance(system, pa.fs.LocalFileSystem) and os.path.islink(folder)):
+        return False
+    return any(os.path.samefile(folder, above) for above in Path(folder).absolute().parents)
 
 
 def folder_columns(files: Sequence[SourceFile]) -> list[dict[str, int | str | None]]:

@@ -90,7 +90,13 @@ class Union:
         value, kind = piece.constants.get(name), self._types[name]
         if value is None:
             return pa.nulls(batch.num_rows, kind)
-        return pa.repeat(pa.scalar(value).cast(kind), batch.num_rows)
+        try:
+            return pa.repeat(pa.scalar(str(value)).cast(kind), batch.num_rows)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"the folder {name}={value} of {piece.reader.name!r} is not {kind}, "
+                "the type of that column in the other files"
+            ) from error
 
 
 def no_columns(rows: int) -> pa.RecordBatch:
@@ -105,9 +111,12 @@ def _unite(readers: Sequence[Reader], constants: Sequence[Constants]) -> pa.Sche
     def add(field: pa.Field, origin: str) -> None:
         kind, seen = without_views(field.type), origins[field.name]
         required[field.name] += not field.nullable
-        if field.name in fields and kind == fields[field.name].type:
+        if kind in seen:
             return
-        common = widen(fields[field.name].type, kind) if field.name in fields else kind
+        common = pa.null()
+        # Floats first: uint32 and int32 fit a double, but their own common type does not.
+        for one in sorted([*seen, kind], key=lambda one: not types.is_floating(one)):
+            common = None if common is None else widen(common, one)
         if common is None:
             other = next((one for one in seen if widen(one, kind) is None), next(iter(seen)))
             raise DataError(
@@ -123,9 +132,10 @@ def _unite(readers: Sequence[Reader], constants: Sequence[Constants]) -> pa.Sche
                 raise DataError(f"{reader.name!r} has {count} columns named {name!r}. Rename them.")
         for field in reader.schema:
             add(field, reader.name)
+    stored = set(fields)  # a folder's value takes the type that files give its column
     for reader, folders in zip(readers, constants, strict=True):
         for name, value in folders.items():
-            if name not in reader.schema.names:
+            if name not in stored:
                 kind = (
                     pa.null()
                     if value is None
@@ -146,6 +156,8 @@ def _as_type(array: pa.Array, kind: pa.DataType) -> pa.Array:
         return array
     if types.is_null(array.type):
         return pa.nulls(len(array), kind)
+    if isinstance(array.type, pa.BaseExtensionType | pa.RunEndEncodedType):
+        return _as_type(arrow.decoded(array), kind)
     if types.is_struct(kind):
         children = dict(zip(array.type.names, array.flatten(), strict=True))
         arrays = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -141,7 +141,7 @@ def _numbers(leaf: Column, array: pa.Array) -> Array:
     if types.is_null(array.type):
         source = np.zeros(len(array), np.uint8)
     elif types.is_decimal(array.type):
-        source = arrow.numbers(_without_decimals(array, dtype, name))
+        source = _nearest_floats(array) if is_float(dtype) else _whole_numbers(array, dtype, name)
     else:
         source = arrow.numbers(arrow.in_unit(array, leaf.unit or "", name))
     values = cast(_zero_nulls(source, present), dtype, f"column {name!r}")
@@ -156,12 +156,21 @@ def _zero_nulls(values: Array, present: Array | None) -> Array:
     return values if present is None else (bits(values) * present).view(values.dtype)
 
 
-def _without_decimals(array: pa.Array, dtype: str, name: str) -> pa.Array:
-    target: Any = (
-        pa.float64() if is_float(dtype) else pa.uint64() if dtype == "uint64" else pa.int64()
-    )
+def _nearest_floats(decimals: pa.Array) -> Array:
+    """pyarrow's own cast multiplies by an inexact 0.01, and makes 0.35 into 0.35000000000000003."""
+    kind = decimals.type
+    if kind.precision <= 15 and 0 <= kind.scale <= 22 and len(decimals):  # both sides are exact
+        size, width = kind.byte_width, min(kind.byte_width, 8)
+        low_words = np.ndarray(
+            len(decimals), f"i{width}", decimals.buffers()[1], decimals.offset * size, (size,)
+        )
+        return low_words / 10.0**kind.scale
+    return arrow.numbers(decimals.cast(pa.large_string()).cast(pa.float64()))
+
+
+def _whole_numbers(array: pa.Array, dtype: str, name: str) -> Array:
     try:
-        return array.cast(target)
+        return arrow.numbers(array.cast(pa.uint64() if dtype == "uint64" else pa.int64()))
     except pa.ArrowInvalid as error:
         raise DataError(
             f"column {name!r} holds decimals that do not fit {dtype}: {error}. Use a float dtype."

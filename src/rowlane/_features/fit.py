@@ -60,7 +60,12 @@ class _Counts:
                 self._merge()
 
     def _roomy(self, keys: pa.Array) -> pa.Array:
-        return keys.cast(pa.large_binary() if arrow.is_text(self.type) else self.type)
+        try:
+            return keys.cast(pa.large_binary() if arrow.is_text(self.type) else self.type)
+        except pa.ArrowInvalid as error:
+            raise DataError(
+                f"a shared vocabulary of {self.type} cannot hold a key: {error}"
+            ) from error
 
     def _merge(self) -> None:
         keys = pa.concat_arrays([keys for keys, _ in self._pending]).dictionary_encode()
@@ -173,7 +178,9 @@ def with_sizes(
         for number, leaf in enumerate(leaves(feature)):
             if isinstance(leaf, Column | RowIndex) and not leaf.fitted:
                 low, high = ranges.get((name, number), (-1, -1))
-                are_ids = _wants_size(leaf) and "int" in str(feature.dtype) and low >= 0
+                are_ids = (
+                    _wants_size(leaf) and "int" in str(feature.dtype) and low >= 0 and high < 2**63
+                )
                 changes[name, number] = replace(
                     leaf, fitted=True, size=high + 1 if are_ids else None
                 )

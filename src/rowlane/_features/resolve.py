@@ -32,6 +32,8 @@ from rowlane._features.specs import (
 )
 from rowlane._native.tensors import BFLOAT16
 
+PANDAS_INDEX = "__index_level_"  # a frame gains such a column merely by being shuffled
+
 
 def resolve(features: Any, columns: Columns) -> dict[str, Feature]:
     """Features that are already resolved stay as they are, if this schema can give them."""
@@ -123,7 +125,14 @@ def _resolve_values(leaf: Column | Vocab | Hashed, column_type: pa.DataType) -> 
         return _resolve_column(replace(leaf, shape=shape), kind)
     family = key_family(kind, name)
     if isinstance(leaf, Hashed):
-        return replace(leaf, shape=shape, unit=_frozen_unit(leaf, kind))
+        if len({family, leaf.family} - {""}) > 1:
+            raise DataError(
+                f"column {name!r} was fitted with {leaf.family} keys, but is {kind} here, which "
+                "would hash differently. Cast the column, or fit the features again."
+            )
+        return replace(
+            leaf, shape=shape, unit=_frozen_unit(leaf, kind), family=leaf.family or family
+        )
     has_values = leaf.vocabulary is not None and len(leaf.values) > 0
     if has_values and family not in ("", key_family(leaf.values.type, name)):
         raise DataError(
@@ -220,7 +229,9 @@ def _expand_glob(leaf: Leaf, columns: Columns) -> Iterator[Leaf]:
     matches = [
         name
         for name in columns
-        if fnmatch.fnmatchcase(name, pattern) and len(columns.path(name)) <= pattern.count(".") + 1
+        if fnmatch.fnmatchcase(name, pattern)
+        and len(columns.path(name)) <= pattern.count(".") + 1
+        and not name.startswith(PANDAS_INDEX)
     ]
     if not matches and set(pattern) & set("*?["):
         raise UnknownNameError(f"no column matches {pattern!r}. There are {list(columns)[:20]}.")

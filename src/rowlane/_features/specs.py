@@ -71,6 +71,8 @@ class Hashed:
     size: int
     shape: tuple[int, ...] | None = None
     unit: str | None = None
+    family: str = ""
+    """Frozen, since "4" and 4 hash differently."""
     dtype = "int64"
 
 

@@ -52,8 +52,10 @@ def open_memory(source: Any) -> Reader:
             table = pa.table(source)
         else:
             table = _spool(pa.RecordBatchReader.from_stream(source))
-    except (pa.ArrowException, ValueError) as error:
-        raise DataError(f"cannot read the {type(source).__name__} as Arrow: {error}") from error
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise DataError(
+            f"cannot read the {type(source).__name__} as Arrow: {error}. Drop or convert that."
+        ) from error
 
     def slicer(columns: list[str] | None, start: int, stop: int) -> pa.Table:
         return (table if columns is None else table.select(columns)).slice(start, stop - start)
@@ -66,7 +68,7 @@ def _spool(stream: pa.RecordBatchReader) -> pa.Table:
     with tempfile.TemporaryFile(buffering=0) as file, progress("Spooling", None) as advance:
         try:
             with pa.ipc.new_stream(file, stream.schema) as writer:
-                for batch in stream:
+                for batch in _batches(stream):
                     writer.write_batch(batch)
                     advance(batch.num_rows)
         except OSError as error:
@@ -74,6 +76,13 @@ def _spool(stream: pa.RecordBatchReader) -> pa.Table:
             raise file_error("spool a stream to", tempfile.gettempdir(), error, remedy) from error
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return pa.ipc.open_stream(pa.py_buffer(mapping)).read_all()
+
+
+def _batches(stream: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    try:
+        yield from stream
+    except OSError as error:  # how Arrow's C interface reports any failure of the producer
+        raise ValueError(error) from error
 
 
 def _from_hugging_face(dataset: Any) -> Reader:
@@ -108,7 +117,7 @@ def _sliceable(name: object, column: Any) -> Any:
     if isinstance(column, str | bytes | Mapping) or getattr(column, "ndim", 1) == 0:
         raise ArgumentTypeError(f"column {name!r} must be an array or a list with a value a row")
     if is_tensor(column) and not column.is_complex():
-        return column.detach()
+        return column.detach().to_dense()
     if isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and column.itemsize <= 8:
         return column
     if isinstance(column, pa.Array | pa.ChunkedArray):
@@ -119,7 +128,11 @@ def _sliceable(name: object, column: Any) -> Any:
         )
     try:
         if isinstance(column, np.ndarray):
-            return _shaped(pa.array(column.reshape(-1)), column.shape)
+            flat = column.reshape(-1)
+            if flat.dtype.kind in "SU":  # pyarrow would end each at its first zero byte
+                kind = pa.large_binary() if flat.dtype.kind == "S" else pa.large_string()
+                return _shaped(pa.array(flat.tolist(), kind), column.shape)
+            return _shaped(pa.array(flat), column.shape)
         return (
             pa.chunked_array(column) if hasattr(column, "__arrow_c_stream__") else pa.array(column)
         )
@@ -131,11 +144,7 @@ def _to_arrow(column: Any) -> pa.Array:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
     if is_tensor(column):
-        lacks_numpy_type = (
-            column.is_floating_point()
-            and "float16" not in str(column.dtype).split(".")
-            and column.element_size() < 4
-        )
+        lacks_numpy_type = str(column.dtype).startswith(("torch.bfloat", "torch.float8"))
         column = (column.float() if lacks_numpy_type else column).cpu().numpy()
     present = (
         ~np.ma.getmaskarray(column).reshape(-1) if isinstance(column, np.ma.MaskedArray) else None

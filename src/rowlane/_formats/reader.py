@@ -217,7 +217,12 @@ def batches_of(table: pa.Table) -> Iterator[pa.RecordBatch]:
 
 
 def without_views(kind: pa.DataType) -> pa.DataType:
-    """The type with plain strings for string views, which few of pyarrow's functions accept."""
+    """The type without string views and run ends, which pyarrow can neither filter nor take."""
+    if isinstance(kind, pa.BaseExtensionType):
+        storage = without_views(kind.storage_type)
+        return kind if storage == kind.storage_type else storage
+    if pa.types.is_run_end_encoded(kind):
+        return without_views(kind.value_type)
     if kind in (pa.string_view(), pa.binary_view()):
         return pa.string() if kind == pa.string_view() else pa.binary()
     if kind.num_fields == 0 and not pa.types.is_dictionary(kind):
@@ -232,7 +237,10 @@ def without_views(kind: pa.DataType) -> pa.DataType:
         return pa.struct(map(plain, kind))
     if pa.types.is_map(kind):
         return pa.map_(plain(kind.key_field), plain(kind.item_field), kind.keys_sorted)
-    if pa.types.is_large_list(kind):
+    is_list_view = isinstance(kind, pa.ListViewType | pa.LargeListViewType)
+    if pa.types.is_large_list(kind) or (
+        is_list_view and plain(kind.value_field) != kind.value_field
+    ):
         return pa.large_list(plain(kind.value_field))
     if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         return pa.list_(plain(kind.value_field), getattr(kind, "list_size", -1))

@@ -45,5 +45,13 @@ class Grid(NamedTuple):
         on_grid = (points * self.step == distance) & (distance != OFF_GRID)
         return points if on_grid.all() else np.where(on_grid, points, OFF_GRID)
 
+    def codes(self, values: Array) -> Array:
+        """As `points`, counting only upwards: a field may span more than half of all integers."""
+        if self.exponent is not None or self.step == 1:
+            return self.points(values)
+        distance = np.subtract(integers(values), self.origin, dtype=np.int64).view(np.uint64)
+        codes = distance // self.step
+        return np.where(codes * self.step == distance, codes, cpu.TOO_WIDE)
+
     def integer_at(self, point: int) -> int:
         return (self.origin + point * self.step + 2**63) % 2**64 - 2**63

@@ -65,7 +65,7 @@ class Packer:
         if field.codec != "scaled" and field.step == 1 and len(field.table) == 0:
             return values, field.reference
         exponent = field.exponent if field.codec == "scaled" else None
-        codes = Grid(exponent, field.reference, field.step).points(values)
+        codes = Grid(exponent, field.reference, field.step).codes(values)
         if len(field.table):
             codes = codes.astype(np.int64, copy=not codes.flags.writeable).view(np.uint64)
             cpu.divert(codes, field.first_table_code, bits(values), self._indexes[field].slots)
