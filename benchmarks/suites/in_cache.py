@@ -9,7 +9,7 @@ from benchmarks.suites.packing import assert_same
 from rowlane._bench.clicks import FEATURES
 from rowlane._bench.timing import take_turns
 
-ROWS, BATCH_SIZE, TURNS = 20_000, 2048, 1500
+ROWS, BATCH_SIZE, TURNS = 20_000, 8000, 1000
 
 
 def run(preset):
