@@ -11,13 +11,19 @@ from rowlane._bench.shuffle import check_epoch, loader_epoch, numpy_epoch, shuff
 from rowlane._bench.timing import take_turns
 from rowlane._native.threads import thread_count
 
+LONG_EPOCH_ROWS = 10_000_000
+
 
 def run(preset):
     for rows in filter(None, (preset.rows, preset.large_rows)):
         sizes = (4096, 256) if rows == preset.rows else (4096,)
         dataset = rl.open(data.clicks_parquet(rows))
         yield from compare(
-            f"shuffle.clicks_{rows / 1e6:g}m", dataset, FEATURES, sizes, preset.rounds
+            f"shuffle.clicks_{rows / 1e6:g}m",
+            dataset,
+            FEATURES,
+            sizes,
+            preset.rounds if rows == preset.rows else 7,
         )
     wide = np.random.default_rng(0).standard_normal((preset.rows // 8, 768), np.float32)
     yield from compare(
@@ -40,9 +46,9 @@ def compare(name, dataset, features, batch_sizes, rounds):
             "numpy_all_cores": numpy_epoch(arrays, batches, thread_count()),
             "torch": torch_epoch(arrays, batches),
         }
-        # Warming each turn also outlasts the spinning of torch's idle threads.
+        # A short epoch would still meet the spinning of torch's idle threads.
         runs = {"rowlane": loader_epoch(rows, batch_size), **peers}
-        seconds = take_turns(runs, rounds, warm_each_turn=True)
+        seconds = take_turns(runs, rounds, warm_each_turn=len(rows) < LONG_EPOCH_ROWS)
         case = f"{name}.batch_{batch_size}"
         yield ratio(f"{case}.speedup", fastest(seconds, peers), seconds["rowlane"])
         yield from (rate(f"{case}.{who}", len(rows), times) for who, times in seconds.items())

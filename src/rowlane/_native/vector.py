@@ -112,6 +112,9 @@ class Value:
         condition = where.ir if isinstance(where, Value) else self._shaped(ir.IntType(1))(where)
         return self._new(self._builder.select(condition, self._lift(other), self.ir))
 
+    def with_lane(self, lane: int, scalar: Value) -> Value:
+        return self._new(self._builder.insert_element(self.ir, scalar.ir, _I32(lane)))
+
     def narrow(self, size: int) -> Value:
         """The low `size` bytes."""
         return self._new(self._builder.trunc(self.ir, self._shaped(ir.IntType(8 * size))))

@@ -22,8 +22,8 @@ MAX_TABLE = 1 << 16  # entries; more would not stay in the cache while rows stre
 TAIL = 1 / 1000  # the share of a sample, at each end, that may be outliers
 RARE = 1 / 100  # the greatest share of values that may take the unpack's slow path
 # Look-ups cost time, so each must save this many bits a value.
-OUTLIER_GAIN, SMALL_DICTIONARY_GAIN, LARGE_DICTIONARY_GAIN = 2, 5, 12
-SMALL_DICTIONARY = 1 << 13
+OUTLIER_GAIN, SMALL_DICTIONARY_GAIN, LARGE_DICTIONARY_GAIN = 2, 5, 24
+SMALL_DICTIONARY = 1 << 13  # entries; look-ups in a larger one miss the L1 cache
 # An array is faster to copy than to unpack, so it must shrink to this share of its size.
 ARRAY_GAIN = 3 / 4
 

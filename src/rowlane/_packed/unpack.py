@@ -18,10 +18,10 @@ from rowlane._packed.layout import Field, Group, Record
 from rowlane.trace._spans import stage
 
 TILE_BYTES = 64 << 10
-MAX_TILE_ROWS = 1024
+MAX_TILE_ROWS = 384
 MAX_FETCHED_BYTES = 512  # a longer record streams well enough from where it lies
 PREFETCH_BYTES = 6 << 10
-MAX_PREFETCH_ROWS = 48
+MAX_PREFETCH_ROWS = 32
 OUTPUT_AHEAD_BYTES = 4 << 10
 VECTORS_A_LOOP = 16  # bounds the time to compile, which grows faster than a loop's length
 PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
@@ -217,6 +217,10 @@ class _Generator:
         if any(entries):
             markers = [int(field.table[0]) if len(field.table) else 0 for field in fields]
             values = values.replace(codes.equals(firsts) & [int(n > 0) for n in entries], markers)
+        for at, lane in enumerate(lanes):
+            if lane.field.codec == "dict":  # a load for each lane beats the hardware's gather
+                entry = self._look_up(lane, self._code_of(lane, source))
+                values = values.with_lane(at, entry.narrow(size))
         code.store(target, values)
 
         if any(has_outliers := [int(n > 1) for n in entries]):
@@ -225,10 +229,6 @@ class _Generator:
                     own = self._code_of(lanes[at], source)
                     with code.rarely(own.exceeds(firsts[at])):
                         code.store(target + at * size, self._look_up(lanes[at], own).narrow(size))
-        for at, lane in enumerate(lanes):
-            if lane.field.codec == "dict":
-                entry = self._look_up(lane, self._code_of(lane, source))
-                code.store(target + at * size, entry.narrow(size))
 
     def _code_of(self, lane: Lane, source: Value) -> Value:
         return (self._code.load(source + lane.bit // 8) >> lane.bit % 8) & (2**lane.field.width - 1)
