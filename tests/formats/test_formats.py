@@ -104,6 +104,23 @@ def test_files_of_several_parts(tmp_path, writer):
     assert_same(rl.open(tmp_path).take([-1, 131_072], ["a"])["a"], column[[-1, 131_072]])
 
 
+@pytest.mark.parametrize("writer", ["parquet", "vortex", "feather"])
+def test_a_forked_child_reads_after_its_parent(tmp_path, writer):
+    WRITERS[writer](
+        pa.table({"a": np.arange(300_000), "b": np.arange(300_000)}), str(tmp_path / "a")
+    )
+    code = """
+        import os, sys, rowlane as rl
+        dataset = rl.open(sys.argv[1])
+        dataset.read(["a", "b"])
+        if os.fork() == 0:
+            print(dataset.read(["a", "b"])["b"][-1])
+        else:
+            assert os.wait()[1] == 0
+    """
+    assert run_python(code, tmp_path / "a") == "299999\n"
+
+
 def test_arrays_tensors_and_memmaps(tmp_path):
     mapped = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "float32", (3, 2, 2))
     mapped[:] = np.arange(12).reshape(3, 2, 2)

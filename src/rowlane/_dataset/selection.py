@@ -57,7 +57,7 @@ class Selection:
     def parts(self, *, serial: bool = False, dictionaries: bool = True) -> list[Part]:
         """`serial` says that they will be read one at a time, which leaves cores to spare."""
         threads, count = thread_count(), len(self._kept)
-        spare = threads > 1 and (serial or (count < 2 * threads and count % threads != 0))
+        spare = threads > 1 and (serial or count < 4 * threads)
         request = Request([], spare, dictionaries)
         return [
             Part(start, start + kept.rows, functools.partial(self._read, kept, start, request))

@@ -20,6 +20,7 @@ from rowlane.trace import _recorder
 _READ_BUFFER_BYTES = 1 << 16
 _TRACED_READ_BYTES = 1 << 20  # a traced read takes the GIL, so there must be fewer
 _SMALL_DICTIONARY_BYTES = 1 << 18  # writers give up on a dictionary at about four times this
+_SHARES_A_THREAD = 2  # so that a thread which finishes early finds more to do
 _MILLISECONDS_THAT_FIT = 2**63 // 10**6
 _VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "BOOLEAN": 1}
 
@@ -77,32 +78,36 @@ class ParquetReader(FileReader):
             if chunk.physical_type == "INT96"
         ]
 
-        def batches(leaves: list[int], unit: str = "ns") -> Iterator[pa.RecordBatch]:
-            timer = BatchTimer(self.file)
-            with self.file.open(timer.on_read) as stream:
-                reader = pq.ParquetFile(
-                    stream,
-                    metadata=self._metadata,
-                    read_dictionary=encoded,
-                    buffer_size=_READ_BUFFER_BYTES
-                    if _recorder.active is None
-                    else _TRACED_READ_BYTES,
-                    pre_buffer=not self.file.is_local,
-                    coerce_int96_timestamp_unit=unit,
-                    page_checksum_verification=True,
-                ).reader
-                decoded = reader.iter_batches(rows, groups, leaves, use_threads=False)
-                if _recorder.active is not None:
-                    decoded = timer.traced(decoded, map(self._metadata.row_group, groups), leaves)
-                yield from decoded
-
+        batches = functools.partial(self._batches, groups, rows, encoded)
         for coarse in batches(times, "ms") if times else ():
             self._check_nanoseconds_fit(coarse)
-        shares = _share_out(chunks, thread_count() if request.threads else 1)
-        streams = [
-            batches([leaf for name in share for leaf in self._leaves[name]]) for share in shares
-        ]
+        shares = _share_out(chunks, _SHARES_A_THREAD * thread_count() if request.threads else 1)
+        streams = [batches([leaf for name in one for leaf in self._leaves[name]]) for one in shares]
         yield from streams[0] if len(streams) == 1 else _side_by_side(streams)
+
+    def _batches(
+        self,
+        groups: range,
+        rows: int,
+        encoded: list[int],
+        leaves: list[int],
+        int96_unit: str = "ns",
+    ) -> Iterator[pa.RecordBatch]:
+        timer, is_traced = BatchTimer(self.file), _recorder.active is not None
+        with self.file.open(timer.on_read) as stream:
+            reader = pq.ParquetFile(
+                stream,
+                metadata=self._metadata,
+                read_dictionary=encoded,
+                buffer_size=_TRACED_READ_BYTES if is_traced else _READ_BUFFER_BYTES,
+                pre_buffer=not self.file.is_local,
+                coerce_int96_timestamp_unit=int96_unit,
+                page_checksum_verification=True,
+            ).reader
+            batches = reader.iter_batches(rows, groups, leaves, use_threads=False)
+            if is_traced:
+                batches = timer.traced(batches, map(self._metadata.row_group, groups), leaves)
+            yield from batches
 
     def _check_nanoseconds_fit(self, coarse: pa.RecordBatch) -> None:
         """pyarrow reads INT96 as nanoseconds, and lets those outside 1677 to 2262 wrap around."""
@@ -121,13 +126,13 @@ def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
     return max(chunk.total_uncompressed_size, as_numbers)
 
 
-def _share_out(chunks: dict[str, list[pq.ColumnChunkMetaData]], threads: int) -> list[list[str]]:
+def _share_out(chunks: dict[str, list[pq.ColumnChunkMetaData]], count: int) -> list[list[str]]:
     """Columns in groups that take about equally long to decode."""
     costs = {
         name: sum(one.total_uncompressed_size + one.num_values for one in own)
         for name, own in chunks.items()
     }
-    shares: list[list[str]] = [[] for _ in range(min(threads, len(chunks)))]
+    shares: list[list[str]] = [[] for _ in range(min(count, len(chunks)))]
     loads = [0] * len(shares)
     for name in sorted(costs, key=costs.__getitem__, reverse=True):
         lightest = loads.index(min(loads))
@@ -137,7 +142,7 @@ def _share_out(chunks: dict[str, list[pq.ColumnChunkMetaData]], threads: int) ->
 
 
 def _side_by_side(streams: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
-    """Joins the columns of several streams of the same rows, each decoded on its own thread."""
+    """Joins the columns of several streams of the same rows, which decode in parallel."""
     heads: list[Any] = [None] * len(streams)
 
     def decode(number: int) -> Steps:

@@ -50,25 +50,21 @@ class Loader:
             raise ArgumentTypeError(
                 f"a Loader takes rows from dataset.pack(features), not a {type(rows).__name__}"
             )
-        if not isinstance(shuffle, bool | np.bool_) and not (
-            isinstance(shuffle, str) and shuffle == "block"
-        ):
+        is_block = isinstance(shuffle, str) and shuffle == "block"
+        if not (is_block or isinstance(shuffle, bool | np.bool_)):
             raise ArgumentError(f"shuffle must be True, False or 'block', not {shuffle!r}")
         for name, function in (("order", order), ("transform", transform)):
             if function is not None and not callable(function):
                 raise ArgumentTypeError(f"{name} must be a function, not {type(function).__name__}")
         output_device(rows.features, device)
         self._rows, self._batch_size = rows, whole_number("batch_size", batch_size, 1)
-        self._shuffle = (
-            "order" if order is not None else "block" if shuffle == "block" else bool(shuffle)
-        )
+        self._shuffle = "order" if order is not None else "block" if is_block else bool(shuffle)
         self._order, self._transform = order, transform
         self._seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
         self._drop_last, self._device = bool(drop_last), device
         self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
-        self._rank = (
-            None if rank is None else whole_number("rank", rank, 0, (self._world_size or 2**31) - 1)
-        )
+        last_rank = (self._world_size or 2**31) - 1
+        self._rank = None if rank is None else whole_number("rank", rank, 0, last_rank)
         self._cursor, self._stats = Cursor(), _Stats()
         self._given_order: tuple[int, Order] | None = None
         self._buffers: dict[str, Any] = {}
@@ -163,12 +159,7 @@ class Loader:
     def _schedule(self, start: int, length: int) -> Schedule:
         rank, world_size = self._rank, self._world_size
         group = sys.modules.get("torch.distributed")
-        if (
-            world_size != 1
-            and group is not None
-            and group.is_available()
-            and group.is_initialized()
-        ):
+        if world_size != 1 and group and group.is_available() and group.is_initialized():
             rank = group.get_rank() if rank is None else rank
             world_size = world_size or group.get_world_size()
         world_size = world_size or 1

@@ -48,9 +48,10 @@ def _as_commands(
             return _make(work, steps, transform, entropy)
 
     most = MAX_RUN_BATCHES if transform is None else MAX_TRANSFORMED_BATCHES
-    runs = work.runs(work.batches_in(RUN_BYTES, most))
+    batches = work.batches_in(RUN_BYTES, most)
+    runs, depth = work.runs(batches), work.depth(work.workers + 3, batches)
     ahead = collections.deque(
-        queue.submit(prefetch, run) for run in itertools.islice(runs, work.workers + 2)
+        queue.submit(prefetch, run) for run in itertools.islice(runs, depth - 1)
     )
     while ahead:
         if (run := next(runs, None)) is not None:

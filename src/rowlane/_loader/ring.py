@@ -33,27 +33,17 @@ class Ring:
 
     def __init__(self, work: Pass, permutation: Permutation) -> None:
         self._work, self._batches = work, work.batches_in(RUN_BYTES, MAX_RUN_BATCHES)
-        slots = 2 * (work.workers + 1)  # two for each thread, so that none waits for a post
+        # Two for each thread, so that none waits for a post.
+        slots = work.depth(2 * (work.workers + 1), self._batches)
         run_rows = min(self._batches * work.schedule.batch_size, permutation.count)
-        plan = (
-            *work.store.native_take(),
-            run_rows,
-            permutation.count,
-            permutation.low_bits,
-            permutation.keys,
-        )
+        keyed = permutation.count, permutation.low_bits, permutation.keys
+        plans = np.array([(*work.store.native_take(), run_rows, *keyed)], cpu.PLAN)
         self._counters = np.zeros(cpu.FIRST_SLOT + slots, np.int64)
         self._counters[cpu.FIRST_SLOT :] = -1
         self._shares = np.zeros((slots, self._batches, 2), np.int64)
         self._outputs = np.zeros((slots, len(work.store.groups)), np.int64)
         self._log = RingLog(work.store.layout[RECORDS].size)
-        self._shared = (
-            np.array([plan], cpu.PLAN),
-            self._counters,
-            self._shares,
-            self._outputs,
-            self._log.entries,
-        )
+        self._shared = plans, self._counters, self._shares, self._outputs, self._log.entries
         self._share_cells: Any = self._shares.data
         self._output_cells: Any = self._outputs.data
         self._posted: collections.deque[tuple[dict[str, Array], list[int]]] = collections.deque()

@@ -20,6 +20,7 @@ from rowlane._queue import Queue
 
 MAX_WORKERS = 15  # the caller's own Python cannot take batches any faster
 SPARE_BUFFERS = 8
+MAX_BYTES_AHEAD = 1 << 30
 
 
 @dataclass(slots=True)
@@ -59,6 +60,11 @@ class Pass:
         """How many batches take about `size` bytes."""
         batch_bytes = self.schedule.batch_size * self.store.row_bytes
         return max(1, min(at_most, round(size / batch_bytes)))
+
+    def depth(self, wanted: int, batches: int) -> int:
+        """How many runs of `batches` may be in flight."""
+        run_bytes = batches * self.schedule.batch_size * self.store.row_bytes
+        return max(2, min(wanted, MAX_BYTES_AHEAD // run_bytes))
 
     def runs(self, batches: int) -> Iterator[range]:
         steps = range(self.schedule.steps)

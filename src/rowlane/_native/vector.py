@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import llvmlite.binding as llvm
 from llvmlite import ir
+from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 
 CACHE_LINE = 64
@@ -54,7 +55,7 @@ SIXTEEN_BYTE_SHUFFLE = Target(lanes=4, lanes_per_load=2)  # AVX2, NEON
 
 @functools.cache
 def host_target() -> Target:
-    wide = llvm.get_host_cpu_features().get("avx512vbmi")
+    wide = "+avx512vbmi" in get_host_cpu_features().split(",")
     return ANY_BYTE_SHUFFLE if wide else SIXTEEN_BYTE_SHUFFLE
 
 
@@ -248,7 +249,7 @@ class Program:
             llvm.initialize_native_asmprinter()
             machine = llvm.Target.from_default_triple().create_target_machine(
                 cpu=llvm.get_host_cpu_name(),
-                features=llvm.get_host_cpu_features().flatten(),
+                features=get_host_cpu_features(),
                 jit=True,
             )
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(self._module)), machine)

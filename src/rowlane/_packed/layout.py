@@ -31,6 +31,10 @@ NO_TABLE = np.empty(0, np.uint64)
 RECORDS = "records"
 
 
+def width_for(codes: int) -> int:
+    return max(codes - 1, 0).bit_length()
+
+
 @dataclass(frozen=True, eq=False)
 class Field:
     codec: str

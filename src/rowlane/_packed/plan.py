@@ -13,12 +13,12 @@ from rowlane._features.arrow import Columns
 from rowlane._features.cast import cast, is_float
 from rowlane._features.encode import Chunk, Part, encode, source_columns
 from rowlane._features.fit import Place, row_count, with_sizes
-from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Stack, Vocab, leaves
+from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Vocab, leaves, with_leaves
 from rowlane._native.memory import Array, bits
 from rowlane._native.tensors import storage_dtype
 from rowlane._packed import layout
-from rowlane._packed.layout import MAX_WIDTH, RECORDS, Field, Record
-from rowlane._packed.survey import Survey, width_for
+from rowlane._packed.layout import MAX_WIDTH, RECORDS, Field, Group, Record, width_for
+from rowlane._packed.survey import Survey
 from rowlane._queue import Steps, run_parts
 from rowlane.trace._spans import stage
 
@@ -37,58 +37,56 @@ class Plan:
     """The layout of every section, and where each part's records go in it."""
 
     def __init__(self, features: Mapping[str, Feature], source: Source) -> None:
-        parts = source.parts
-        self.features, self._parts, self._columns = features, parts, source.columns
+        self.features, self._parts, self._columns = features, source.parts, source.columns
         self._fields: dict[Place, Field] = {}
         self._sources: dict[Place, Feature] = {}
+        """A feature of just that leaf, for each leaf whose values must be seen."""
         for name, feature in features.items():
             for number, leaf in enumerate(leaves(feature)):
                 if (field := _known_field(feature, leaf)) is not None:
                     self._fields[name, number] = field
                 if field is None or isinstance(feature, Lists):
-                    is_stacked = isinstance(feature, Stack)
-                    self._sources[name, number] = (
-                        Stack((leaf,), feature.dtype) if is_stacked else feature
-                    )
-        self._list_items = {
-            name: [0] * len(parts) for name, one in features.items() if isinstance(one, Lists)
-        }
-        self._list_longest = {name: [0] * len(parts) for name in self._list_items}
+                    self._sources[name, number] = with_leaves(feature, [leaf])
+        lists = [name for name, feature in features.items() if isinstance(feature, Lists)]
+        self._list_items = {name: [0] * len(self._parts) for name in lists}
+        self._list_longest = {name: [0] * len(self._parts) for name in lists}
 
         self._surveys = self._propose()
-        self.claimed: dict[str, list[int]] = {}
+        self.claimed = self._claim(source)
         """The leaves whose fields rest on the files' statistics, and which the survey skips."""
+        in_doubt = {place: one for place, one in self._surveys.items() if place not in self._fields}
+        self._survey(in_doubt)
+        self._fields |= {place: survey.choose() for place, survey in in_doubt.items()}
+
+        self.sections: dict[str, Record] = {}
+        self.firsts: dict[str, list[int]] = {}
+        """For each section, the first record of each part, and then the number of records."""
+        for section, groups in layout.groups_of(features).items():
+            self.sections[section] = Record([self._with_fields(section, group) for group in groups])
+            rows = [part.stop - part.start for part in self._parts]
+            counts = rows if section == RECORDS else self._list_items[groups[0].feature]
+            self.firsts[section] = [0, *itertools.accumulate(counts)]
+
+    def _claim(self, source: Source) -> dict[str, list[int]]:
+        claimed: dict[str, list[int]] = {}
         for (name, number), survey in self._surveys.items():
-            leaf = leaves(features[name])[number]
-            if isinstance(leaf, Column) and survey.is_plain and leaf.dtype == features[name].dtype:
+            feature = self.features[name]
+            leaf = leaves(feature)[number]
+            if isinstance(leaf, Column) and survey.is_plain and leaf.dtype == feature.dtype:
                 bounds = source.bounds(leaf.column) if "int" in str(leaf.dtype) else None
                 if bounds and (field := survey.settle(*bounds, leaf.fill)):
                     self._fields[name, number] = field
-                    self.claimed.setdefault(name, []).append(number)
-        open_surveys = {
-            place: one for place, one in self._surveys.items() if place not in self._fields
-        }
-        self._survey(open_surveys)
-        self._fields |= {place: survey.choose() for place, survey in open_surveys.items()}
+                    claimed.setdefault(name, []).append(number)
+        return claimed
 
-        self.sections: dict[str, Record] = {}
-        self.firsts = {RECORDS: [*(part.start for part in parts), row_count(parts)]}
-        """For each section, the first record of each part, and then the number of records."""
-        for section, groups in layout.groups_of(features).items():
-            filled = []
-            for group in groups:
-                name = group.feature
-                if section == RECORDS and name in self._list_items:
-                    fields = self._span_fields(name)
-                else:
-                    fields = tuple(self._fields[name, at] for at in range(group.field_count))
-                filled.append(group._replace(fields=fields))
-            self.sections[section] = Record(filled)
-            if section != RECORDS:
-                self.firsts[section] = [
-                    0,
-                    *itertools.accumulate(self._list_items[groups[0].feature]),
-                ]
+    def _with_fields(self, section: str, group: Group) -> Group:
+        name = group.feature
+        if section == RECORDS and name in self._list_items:
+            greatest = sum(self._list_items[name]), max(self._list_longest[name], default=0)
+            return group._replace(fields=tuple(Field("for", width_for(n + 1)) for n in greatest))
+        return group._replace(
+            fields=tuple(self._fields[name, at] for at in range(group.field_count))
+        )
 
     def observe_claimed(self, feature: str, columns: list[Array]) -> None:
         """Sizes come from the rows that are packed, never from statistics."""
@@ -99,10 +97,6 @@ class Plan:
         """Once every row has been observed."""
         ranges = {place: one.extremes for place, one in self._surveys.items() if one.extremes}
         return with_sizes(self.features, ranges)
-
-    def _span_fields(self, name: str) -> tuple[Field, ...]:
-        greatest = sum(self._list_items[name]), max(self._list_longest[name], default=0)
-        return tuple(Field("for", width_for(value + 1)) for value in greatest)
 
     def _chunks(self, part: Part, places: Sequence[Place], **hints: int) -> Iterator[Chunk]:
         wanted = {str(place): self._sources[place] for place in places}
@@ -145,9 +139,7 @@ class Plan:
             place
             for place, source in self._sources.items()
             if isinstance(source, Lists)
-            or (
-                place in surveys and not (surveys[place].is_settled and is_float(str(source.dtype)))
-            )
+            or (place in surveys and not (surveys[place].is_raw and is_float(str(source.dtype))))
         ]
 
         def observe(number: int) -> Steps:

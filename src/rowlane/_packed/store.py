@@ -111,8 +111,8 @@ class MappedStore:
         start = now()
         fetched = start + unpacker.take(records, indices, addresses, timed=True)
         stop = now()
-        past_span(recorder, "fetch", start, fetched, rows=len(indices))
-        past_span(recorder, "unpack", fetched + 1, stop, rows=len(indices))
+        past_span(recorder, "fetch", start, fetched)
+        past_span(recorder, "unpack", fetched + 1, stop)
         recorder.count("rows", len(indices))
         recorder.count("bytes", len(indices) * self.layout[RECORDS].size)
         return arrays

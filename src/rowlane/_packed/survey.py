@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import threading
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +15,10 @@ from rowlane._features.keys import ABSENT, IntegerIndex
 from rowlane._native.memory import Array, bits
 from rowlane._packed.cpu import OFF_GRID
 from rowlane._packed.grid import Grid, integers, patterns
-from rowlane._packed.layout import MAX_EXPONENT, MAX_WIDTH, NO_TABLE, Field
+from rowlane._packed.layout import MAX_WIDTH, NO_TABLE, Field, width_for
+from rowlane._packed.proposal import propose
 
 MAX_TABLE = 1 << 16  # entries; more would not stay in the cache while rows stream through it
-TAIL = 1 / 1000  # the share of a sample, at each end, that may be outliers
 RARE = 1 / 100  # the greatest share of values that may take the unpack's slow path
 # Look-ups cost time, so each must save this many bits a value.
 OUTLIER_GAIN, SMALL_DICTIONARY_GAIN, LARGE_DICTIONARY_GAIN = 2, 5, 24
@@ -28,73 +27,15 @@ SMALL_DICTIONARY = 1 << 13  # entries; look-ups in a larger one miss the L1 cach
 ARRAY_GAIN = 3 / 4
 
 
-def width_for(codes: int) -> int:
-    return max(codes - 1, 0).bit_length()
-
-
 def _dictionary_gain(entries: int) -> int:
     return SMALL_DICTIONARY_GAIN if entries <= SMALL_DICTIONARY else LARGE_DICTIONARY_GAIN
 
 
-class Proposal(NamedTuple):
-    grid: Grid
-    low: int
-    high: int
-    """Nearly all points lie from `low` to `high`."""
-    marker: int | None
-    """The bits of a value that may be frequent yet far from the rest, such as NaN or a fill."""
-
-    @property
-    def width(self) -> int:
-        return width_for(self.high - self.low + 1)
-
-
-def propose(sample: Array, distinct: Array, counts: Array, fill: int | None) -> Proposal:
-    """The grid on which a sample is narrowest. `distinct` and `counts` describe its bits."""
-    markers: list[int | None] = [None]
-    if counts.max(initial=0) > TAIL * len(sample):
-        markers.append(int(distinct[counts.argmax()]))
-    if fill is not None and fill not in markers and fill in distinct:
-        markers.append(fill)
-    proposals = []
-    for marker in markers:
-        rest = sample if marker is None else sample[bits(sample) != marker]
-        for grid in (Grid(), *_decimal_grid(rest)) if len(rest) else ():
-            if (window := _window(grid, rest)) is not None:
-                proposals.append(Proposal(*window, fill if marker is None else marker))
-    return min(proposals, key=lambda one: one.width, default=Proposal(Grid(), 0, 0, fill))
-
-
-def _decimal_grid(sample: Array) -> list[Grid]:
-    """The fewest decimal places that hold nearly all of a float sample."""
-    if sample.dtype in (np.float32, np.float64):
-        for exponent in range(MAX_EXPONENT + 1):
-            grid = Grid(exponent)
-            if all(
-                np.mean(grid.points(some) == OFF_GRID) <= limit
-                for some, limit in ((sample[:64], 0.5), (sample, 2 * TAIL))
-            ):
-                return [grid]
-    return []
-
-
-def _window(grid: Grid, sample: Array) -> tuple[Grid, int, int] | None:
-    """The coarsest form of a grid for all but a sample's tails, and their range on it."""
-    points = grid.points(sample).astype(np.int64)
-    points = points[points != OFF_GRID]
-    if len(points) == 0:
-        return None
-    tail = int(TAIL * len(points))
-    low, high = int(np.partition(points, tail)[tail]), int(np.partition(points, ~tail)[~tail])
-    step = 1
-    if high - low < 2**63:
-        for some in (points[:64], points):  # nearly always the first few show that there is no step
-            step = int(np.gcd.reduce(some[(low <= some) & (some <= high)] - low))
-            if step == 1:
-                break
-    if step > 1:
-        return grid._replace(origin=low, step=step), 0, (high - low) // step
-    return grid, low, high
+def _suits_a_dictionary(counts: Array, other_width: int) -> bool:
+    """The share of values seen just once estimates how often a later one will be new."""
+    novelty = np.count_nonzero(counts == 1) / counts.sum()
+    expected = MAX_TABLE if novelty > 0.15 else len(counts)
+    return novelty < 0.5 and width_for(expected) + _dictionary_gain(expected) <= other_width
 
 
 class _Distinct:
@@ -134,38 +75,31 @@ class Survey:
         )
         distinct, counts = np.unique(bits(sample), return_counts=True)
         self._proposal = propose(sample, distinct, counts, fill)
-        self._seen = 0
+        whole, has_sample = integers(sample), len(sample) > 0
+        least, greatest = (int(whole.min()), int(whole.max())) if has_sample else (0, 0)
+        self._sampled_extremes, plain_width = (least, greatest), width_for(greatest - least + 1)
+
+        self._seen, self._has_marker = 0, False
         self.extremes: tuple[int, int] | None = None  # of `integers(values)`
         self._hull = self._proposal.low, self._proposal.high  # of the points that are not markers
-        self._has_marker = False
         self._outliers, self._misfits = _Distinct(), _Distinct()
-        # A proposal that beats nothing on the sample is not worth testing on everything.
-        whole = integers(sample)
-        least, greatest = (int(whole.min()), int(whole.max())) if len(sample) else (0, 0)
-        self._sampled_extremes, plain_width = (least, greatest), width_for(greatest - least + 1)
-        self._tests_proposal = len(sample) > 0 and self._proposal.width <= self._most_bits
+
+        # What gains nothing on the sample is not worth testing on everything.
+        self._tests_proposal = has_sample and self._proposal.width <= self._most_bits
         self._dictionary, self._index = None, None
-        # The share of values seen just once estimates how often a later one will be new.
-        novelty = np.count_nonzero(counts == 1) / max(len(sample), 1)
-        expected = MAX_TABLE if novelty > 0.15 else len(distinct)
-        needed = width_for(expected) + _dictionary_gain(expected)
-        if len(sample) and novelty < 0.5 and needed <= min(plain_width, self._proposal.width):
+        if has_sample and _suits_a_dictionary(counts, min(plain_width, self._proposal.width)):
             self._dictionary, self._index = _Distinct(), IntegerIndex(distinct)
             self._dictionary.add(distinct)
-        self.is_settled = len(sample) > 0 and not self._tests_proposal and self._dictionary is None
-        """Whether the sample alone shows that the field will be raw."""
-        self.is_plain = (
-            len(sample) > 0 and self._dictionary is None and self._proposal.width == plain_width
-        )
+        has_no_dictionary = has_sample and self._dictionary is None
+        self.is_raw = has_no_dictionary and not self._tests_proposal
+        self.is_plain = has_no_dictionary and self._proposal.width == plain_width
         """Whether the sample shows nothing to gain beyond the range of the values."""
 
     def settle(self, low: int, high: int, fill: int | None) -> Field | None:
         """The field for claimed bounds, if the sample shows that none could be narrower."""
         least, greatest = self._sampled_extremes
-        low, high = (
-            min(low, least, low if fill is None else fill),
-            max(high, greatest, high if fill is None else fill),
-        )
+        points = low, high, least, greatest, least if fill is None else fill
+        low, high = min(points), max(points)
         width = width_for(high - low + 1)
         is_tight = width == width_for(greatest - least + 1) and width <= self._most_bits
         return Field("for", width, low) if is_tight and high < 2**63 else None
@@ -222,7 +156,7 @@ class Survey:
     def choose(self) -> Field:
         """The narrowest field that restores every observed value, with its table counted."""
         if self.extremes is None:
-            return self._raw if self.is_settled else Field("for", 0)
+            return self._raw if self.is_raw else Field("for", 0)
         low, high = self.extremes
         options = [(self._raw, 0), (Field("for", width_for(high - low + 1), low), 0)]
         if self._tests_proposal:
@@ -230,12 +164,8 @@ class Survey:
         if self._dictionary is not None:
             table = self._dictionary.sorted()
             if not self._dictionary.overflowed:
-                options.append(
-                    (
-                        Field("dict", width_for(len(table)), table=table),
-                        _dictionary_gain(len(table)),
-                    )
-                )
+                field = Field("dict", width_for(len(table)), table=table)
+                options.append((field, _dictionary_gain(len(table))))
 
         def cost(option: tuple[Field, int]) -> float:
             field, gain = option

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -13,6 +15,9 @@ from rowlane._queue.queue import Queue
 Part = TypeVar("Part")
 Steps: TypeAlias = Iterator[int]
 """Work in progress. Each step yields how much it did, which is also where it can be stopped."""
+
+_busy: set[int] = set()
+os.register_at_fork(after_in_child=_busy.clear)
 
 
 @functools.cache
@@ -36,7 +41,10 @@ def run_parts(
 
     def take_turns() -> None:
         nonlocal stopping
+        thread = threading.get_ident()
+        is_nested = thread in _busy
         try:
+            _busy.add(thread)
             for part in remaining:
                 for amount in work(part):
                     advance(amount)
@@ -45,12 +53,17 @@ def run_parts(
         except BaseException:
             stopping = True
             raise
+        finally:
+            if not is_nested:
+                _busy.discard(thread)
 
     take_turns.__name__ = work.__name__  # as a trace shows it
     with progress(label, total) as advance:
         helpers = []
         try:
-            for _ in range(min(thread_count(), len(parts)) - 1):
+            # Within a part of another job, only cores that this one has left idle can help.
+            taken = len(_busy) if threading.get_ident() in _busy else 1
+            for _ in range(min(thread_count() - taken, len(parts) - 1)):
                 helpers.append(_shared_queue().submit(take_turns))
             take_turns()
             for helper in helpers:

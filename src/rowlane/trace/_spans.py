@@ -14,8 +14,8 @@ class _Span:
     __slots__ = ("_arguments", "_name", "_recorder", "_track")
 
     def __init__(self, recorder: _recorder.Recorder, name: str, arguments: dict[str, Any]) -> None:
-        self._recorder, self._name = recorder, text(name)
-        self._arguments = {text(key): snapshot(value) for key, value in arguments.items()}
+        self._recorder, self._name = recorder, name
+        self._arguments = arguments and {text(key): snapshot(one) for key, one in arguments.items()}
 
     def __enter__(self) -> None:
         self._track = self._recorder.thread()
@@ -41,7 +41,7 @@ _NO_SPAN = _NoSpan()
 def span(name: str, /, **arguments: Any) -> AbstractContextManager[None]:
     """Marks a block in the trace. With tracing off, the arguments are not even looked at."""
     recorder = _recorder.active
-    return _NO_SPAN if recorder is None else _Span(recorder, name, arguments)
+    return _NO_SPAN if recorder is None else _Span(recorder, text(name), arguments)
 
 
 def stage(name: str, describe: Callable[[], dict[str, Any]] = dict) -> AbstractContextManager[None]:
