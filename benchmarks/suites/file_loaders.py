@@ -29,7 +29,7 @@ def vortex_take(table):
 
     file = vortex.open(str(data.clicks_vortex(len(table))), memory_map=True)
     return lambda rows: (
-        file.scan(indices=vortex.array(rows.astype("uint64"))).read_all().to_arrow_table()
+        file.scan(indices=vortex.array(pa.array(rows, pa.uint64()))).read_all().to_arrow_table()
     )
 
 

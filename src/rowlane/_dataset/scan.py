@@ -17,6 +17,8 @@ from rowlane._native.memory import Array
 from rowlane._queue import Queue, Steps, run_parts
 from rowlane.trace._spans import stage
 
+READ_ROWS = 1 << 17  # each batch brings every column's dictionary back into the cache
+
 
 class Scanner:
     def __init__(self, features: Mapping[str, Feature], names: Columns, device: Any) -> None:
@@ -31,7 +33,7 @@ class Scanner:
 
     def _fill(self, output: Output, selection: Selection, positions: Array | None = None) -> None:
         def convert(part: Part) -> Steps:
-            for chunk in part.read(self._columns):
+            for chunk in part.read(self._columns, batch_rows=READ_ROWS):
                 start, rows = chunk.positions[0], len(chunk.positions)
                 if positions is not None:
                     chunk = chunk._replace(positions=positions[start : start + rows])

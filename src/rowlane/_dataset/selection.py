@@ -73,7 +73,9 @@ class Selection:
         batch_rows: int = BATCH_ROWS,
     ) -> Iterator[Chunk]:
         mask = None if kept.bitmap is None else kept.mask()
-        stop, batch_rows = start + kept.rows, batch_rows * kept.piece.rows // kept.rows
+        stop = start + kept.rows
+        if batch_rows < BATCH_ROWS:  # the caller wants that many to be left after the mask
+            batch_rows = min(BATCH_ROWS, batch_rows * kept.piece.rows // kept.rows)
         for batch in self._union.read(
             kept.piece, request._replace(columns=columns, batch_rows=batch_rows)
         ):

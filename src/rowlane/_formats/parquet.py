@@ -20,7 +20,6 @@ from rowlane.trace import _recorder
 _READ_BUFFER_BYTES = 1 << 16
 _TRACED_READ_BYTES = 1 << 20  # a traced read takes the GIL, so there must be fewer
 _SMALL_DICTIONARY_BYTES = 1 << 18  # writers give up on a dictionary at about four times this
-_SHARES_A_THREAD = 2  # so that a thread which finishes early finds more to do
 _MILLISECONDS_THAT_FIT = 2**63 // 10**6
 _VALUE_BYTES = {"INT32": 4, "FLOAT": 4, "BOOLEAN": 1}
 
@@ -63,7 +62,7 @@ class ParquetReader(FileReader):
         largest = max(map(self._metadata.row_group, groups), key=lambda group: group.num_rows)
         chunks = {name: list(map(largest.column, self._leaves[name])) for name in request.columns}
         size = sum(_decoded_size(chunk) for own in chunks.values() for chunk in own)
-        rows = min(request.batch_rows, batch_rows(largest.num_rows, size))
+        rows = batch_rows(largest.num_rows, size, request.batch_rows)
         encoded = [
             self._leaves[name][0]
             for name in request.columns
@@ -81,7 +80,7 @@ class ParquetReader(FileReader):
         batches = functools.partial(self._batches, groups, rows, encoded)
         for coarse in batches(times, "ms") if times else ():
             self._check_nanoseconds_fit(coarse)
-        shares = _share_out(chunks, _SHARES_A_THREAD * thread_count() if request.threads else 1)
+        shares = _share_out(chunks, thread_count() if request.threads else 1)
         streams = [batches([leaf for name in one for leaf in self._leaves[name]]) for one in shares]
         yield from streams[0] if len(streams) == 1 else _side_by_side(streams)
 

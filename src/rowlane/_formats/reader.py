@@ -34,7 +34,7 @@ class Request(NamedTuple):
     dictionaries: bool = False
     """Whether strings may come dictionary-encoded, whatever the schema says."""
     batch_rows: int = BATCH_ROWS
-    """A hint, for a caller that may stop after a few rows."""
+    """A hint: fewer for a caller that may stop early, more for one that has memory to spare."""
 
 
 class Reader(abc.ABC):
@@ -191,9 +191,10 @@ class FileReader(Reader):
                 raise ValueError("its data and its footer disagree on the number of rows")
 
 
-def batch_rows(rows: int, size: int) -> int:
+def batch_rows(rows: int, size: int, wanted: int = BATCH_ROWS) -> int:
     """How many rows to decode at once, if `rows` of them take `size` bytes."""
-    return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(size, 1)))
+    most_bytes = BATCH_BYTES * max(1, wanted // BATCH_ROWS)
+    return max(1, min(wanted, most_bytes * rows // max(size, 1)))
 
 
 def runs(row_counts: Sequence[int], at_least: int) -> list[range]:
