@@ -12,7 +12,7 @@ import rowlane as rl
 
 # Stops for good at its first write of records, as a slow writer would at some point.
 STALLED_WRITER = """
-    import sys, time
+    import signal, sys, time
     import rowlane as rl
     from rowlane._packed.container import Stream
 
@@ -21,6 +21,7 @@ STALLED_WRITER = """
         time.sleep(100)
 
     Stream.write = stall
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     rl.open(sys.argv[1]).pack(["a"])
 """
 
