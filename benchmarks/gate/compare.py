@@ -112,8 +112,8 @@ def summary(run: Run, history: list[Run], verdicts: list[Verdict]) -> str:
         result, cells = verdict.result, ["", "", ""]
         if verdict.baseline is not None:
             change = result.value / verdict.baseline - 1
-            cells = [f"{verdict.baseline:.4g}", f"{change:+.1%}", f"{verdict.margin:.1%}"]
-        now = "" if verdict.outcome == "missing" else f"{result.value:.4g} {_text(result.unit)}"
+            cells = [f"{verdict.baseline:.5g}", f"{change:+.1%}", f"{verdict.margin:.1%}"]
+        now = "" if verdict.outcome == "missing" else f"{result.value:.5g} {_text(result.unit)}"
         lines.append(f"| {' | '.join([_text(result.name), now, *cells, verdict.outcome])} |")
     return "\n".join(lines) + "\n"
 

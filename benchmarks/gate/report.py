@@ -6,7 +6,7 @@ from html import escape
 from benchmarks.gate.history import GateError, Run
 from benchmarks.results import Result
 
-WIDTH, HEIGHT, LEFT, PAD = 320, 110, 52, 12
+WIDTH, HEIGHT, LEFT, PAD = 320, 110, 66, 12
 KINDS = {
     "count": "Counts, which can fail the gate",
     "ratio": "Ratios to a peer, which can fail the gate",
@@ -64,7 +64,7 @@ def _chart(points: list[tuple[Run, Result]]) -> str:
     ]
     shapes = [
         f'<line x1="{LEFT}" x2="{WIDTH - PAD}" y1="{height(edge)}" y2="{height(edge)}"/>'
-        f'<text x="{LEFT - 6}" y="{height(edge) + 3}" text-anchor="end">{edge:.4g}</text>'
+        f'<text x="{LEFT - 6}" y="{height(edge) + 3}" text-anchor="end">{edge:.5g}</text>'
         for edge in (low, high)
     ]
     shapes.append(f'<polyline points="{" ".join(f"{x},{y}" for x, y in places)}"/>')
@@ -78,6 +78,6 @@ def _chart(points: list[tuple[Run, Result]]) -> str:
     better = "higher" if latest.higher_is_better else "lower"
     return (
         f"<figure><figcaption><b>{escape(latest.name)}</b>"
-        f"<small>{latest.value:.4g} {escape(latest.unit)}; {better} is better</small></figcaption>"
+        f"<small>{latest.value:.5g} {escape(latest.unit)}; {better} is better</small></figcaption>"
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(shapes)}</svg></figure>'
     )

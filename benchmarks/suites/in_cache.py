@@ -1,4 +1,4 @@
-"""Short work on one core, in hundreds of turns against NumPy: the steadiest of the timed ratios."""
+"""A take that stays in the cache, on one core, in a thousand turns against NumPy."""
 
 import numpy as np
 
