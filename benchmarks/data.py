@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
@@ -29,10 +30,30 @@ def clicks_parquet(rows: int) -> Path:
     return stored(f"clicks-{rows}.parquet", lambda path: pq.write_table(clicks(rows), path))
 
 
-def clicks_vortex(rows: int) -> Path:
-    import vortex
+def vortex_file(name: str, make_table, *, compact: bool = False) -> Path:
+    from vortex.io import VortexWriteOptions
 
-    return stored(f"clicks-{rows}.vortex", lambda path: vortex.io.write(clicks(rows), str(path)))
+    options = VortexWriteOptions.compact() if compact else VortexWriteOptions.default()
+    name = f"{name}{'-compact' * compact}.vortex"
+    return stored(name, lambda path: options.write(make_table(), str(path)))
+
+
+def clicks_vortex(rows: int, *, compact: bool = False) -> Path:
+    return vortex_file(f"clicks-{rows}", lambda: clicks(rows), compact=compact)
+
+
+def urls(rows: int) -> pa.Table:
+    """Two columns of addresses, most of them distinct. The second is a fifth null."""
+    rng = np.random.default_rng(0)
+    letters = np.array(list("etaoinshrdlucmfw"))
+    words = pa.array(["".join(rng.choice(letters, rng.integers(3, 11))) for _ in range(20_000)])
+
+    def column(null_share):
+        picks = [rng.zipf(1.2, rows) % len(words) for _ in range(4)]
+        paths = (words.take(pa.array(one, mask=rng.random(rows) < null_share / 4)) for one in picks)
+        return pc.binary_join_element_wise("https://example.com", *paths, "/")
+
+    return pa.table({"page": column(0), "referrer": column(0.2)})
 
 
 def flights() -> pa.Table:

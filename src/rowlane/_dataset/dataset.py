@@ -160,9 +160,7 @@ class Dataset:
                 )
                 yield len(chunk.positions)
 
-        run_parts(
-            collect, self._selection.parts(dictionaries=False), label="Reading", total=len(self)
-        )
+        run_parts(collect, self._selection.parts(encoded=False), label="Reading", total=len(self))
         return pa.Table.from_batches([batches[start] for start in sorted(batches)], schema)
 
     def fit(self, features: Any) -> Features:

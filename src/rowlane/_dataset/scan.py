@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from rowlane._dataset.selection import Selection
+from rowlane._decode.batch import PlannedBatch
 from rowlane._features.arrow import Columns
-from rowlane._features.encode import Chunk, Part, encode, source_columns
+from rowlane._features.encode import Chunk, Part, encode, encode_into, source_columns
+from rowlane._features.fit import row_count
 from rowlane._features.output import Batch, Output, deliver, slice_rows
 from rowlane._features.ragged import Ragged, offsets_of
-from rowlane._features.specs import Feature
+from rowlane._features.specs import Feature, Lists
 from rowlane._native.memory import Array
 from rowlane._queue import Queue, Steps, run_parts
 from rowlane.trace._spans import stage
@@ -26,12 +28,19 @@ class Scanner:
         self._columns = source_columns(features, names)
 
     def _write(self, output: Output, start: int, chunk: Chunk) -> None:
-        for name, feature in self._features.items():
-            encoded = encode(feature, chunk, self._names)
-            with stage("assemble"):
-                output.write(name, start, encoded)
+        rows = len(chunk.positions)
+        with stage("batch", lambda: {"first": int(chunk.positions[0]), "rows": rows}):
+            for name, feature in self._features.items():
+                if isinstance(chunk.batch, PlannedBatch) and not isinstance(feature, Lists):
+                    encode_into(
+                        output.arrays[name][start : start + rows], feature, chunk, self._names
+                    )
+                    continue
+                encoded = encode(feature, chunk, self._names)
+                with stage("assemble"):
+                    output.write(name, start, encoded)
 
-    def _fill(self, output: Output, selection: Selection, positions: Array | None = None) -> None:
+    def _fill(self, output: Output, parts: list[Part], positions: Array | None = None) -> None:
         def convert(part: Part) -> Steps:
             for chunk in part.read(self._columns, batch_rows=READ_ROWS):
                 start, rows = chunk.positions[0], len(chunk.positions)
@@ -40,18 +49,18 @@ class Scanner:
                 self._write(output, start, chunk)
                 yield rows
 
-        run_parts(convert, selection.parts(), label="Reading", total=selection.rows)
+        run_parts(convert, parts, label="Reading", total=row_count(parts))
 
     def read(self, selection: Selection, out: Mapping[str, Any] | None) -> Batch:
         output = Output(self._features, selection.rows, out, self._device)
-        self._fill(output, selection)
+        self._fill(output, selection.parts())
         return output.finish()
 
     def take(self, selection: Selection, indices: Array) -> Batch:
         """Decodes each distinct row once, in file order, and then puts them in the caller's."""
         positions, order = np.unique(indices, return_inverse=True)
         output = Output(self._features, len(positions), None, None)
-        self._fill(output, selection.only(positions), positions)
+        self._fill(output, selection.parts_at(positions), positions)
         return self._delivered(
             {name: _take(values, order) for name, values in output.finish().items()}
         )

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from rowlane._dataset.narrowing import Step
-from rowlane._dataset.union import Piece, Union, no_columns
-from rowlane._features import arrow
+from rowlane._dataset.union import Piece, Union
 from rowlane._features.encode import Chunk, Part
 from rowlane._formats.reader import BATCH_ROWS, Request
 from rowlane._native.memory import Array
@@ -32,6 +30,11 @@ class Kept(NamedTuple):
         if self.bitmap is None:
             return np.ones(self.piece.rows, bool)
         return np.unpackbits(self.bitmap, count=self.piece.rows).view(bool)
+
+    def picked(self) -> Array | None:
+        """As rows of the reader; None if all are in."""
+        first = self.piece.reader.part_starts[self.piece.part]
+        return None if self.bitmap is None else np.flatnonzero(self.mask()) + first
 
     def narrowed(self, keeps: Array) -> Kept:
         """Keeps those of its rows that `keeps` indexes."""
@@ -54,44 +57,61 @@ class Selection:
         self._starts = [0, *itertools.accumulate(one.rows for one in self._kept)]
         self.rows = self._starts[-1]
 
-    def parts(self, *, serial: bool = False, dictionaries: bool = True) -> list[Part]:
+    def parts(self, *, serial: bool = False, encoded: bool = True) -> list[Part]:
         """`serial` says that they will be read one at a time, which leaves cores to spare."""
-        threads, count = thread_count(), len(self._kept)
-        spare = threads > 1 and (serial or count < 4 * threads)
-        request = Request([], spare, dictionaries)
+        request = Request([], _has_spare_cores(1 if serial else len(self._kept)), encoded)
         return [
-            Part(start, start + kept.rows, functools.partial(self._read, kept, start, request))
-            for kept, start in zip(self._kept, self._starts, strict=False)
+            Part(
+                start,
+                start + one.rows,
+                functools.partial(self._read, one.piece, one.picked, start, request),
+            )
+            for one, start in zip(self._kept, self._starts, strict=False)
         ]
+
+    def parts_at(self, positions: Array) -> list[Part]:
+        """Just the rows at sorted, distinct positions, for a caller that keeps no batch."""
+        cuts = np.searchsorted(positions, self._starts)
+        groups: list[tuple[Piece, list[Array], int]] = []
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
+            kept, (first, last) = self._kept[number], cuts[number : number + 2].tolist()
+            reader, inner = kept.piece.reader, positions[first:last] - self._starts[number]
+            picked = kept.picked()
+            rows = inner + reader.part_starts[kept.piece.part] if picked is None else picked[inner]
+            follows = (
+                groups and groups[-1][0].reader is reader and last - groups[-1][2] <= BATCH_ROWS
+            )
+            if follows and reader.picks_rows:
+                groups[-1][1].append(rows)
+            else:
+                groups.append((kept.piece, [rows], first))
+        request = Request([], _has_spare_cores(len(groups)), encoded=True, is_brief=True)
+        parts = []
+        for piece, rows_of_each, start in groups:
+            joined = functools.partial(np.concatenate, rows_of_each)
+            read = functools.partial(self._read, piece, joined, start, request)
+            parts.append(Part(start, start + sum(map(len, rows_of_each)), read))
+        return parts
 
     def _read(
         self,
-        kept: Kept,
+        piece: Piece,
+        picked: Callable[[], Array | None],
         start: int,
         request: Request,
         columns: list[str],
         batch_rows: int = BATCH_ROWS,
     ) -> Iterator[Chunk]:
-        mask = None if kept.bitmap is None else kept.mask()
-        stop = start + kept.rows
-        if batch_rows < BATCH_ROWS:  # the caller wants that many to be left after the mask
-            batch_rows = min(BATCH_ROWS, batch_rows * kept.piece.rows // kept.rows)
-        for batch in self._union.read(
-            kept.piece, request._replace(columns=columns, batch_rows=batch_rows)
-        ):
-            if mask is not None:
-                here, mask = mask[: batch.num_rows], mask[batch.num_rows :]
-                batch = _filter(batch, here)
+        request = request._replace(columns=columns, batch_rows=batch_rows)
+        for batch in self._union.read(piece, request, picked()):
             if batch.num_rows:
                 if (recorder := _recorder.active) is not None:
                     recorder.count("rows scanned", batch.num_rows)
                 positions = range(start, start := start + batch.num_rows)
-                yield Chunk(batch, positions, f"in {kept.piece.reader.name!r}")
-            if mask is not None and start == stop:
-                return
+                yield Chunk(batch, positions, f"in {piece.reader.name!r}")
 
     def narrowed(self, step: Step) -> Selection:
-        parts, result = self.parts(dictionaries=False), list(self._kept)
+        parts, result = self.parts(encoded=False), list(self._kept)
 
         def decide(number: int) -> Steps:
             verdicts = []
@@ -103,20 +123,6 @@ class Selection:
         run_parts(decide, range(len(parts)), label="Selecting rows", total=self.rows)
         return Selection(self._union, result)
 
-    def only(self, positions: Array) -> Selection:
-        """The rows at sorted, distinct positions."""
-        cuts = np.searchsorted(positions, self._starts)
-        kept = [
-            one.narrowed(positions[first:last] - start)
-            for one, start, first, last in zip(
-                self._kept, self._starts, cuts, cuts[1:], strict=False
-            )
-            if first < last
-        ]
-        return Selection(self._union, kept)
 
-
-def _filter(batch: pa.RecordBatch, mask: Array) -> pa.RecordBatch:
-    if batch.num_columns == 0:
-        return no_columns(int(np.count_nonzero(mask)))
-    return batch if mask.all() else batch.filter(arrow.from_numpy(mask))
+def _has_spare_cores(parts: int) -> bool:
+    return thread_count() > 1 and parts < 4 * thread_count()

@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from rowlane._decode.batch import AnyBatch, PlannedBatch
 from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._features.widen import widen
 from rowlane._formats import FileReader, Reader
 from rowlane._formats.reader import BATCH_ROWS, Request, without_views
+from rowlane._native.memory import Array
 
 Constants = Mapping[str, int | str | None]
 
@@ -56,27 +58,38 @@ class Union:
             extremes += claimed
         return (min(extremes), max(extremes)) if extremes else None
 
-    def read(self, piece: Piece, request: Request) -> Iterator[pa.RecordBatch]:
-        """A piece's rows, with the columns and types of the united schema."""
-        own = set(piece.reader.schema.names)
-        stored = [name for name in request.columns if name in own]
-        if stored:
-            batches = piece.reader.read(piece.part, request._replace(columns=stored))
+    def read(self, piece: Piece, request: Request, rows: Array | None = None) -> Iterator[AnyBatch]:
+        """A piece, or some `rows` of its reader, with the columns and types of the united schema."""
+        own = piece.reader.schema
+        stored = [name for name in request.columns if own.get_field_index(name) >= 0]
+        asked, count = request._replace(columns=stored), piece.rows if rows is None else len(rows)
+        batches: Iterator[AnyBatch]
+        if not stored:
+            batches = (
+                no_columns(min(BATCH_ROWS, count - at)) for at in range(0, count, BATCH_ROWS)
+            )
+        elif rows is None:
+            batches = piece.reader.read(piece.part, asked)
         else:
-            starts = range(0, piece.rows, BATCH_ROWS)
-            batches = (no_columns(min(BATCH_ROWS, piece.rows - start)) for start in starts)
+            batches = piece.reader.take(rows, asked)
+        known = set(stored)
         for batch in batches:
-            arrays = [
-                self._stored(batch, name, piece, request)
-                if name in own
+            planned = batch.columns if isinstance(batch, PlannedBatch) else {}
+            arrays = {
+                name: self._stored(batch, name, piece, request)
+                if name in known
                 else self._absent(batch, name, piece)
                 for name in request.columns
-            ]
-            yield pa.RecordBatch.from_arrays(arrays, request.columns) if arrays else batch
+                if name not in planned or planned[name].type != self._types[name]
+            }
+            if isinstance(batch, PlannedBatch):
+                yield PlannedBatch(planned | arrays, batch.rows, batch.blame)
+            else:
+                yield pa.RecordBatch.from_arrays([*arrays.values()], [*arrays]) if arrays else batch
 
-    def _stored(self, batch: pa.RecordBatch, name: str, piece: Piece, request: Request) -> pa.Array:
+    def _stored(self, batch: AnyBatch, name: str, piece: Piece, request: Request) -> pa.Array:
         array, kind = batch.column(name), self._types[name]
-        if request.dictionaries and getattr(array.type, "index_type", None) and arrow.is_text(kind):
+        if request.encoded and getattr(array.type, "index_type", None) and arrow.is_text(kind):
             return array
         try:
             return _as_type(array, kind)
@@ -86,7 +99,7 @@ class Union:
                 f"has in the dataset: {error}. Write the files with one type."
             ) from error
 
-    def _absent(self, batch: pa.RecordBatch, name: str, piece: Piece) -> pa.Array:
+    def _absent(self, batch: AnyBatch, name: str, piece: Piece) -> pa.Array:
         value, kind = piece.constants.get(name), self._types[name]
         if value is None:
             return pa.nulls(batch.num_rows, kind)

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from rowlane._decode.batch import AnyBatch
 from rowlane._errors import DataError, unknown_name
 from rowlane._native.memory import Array
 
@@ -123,7 +124,7 @@ class Columns:
         self.path(name)
         return self._found[name][1]
 
-    def select(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+    def select(self, batch: AnyBatch, name: str) -> pa.Array:
         top, *inner = self.path(name)
         array = batch.column(top)
         for field in inner:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from rowlane._decode import plan
+from rowlane._decode.batch import AnyBatch, PlannedBatch
+from rowlane._decode.run import Job, Piece, decode
 from rowlane._errors import DataError
-from rowlane._features import arrow, keys
+from rowlane._features import arrow, fuse, keys
 from rowlane._features.arrow import Columns
 from rowlane._features.cast import cast, is_float
 from rowlane._features.specs import (
@@ -28,13 +32,15 @@ from rowlane._features.specs import (
     leaves,
 )
 from rowlane._native.memory import Array, bits
+from rowlane._native.tensors import storage_dtype
+from rowlane._queue.mapping import map_parts
 from rowlane.trace._spans import stage
 
 
 class Chunk(NamedTuple):
     """Some rows of a dataset."""
 
-    batch: pa.RecordBatch
+    batch: AnyBatch
     positions: range | Array
     origin: str
     """Where they come from, for errors."""
@@ -65,16 +71,54 @@ def source_columns(features: Mapping[str, Feature], columns: Columns) -> list[st
 
 
 def encode(feature: Feature, chunk: Chunk, columns: Columns) -> Encoded:
+    with _converting(chunk):
+        if isinstance(feature, Lists):
+            items, lengths = list_items(feature, chunk, columns)
+            return Encoded([_values(feature.leaf, items)], lengths)
+        dtype = str(feature.dtype)
+        if not isinstance(chunk.batch, PlannedBatch):
+            return Encoded([_leaf(leaf, dtype, chunk, columns) for leaf in leaves(feature)])
+        arrays = []
+        for leaf in leaves(feature):
+            arrays.append(
+                np.empty((len(chunk.positions), *(leaf.shape or ())), storage_dtype(dtype))
+            )
+            _decode_into(arrays[-1], [leaf], dtype, chunk, columns)
+        return Encoded(arrays)
+
+
+def encode_into(out: Array, feature: Feature, chunk: Chunk, columns: Columns) -> None:
+    """Writes a feature of fixed size straight from a planned batch, in one pass."""
+    with _converting(chunk):
+        _decode_into(out, leaves(feature), str(feature.dtype), chunk, columns)
+
+
+@contextlib.contextmanager
+def _converting(chunk: Chunk) -> Iterator[None]:
     try:
         with stage("convert"):
-            if isinstance(feature, Lists):
-                items, lengths = list_items(feature, chunk, columns)
-                return Encoded([_values(feature.leaf, items)], lengths)
-            return Encoded(
-                [_leaf(leaf, str(feature.dtype), chunk, columns) for leaf in leaves(feature)]
-            )
+            yield
     except DataError as error:
         raise DataError(f"{chunk.origin}: {error}") from None
+
+
+def _decode_into(
+    out: Array, members: Sequence[Leaf], dtype: str, chunk: Chunk, columns: Columns
+) -> None:
+    batch = chunk.batch
+    assert isinstance(batch, PlannedBatch)
+
+    def convert_apart(leaf: Leaf) -> Job:
+        values = bits(_leaf(leaf, dtype, chunk, columns))
+        return Job([Piece(0, plan.from_array(values))], is_gathered=True)
+
+    fused = [fuse.job(leaf, dtype, batch, columns, _values) for leaf in members]
+    rest = [leaf for leaf, job in zip(members, fused, strict=True) if job is None]
+    apart = iter(map_parts(convert_apart, rest))
+    span = math.prod(members[0].shape or ())
+    if not decode([job or next(apart) for job in fused], batch.rows, out, span):
+        # The kernel knows only that a value is wrong. The long way names it, and the remedy.
+        decode(map_parts(convert_apart, members), batch.rows, out, span)
 
 
 def list_items(feature: Lists, chunk: Chunk, columns: Columns) -> tuple[pa.Array, Array]:

@@ -66,7 +66,7 @@ class ParquetReader(FileReader):
         encoded = [
             self._leaves[name][0]
             for name in request.columns
-            if request.dictionaries
+            if request.encoded
             and self.schema.field(name).type in (pa.string(), pa.large_string())
             and _has_small_dictionary(chunks[name][0])
         ]

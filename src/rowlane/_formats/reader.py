@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import abc
+import bisect
+import functools
 import hashlib
+import itertools
 import os
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.fs
 
+from rowlane._decode.batch import AnyBatch
 from rowlane._errors import Error, FileError, FormatError, file_error
+from rowlane._features import arrow
+from rowlane._native.memory import Array
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
 from rowlane.trace._spans import past_span
@@ -31,10 +39,12 @@ class Request(NamedTuple):
     columns: list[str]
     threads: bool = False
     """Whether cores are to spare, so that one part may use several."""
-    dictionaries: bool = False
-    """Whether strings may come dictionary-encoded, whatever the schema says."""
+    encoded: bool = False
+    """Whether strings may come with a dictionary, and a batch as a plan to decode it."""
     batch_rows: int = BATCH_ROWS
     """A hint: fewer for a caller that may stop early, more for one that has memory to spare."""
+    is_brief: bool = False
+    """Whether the caller reads on at once, and keeps no batch. Then they may lie in a mapping."""
 
 
 class Reader(abc.ABC):
@@ -43,10 +53,32 @@ class Reader(abc.ABC):
     name: str
     schema: pa.Schema
     part_rows: list[int]
+    picks_rows = False
+    """Whether `take` decodes just the rows that it is asked for."""
 
     @abc.abstractmethod
-    def read(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
+    def read(self, part: int, request: Request) -> Iterator[AnyBatch]:
         """The rows of one part, in batches of bounded size that are safe to read unchecked."""
+
+    def take(self, rows: Array, request: Request) -> Iterator[AnyBatch]:
+        """As `read`, for some ascending rows. Unless it `picks_rows`, they lie in one part."""
+        part = bisect.bisect_right(self.part_starts, rows[0]) - 1
+        mask = np.zeros(rows[-1] + 1 - self.part_starts[part], bool)
+        mask[rows - self.part_starts[part]] = True
+        if request.batch_rows < BATCH_ROWS:  # the caller wants that many to be left
+            wanted = min(BATCH_ROWS, request.batch_rows * self.part_rows[part] // len(rows))
+            request = request._replace(batch_rows=wanted)
+        for batch in self.read(part, request):
+            here, mask = mask[: batch.num_rows], mask[batch.num_rows :]
+            kept = batch[: len(here)]
+            assert isinstance(kept, pa.RecordBatch)
+            yield kept if here.all() else kept.filter(arrow.from_numpy(here))
+            if len(mask) == 0:
+                return
+
+    @functools.cached_property
+    def part_starts(self) -> list[int]:
+        return [0, *itertools.accumulate(self.part_rows)]
 
     def bounds(self, column: str) -> tuple[int, int] | None:
         """What the metadata claims of an integer column's least and greatest value, if anything."""
@@ -108,8 +140,8 @@ class SourceFile:
         return [*system, self.path, *self._stamp, footer]
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Words whatever a format's library raises as an error that names this file."""
+    def reading(self, column: str | None = None) -> Iterator[None]:
+        """Words whatever a format's parser raises as an error that names this file."""
         try:
             yield
         except (Error, KeyboardInterrupt, SystemExit, GeneratorExit):
@@ -119,8 +151,11 @@ class SourceFile:
             if isinstance(error, OSError) and error.errno is not None:
                 raise file_error("read", self.name, error) from error
             reason = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+            if isinstance(error, struct.error):
+                reason = "its metadata points outside itself"
+            where = "" if column is None else f"column {column!r} of "
             raise FormatError(
-                f"cannot read {self.name!r}: {ascii(reason)[1:-1]}. "
+                f"cannot read {where}{self.name!r}: {ascii(reason)[1:-1]}. "
                 "If it is truncated or damaged, copy or write it again."
             ) from error
 
@@ -141,9 +176,15 @@ class Ranges:
         return self._stream.size()
 
     def read_at(self, offset: int, length: int) -> bytes:
-        start = now()
-        data = self._stream.read_at(length, offset)
-        trace_read(start, now(), len(data))
+        return self.buffer_at(offset, length).to_pybytes()
+
+    def buffer_at(self, offset: int, length: int) -> pa.Buffer:
+        """In memory from Arrow's pool, which seldom has pages to fault in."""
+        window = self._stream.get_stream(offset, length)
+        is_traced = _recorder.active is not None
+        data = (_TracedFile(window, trace_read) if is_traced else window).read_buffer(length)
+        if data.size != length:
+            raise ValueError("it ends before its data does")
         return data
 
 
@@ -175,9 +216,9 @@ class FileReader(Reader):
         self.file, self.name = file, file.name
 
     @abc.abstractmethod
-    def _decode(self, part: int, request: Request) -> Iterator[pa.RecordBatch]: ...
+    def _decode(self, part: int, request: Request) -> Iterator[AnyBatch]: ...
 
-    def read(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
+    def read(self, part: int, request: Request) -> Iterator[AnyBatch]:
         self.file.check_unchanged()
         remaining = self.part_rows[part]
         with self.file.reading():

@@ -36,7 +36,7 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 @functools.cache
 def _kernel_sources() -> int:
     here = Path(__file__).parent
-    files = [here / "intrinsics.py", here / "vector.py", *sorted(here.parent.rglob("cpu.py"))]
+    files = sorted([*here.glob("*.py"), *here.parent.rglob("cpu*.py")])
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
 
@@ -55,3 +55,9 @@ def inline(function: Function) -> Function:
     return cast(
         Function, numba.extending.register_jitable(error_model="numpy", _nrt=False)(function)
     )
+
+
+def always_inline(function: Function) -> Function:
+    """As `inline`, but LLVM gets no say. So a constant argument specialises the helper's loops."""
+    options = {"error_model": "numpy", "_nrt": False, "forceinline": True}
+    return cast(Function, numba.extending.register_jitable(**options)(function))

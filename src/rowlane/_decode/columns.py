@@ -1,0 +1,203 @@
+"""Columns of any type, made of plans. Each decodes just the rows that are asked for."""
+
+from __future__ import annotations
+
+import abc
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._decode import plan
+from rowlane._decode.plan import DamagedError, Plan
+from rowlane._decode.run import Piece, Rows, evaluate
+from rowlane._native.memory import Array
+from rowlane._queue.mapping import map_parts
+
+TEXTS = pa.string(), pa.binary()
+
+
+class Planned(abc.ABC):
+    def __init__(self, kind: pa.DataType, length: int) -> None:
+        self.type, self.length = kind, length
+
+    @abc.abstractmethod
+    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+        """Some of the rows. With `encoded`, strings may come with a dictionary, at any depth."""
+
+    def pieces(self) -> Sequence[tuple[int, Planned]]:
+        return [(0, self)]
+
+
+class Numbers(Planned):
+    """Anything that fits in a lane: integers, floats, bools, times and short decimals."""
+
+    def __init__(
+        self, kind: pa.DataType, dtype: np.dtype[Any], values: Plan, valid: Plan | None = None
+    ) -> None:
+        self.type, self.length, self.dtype, self.values = kind, values.length, dtype, values
+        self.valid = None if valid is None or valid.constant == 1 else valid
+
+    def with_plans(self, values: Plan, valid: Plan | None) -> Numbers:
+        return Numbers(self.type, self.dtype, values, valid)
+
+    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+        return numbers_to_arrow([(0, self)], rows)
+
+
+def numbers_to_arrow(pieces: Sequence[tuple[int, Numbers]], rows: Rows, span: int = 1) -> pa.Array:
+    kind, dtype = pieces[0][1].type, pieces[0][1].dtype
+    values = evaluate([Piece(start, one.values) for start, one in pieces], rows, dtype, span)
+    present = None
+    if any(one.valid is not None for _, one in pieces):
+        plans = [Piece(start, validity(one)) for start, one in pieces]
+        present = bitmap(evaluate(plans, rows, bool, span))
+    if dtype.kind == "b":
+        data = bitmap(values)
+    elif pa.types.is_decimal(kind):
+        data = pa.py_buffer(sign_extended(values[:, None], kind.byte_width))
+    else:
+        data = pa.py_buffer(values)
+    return pa.Array.from_buffers(kind, len(values), [present, data])
+
+
+def validity(numbers: Numbers) -> Plan:
+    return numbers.valid or plan.sequence(numbers.length, 1)
+
+
+def bitmap(flags: Array) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def sign_extended(words: Array, size: int) -> Array:
+    """Rows of little-endian int64 words, as integers of `size` bytes."""
+    wide = np.empty((len(words), size // 8), np.int64)
+    wide[:, : words.shape[1]] = words[:, : size // 8]
+    wide[:, words.shape[1] :] = words[:, -1:] >> 63
+    return wide
+
+
+def positions(rows: Rows) -> Array:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
+def indices(values: Array, present: Array | None = None) -> pa.Array:
+    buffers = [None if present is None else bitmap(present), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+class Decoded(Planned):
+    def __init__(self, array: pa.Array) -> None:
+        super().__init__(array.type, len(array))
+        self._array = array
+
+    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+        if isinstance(rows, range):
+            return self._array.slice(rows.start, len(rows))
+        return self._array.take(indices(rows))
+
+
+class Dictionary:
+    """Values that the chunks of a column share, decoded at most once."""
+
+    def __init__(self, values: Planned) -> None:
+        self.values = values
+        self.derived: dict[object, Any] = {}
+        """What callers have computed for each value, such as its hash."""
+        self._array, self.lock = None, threading.RLock()
+
+    @property
+    def array(self) -> pa.Array:
+        with self.lock:
+            if self._array is None:
+                self._array = self.values.to_arrow(range(self.values.length))
+            return self._array
+
+
+class Coded(Planned):
+    """Values that are not numbers, by their position in a dictionary."""
+
+    def __init__(self, codes: Numbers, dictionary: Dictionary) -> None:
+        super().__init__(dictionary.values.type, codes.length)
+        self.codes, self.valid = plan.masked(codes.values, codes.valid), codes.valid
+        self.dictionary = dictionary
+        self.derived: dict[object, Any] = {}
+
+    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+        values, codes = self.dictionary.array, evaluate([Piece(0, self.codes)], rows)
+        if codes.view(np.uint64).max(initial=0) >= len(values):
+            raise DamagedError("a code lies beyond its dictionary")
+        present = None if self.valid is None else evaluate([Piece(0, self.valid)], rows, bool)
+        if not (encoded and self.type in TEXTS):
+            return values.take(indices(codes, present))
+        if values.null_count:  # Arrow cannot unite dictionaries that hold nulls
+            bits = np.unpackbits(np.frombuffer(values.buffers()[0], np.uint8), bitorder="little")
+            is_known = bits.view(bool)[codes + values.offset]
+            present = is_known if present is None else present & is_known
+            buffers = [None, *values.buffers()[1:]]
+            values = pa.Array.from_buffers(self.type, len(values), buffers, offset=values.offset)
+        return pa.DictionaryArray.from_arrays(
+            indices(codes.astype(np.int32), present), values, safe=False
+        )
+
+
+def through(codes: Numbers, dictionary: Dictionary) -> Planned:
+    """`values[codes]`, null where either is."""
+    values = dictionary.values
+    if values.length == 0:  # so every code is null
+        return through(codes, Dictionary(Decoded(pa.nulls(1, values.type))))
+    if not isinstance(values, Numbers):
+        return Coded(codes, dictionary)
+    known = plan.masked(codes.values, codes.valid)
+    valid = None if values.valid is None else plan.looked_up(known, values.valid)
+    return values.with_plans(plan.looked_up(known, values.values), plan.both(valid, codes.valid))
+
+
+class Chunks(Planned):
+    """Columns end to end. Those that hold none of the rows to be asked for may be missing."""
+
+    def __init__(
+        self, kind: pa.DataType, length: int, pieces: Sequence[tuple[int, Planned]]
+    ) -> None:
+        super().__init__(kind, length)
+        self._pieces = [
+            (start + inner, one)
+            for start, piece in pieces
+            for inner, one in piece.pieces()
+            if one.length
+        ]
+
+    def pieces(self) -> Sequence[tuple[int, Planned]]:
+        return self._pieces
+
+    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+        if len(rows) == 0:
+            return pa.nulls(0, self.type)
+        if (numbers := all_of(Numbers, self)) is not None:
+            return numbers_to_arrow(numbers, rows)
+
+        def decode_chunk(share: tuple[Planned, Rows]) -> pa.Array:
+            return share[0].to_arrow(share[1], encoded)
+
+        arrays = map_parts(decode_chunk, list(self._shares(rows)))
+        if any(array.type != arrays[0].type for array in arrays):
+            arrays = [array.cast(self.type) for array in arrays]
+        return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
+
+    def _shares(self, rows: Rows) -> Iterator[tuple[Planned, Rows]]:
+        for start, piece in self._pieces:
+            own: Rows
+            if isinstance(rows, range):
+                own = range(max(rows.start - start, 0), min(rows.stop - start, piece.length))
+            else:
+                own = rows[slice(*rows.searchsorted([start, start + piece.length]))] - start
+            if len(own):
+                yield piece, own
+
+
+def all_of(kind: type[Planned], column: Planned) -> Sequence[tuple[int, Any]] | None:
+    """The pieces of a column, if there are some and all are of one class."""
+    pieces = column.pieces()
+    return pieces if pieces and all(type(piece) is kind for _, piece in pieces) else None

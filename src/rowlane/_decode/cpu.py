@@ -1,0 +1,220 @@
+"""The kernel that runs plans: a tile of each column in turn, and then those tiles into rows.
+
+It is driven by tables, so no file needs a compile of its own.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowlane._decode import cpu_steps, plan
+from rowlane._decode.cpu_steps import SLACK, WORD, Wanted, get, put
+from rowlane._decode.plan import BLOCK, REGISTERS
+from rowlane._native.kernel import always_inline, inline, kernel
+from rowlane._native.lanes import LANES, load, store, store_one, transpose
+from rowlane._native.memory import Array
+
+
+def _record(*names: str) -> np.dtype[Any]:
+    return np.dtype([(name, np.int64) for name in names])
+
+
+# `values`, `valid`, `casts` and `end` are positions among the steps; each runs up to the next.
+TABLE = _record("values", "end", "length", "address")
+CHUNK = _record("start", "stop", "values", "valid", "end")
+COLUMN = _record("chunk", "casts", "end", "fill", "takes_nulls", "is_gathered")
+
+TILE_BYTES = (BLOCK + SLACK + LANES) * WORD  # an odd number of cache lines, to spread over the sets
+GROUP = 32  # columns whose tiles stay in the L2 cache together
+SPARSE = 12  # with fewer than one row in this many, picking each beats decoding all
+PICKS, UNFILTERED, VALID, STACK = range(4)
+FIRST_COLUMN = STACK + REGISTERS - 1
+SCRATCH_BYTES = (FIRST_COLUMN + GROUP) * TILE_BYTES
+
+
+class Target(NamedTuple):
+    address: int
+    size: int
+    """The bytes of one value. A row holds one for each column."""
+
+
+@inline
+def _run(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scratch: int) -> bool:
+    """Runs steps with `tile` as the lowest register."""
+    depth = 0 if steps[first].op <= plan.RUNS else 1
+    for number in range(first, end):
+        step = steps[number]
+        pushes = step.op <= plan.RUNS
+        folds = not pushes and step.op <= plan.MASK
+        depth += pushes - folds
+        above = scratch + (STACK + depth - 1) * TILE_BYTES
+        top = tile if depth == 1 else above - TILE_BYTES
+        if folds:
+            cpu_steps.fold(step, wanted.count, above, top)
+        elif not (
+            cpu_steps.push(step, wanted, top) if pushes else cpu_steps.change(step, wanted, top)
+        ):
+            return False
+    return True
+
+
+@inline
+def _evaluate(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scratch: int) -> bool:
+    """As `_run`. Picks that lie close together are decoded with all the rows between them."""
+    if wanted.picks:
+        low = get(wanted.picks, 0)
+        spread = get(wanted.picks, wanted.count - 1) - low + 1
+        if spread <= min(BLOCK, SPARSE * wanted.count):
+            every = scratch + UNFILTERED * TILE_BYTES
+            is_sound = _run(
+                steps, first, end, Wanted(wanted.first + low, spread, 0), every, scratch
+            )
+            for at in range(wanted.count):
+                put(tile, at, get(every, get(wanted.picks, at) - low))
+            return is_sound
+    return _run(steps, first, end, wanted, tile, scratch)
+
+
+@inline
+def _convert(
+    steps: Array, column: Any, chunk: Any, wanted: Wanted, tile: int, scratch: int
+) -> bool:
+    """Decodes, casts and fills some rows of one chunk."""
+    valid, count = scratch + VALID * TILE_BYTES, wanted.count
+    has_nulls, has_casts = chunk.valid < chunk.end, column.casts < column.end
+    if not _evaluate(steps, chunk.values, chunk.valid, wanted, tile, scratch):
+        return False
+    if has_nulls:
+        if not _evaluate(steps, chunk.valid, chunk.end, wanted, valid, scratch):
+            return False
+        if not (column.takes_nulls or cpu_steps.within(1, 1, count, valid)):
+            return False
+        # Whatever lies under a null must not fail a cast.
+        cpu_steps.mask(valid, 0 if has_casts else column.fill, count, tile)
+    if has_casts:
+        if not _run(steps, column.casts, column.end, wanted, tile, scratch):
+            return False
+        if has_nulls and column.fill:
+            cpu_steps.mask(valid, column.fill, count, tile)
+    return True
+
+
+@inline
+def _fill_tile(
+    steps: Array, chunks: Array, column: Any, chunk: int, wanted: Wanted, tile: int, scratch: int
+) -> int:
+    """Decodes a column's rows, from whichever chunks hold them. Returns the last chunk, or -1."""
+    done = 0
+    while done < wanted.count:
+        row = get(wanted.picks, done) if wanted.picks else wanted.first + done
+        while chunks[chunk].stop <= row:
+            chunk += 1
+        start, stop = chunks[chunk].start, chunks[chunk].stop
+        if wanted.picks:
+            count = cpu_steps.first_above(wanted.picks, done, wanted.count, stop - 1) - done
+            here = Wanted(-start, count, wanted.picks + done * WORD)
+        else:
+            here = Wanted(row - start, min(wanted.count - done, stop - row), 0)
+        if not _convert(steps, column, chunks[chunk], here, tile + done * WORD, scratch):
+            return -1
+        done += here.count
+    return chunk
+
+
+@inline
+def _next_tile(starts: Array, span: int, done: int, most: int, picks: int) -> Wanted:
+    """The rows for the outputs from `done` on. Where they are dense, a tile ends with its block."""
+    run, within = divmod(done, span)
+    first = starts[run] + within
+    if span * SPARSE >= BLOCK:
+        return Wanted(first, min(most, span - within, BLOCK - (first & BLOCK - 1)), 0)
+    block_end, count = (first | BLOCK - 1) + 1, 0
+    while count < min(most, BLOCK):
+        row = starts[run] + within
+        if row >= block_end:
+            if count * SPARSE >= BLOCK:
+                break
+            block_end = 2**63 - 1
+        put(picks, count, row)
+        count += 1
+        run, within = (run + 1, 0) if within + 1 == span else (run, within + 1)
+    return Wanted(0, count, picks)
+
+
+@always_inline
+def _write_words(tiles: int, columns: int, count: int, out: int, stride: int, size: int) -> None:
+    """Tiles of neighbouring columns, into rows that lie `stride` bytes apart."""
+    whole = count & -LANES if stride == size or columns >= LANES else 0
+    for row in range(0, whole, LANES):
+        source, target = tiles + row * WORD, out + row * stride
+        if stride == size:
+            store(target, size, load(source, WORD))
+            continue
+        for column in range(0, columns, LANES):
+            first = min(column, columns - LANES)  # the last square overlaps the one before
+            transpose(source + first * TILE_BYTES, TILE_BYTES, target + first * size, stride, size)
+    for column in range(columns):
+        for row in range(whole, count):
+            value = get(tiles + column * TILE_BYTES, row)
+            store_one(out + row * stride + column * size, size, value)
+
+
+@inline
+def _write(tiles: int, columns: int, count: int, out: int, stride: int, size: int) -> None:
+    if size == 4:
+        _write_words(tiles, columns, count, out, stride, 4)
+    elif size == 8:
+        _write_words(tiles, columns, count, out, stride, 8)
+    else:
+        _write_words(tiles, columns, count, out, stride, size)
+
+
+@inline
+def _decode_tables(steps: Array, tables: Array, scratch: int) -> bool:
+    for table in tables:
+        for first in range(0, table.length, BLOCK):
+            wanted = Wanted(first, min(BLOCK, table.length - first), 0)
+            if not _run(
+                steps, table.values, table.end, wanted, table.address + first * WORD, scratch
+            ):
+                return False
+    return True
+
+
+@kernel
+def decode(
+    steps: Array,
+    tables: Array,
+    chunks: Array,
+    columns: Array,
+    starts: Array,
+    span: int,
+    outputs: tuple[int, int],
+    target: Target,
+    scratch: int,
+) -> bool:
+    """Fills the tables, and then a range of the target's rows. False if a step fails.
+
+    Each of the ascending `starts` stands for `span` rows from there on, which the chunks cover.
+    """
+    if not _decode_tables(steps, tables, scratch):
+        return False
+    width, size, (done, stop) = len(columns), target.size, outputs
+    tiles, current = scratch + FIRST_COLUMN * TILE_BYTES, np.zeros(width, np.int64)
+    while done < stop:
+        wanted = _next_tile(starts, span, done, stop - done, scratch + PICKS * TILE_BYTES)
+        for first in range(0, width, GROUP):
+            group = min(GROUP, width - first)
+            for number in range(first, first + group):
+                column, tile = columns[number], tiles + (number - first) * TILE_BYTES
+                rows = Wanted(done, wanted.count, 0) if column.is_gathered else wanted
+                chunk = max(current[number], column.chunk)
+                current[number] = _fill_tile(steps, chunks, column, chunk, rows, tile, scratch)
+                if current[number] < 0:
+                    return False
+            out = target.address + (done * width + first) * size
+            _write(tiles, group, wanted.count, out, width * size, size)
+        done += wanted.count
+    return True

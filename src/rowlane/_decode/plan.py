@@ -1,0 +1,180 @@
+"""How compressed bytes become numbers, as a flat list of steps.
+
+The steps drive a stack machine whose registers hold one 64-bit lane for each row of a tile. A lane
+holds an integer with its sign extended, a bool as 0 or 1, or the bits of a float. A plan leaves its
+values in the only register that remains. Whoever makes a step checks that its `data` is long
+enough. Whoever runs it checks what only decoding can show, such as a code beyond its dictionary.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+BLOCK = 1024
+"""The rows of a FastLanes block, and of a tile."""
+REGISTERS = 4
+
+# These push a register. `i` is the row plus the step's `start`.
+UNPACK = 0  # field i of `width` bits, in FastLanes blocks of `size`-byte words, plus `a`
+PLAIN = 1  # integer i of `size` bytes; `a` is its sign bit, or 0
+BITS = 2  # bit i
+SEQUENCE = 3  # a + b * i
+RUNS = 4  # `table` at the first of the `keys` that exceeds i
+# These fold the top register into the one below.
+COMBINE = 5  # below * a + top
+MASK = 6  # below where top is not 0, and else a
+# These change the top register.
+PATCH = 7  # `table[j]` where i is `keys[j]`
+ADD = 8  # plus a, wrapped to `size` bytes whose sign bit is b, or 0
+ZIGZAG = 9
+LOOKUP = 10  # table[value]
+ALP = 11  # as a float of `size` bytes, times the float with the bits a, times that with b
+CHECK = 12  # fails outside a to b
+TO_FLOAT = 13  # as a float of `size` bytes; a says that the integer is unsigned
+RESIZE = 14  # the other float as one of `size` bytes; fails if that overflows
+DIVIDE = 15  # by the float64 with the bits a
+
+NAMES = (
+    *("unpack", "plain", "bits", "sequence", "runs", "combine", "mask", "patch"),
+    *("add", "zigzag", "lookup", "alp", "check", "to_float", "resize", "divide"),
+)
+
+
+class DamagedError(Exception):
+    """Compressed data contradicts itself, or exceeds a limit. Readers add the file and column."""
+
+
+class Step(NamedTuple):
+    op: int
+    size: int = 0
+    width: int = 0
+    start: int = 0
+    a: int = 0
+    b: int = 0
+    data: pa.Buffer | None = None
+    keys: Plan | None = None
+    table: Plan | None = None
+    """Keys and tables are plans too. They are decoded whole, once, before the first tile."""
+
+
+class Plan:
+    __slots__ = ("length", "prepared", "registers", "steps")
+
+    def __init__(self, length: int, steps: tuple[Step, ...], registers: int = 1) -> None:
+        self.length, self.steps, self.registers = length, steps, registers
+        self.prepared: dict[object, Any] = {}
+        """What each device has made of the plan, so that it does so only once."""
+
+    def then(self, step: Step) -> Plan:
+        return Plan(self.length, (*self.steps, step), self.registers)
+
+    def first(self, length: int) -> Plan:
+        return Plan(min(length, self.length), self.steps, self.registers)
+
+    def folded(self, top: Plan, step: Step) -> Plan:
+        registers = max(self.registers, top.registers + 1)
+        if registers > REGISTERS:
+            raise DamagedError(f"its encodings need more than {REGISTERS} registers")
+        return Plan(self.length, (*self.steps, *top.steps, step), registers)
+
+    @property
+    def constant(self) -> int | None:
+        first = self.steps[0]
+        return first.a if len(self.steps) == 1 and first.op == SEQUENCE and not first.b else None
+
+
+def word(value: int) -> int:
+    """An integer of either sign as the signed one with the same low 64 bits."""
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def sign_bit(dtype: np.dtype[Any]) -> int:
+    return 1 << 8 * dtype.itemsize - 1 if dtype.kind == "i" and dtype.itemsize < 8 else 0
+
+
+def float_bits(value: float, size: int) -> int:
+    return word(int(np.array(value, f"f{size}").view(f"u{size}")))
+
+
+def sequence(length: int, first: int, step: int = 0) -> Plan:
+    return Plan(length, (Step(SEQUENCE, a=word(first), b=word(step)),))
+
+
+def plain(length: int, data: pa.Buffer, dtype: np.dtype[Any], start: int = 0) -> Plan:
+    _require_bytes(data, (start + length) * dtype.itemsize)
+    return Plan(length, (Step(PLAIN, dtype.itemsize, 0, start, sign_bit(dtype), 0, data),))
+
+
+def from_array(values: Any) -> Plan:
+    return plain(values.size, pa.py_buffer(np.ascontiguousarray(values)), values.dtype)
+
+
+def bits(length: int, data: pa.Buffer, start: int) -> Plan:
+    _require_bytes(data, (start + length + 7) // 8)
+    return Plan(length, (Step(BITS, start=start, data=data),))
+
+
+def bit_packed(length: int, data: pa.Buffer, dtype: np.dtype[Any], width: int, start: int) -> Plan:
+    if width > 8 * dtype.itemsize or start >= BLOCK:
+        raise DamagedError(f"{dtype} cannot be packed to {width} bits from row {start}")
+    if width == 0:
+        return sequence(length, 0)
+    _require_bytes(data, -(-(start + length) // BLOCK) * BLOCK * width // 8)
+    unpacked = Plan(length, (Step(UNPACK, dtype.itemsize, width, start, 0, 0, data),))
+    fills_the_sign = width == 8 * dtype.itemsize and sign_bit(dtype)
+    return added(unpacked, 0, dtype) if fills_the_sign else unpacked
+
+
+def added(plan: Plan, reference: int, dtype: np.dtype[Any]) -> Plan:
+    """Plus a reference, wrapping as `dtype` does. An unpack takes it in, also under patches."""
+    last, sign, span = plan.steps[-1], sign_bit(dtype), 1 << 8 * dtype.itemsize
+    before = Plan(plan.length, plan.steps[:-1], plan.registers)
+    if last.op == PATCH and last.table is not None:
+        patches = last._replace(table=added(last.table, reference, dtype))
+        return added(before, reference, dtype).then(patches)
+    if plan.constant is not None:
+        return sequence(plan.length, (plan.constant + reference + sign) % span - sign)
+    if last.op == UNPACK:
+        low = last.a + reference
+        if dtype.itemsize == 8 or -sign <= low <= span - sign - (1 << last.width):
+            return before.then(last._replace(a=word(low)))
+    return plan.then(Step(ADD, dtype.itemsize, a=word(reference), b=sign))
+
+
+def combined(high: Plan, factor: int, low: Plan) -> Plan:
+    """`high * factor + low`."""
+    if high.constant is not None:
+        return added(low, high.constant * factor, np.dtype(np.int64))
+    if low.constant == 0 and factor == 1:
+        return high
+    return high.folded(low, Step(COMBINE, a=word(factor)))
+
+
+def masked(plan: Plan, valid: Plan | None) -> Plan:
+    """Zero where `valid` is."""
+    return plan if valid is None else plan.folded(valid, Step(MASK))
+
+
+def both(first: Plan | None, second: Plan | None) -> Plan | None:
+    """Valid where both are. None is valid everywhere."""
+    return second if first is None else masked(first, second)
+
+
+def looked_up(codes: Plan, table: Plan) -> Plan:
+    return codes.then(Step(LOOKUP, table=table))
+
+
+def runs(length: int, ends: Plan, values: Plan, start: int = 0) -> Plan:
+    return Plan(length, (Step(RUNS, start=start, keys=ends, table=values),))
+
+
+def patched(plan: Plan, rows: Plan, values: Plan, start: int) -> Plan:
+    return plan.then(Step(PATCH, start=start, keys=rows, table=values))
+
+
+def _require_bytes(data: pa.Buffer, size: int) -> None:
+    if data.size < size:
+        raise DamagedError(f"a buffer has {data.size} bytes, but its values need {size}")

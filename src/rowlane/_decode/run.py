@@ -1,0 +1,159 @@
+"""Runs plans on the CPU: gives their steps addresses, and shares the rows out between threads."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from rowlane._decode import cpu, plan
+from rowlane._decode.cpu_steps import SLACK, STEP
+from rowlane._decode.plan import DamagedError, Plan, Step
+from rowlane._native.memory import ALIGNMENT, Array, address, frozen
+from rowlane._queue import Steps, run_parts
+from rowlane._queue.mapping import idle_threads
+from rowlane.trace._spans import stage
+
+Rows: TypeAlias = range | Array
+"""Consecutive rows, or ascending ones as int64."""
+
+VALUES_A_THREAD = 1 << 18  # fewer take less time than waking one
+PICK_COST = 16  # in values of a scan
+
+_pack_step = struct.Struct(f"{len(STEP)}q").pack
+_local = threading.local()
+
+
+class Piece(NamedTuple):
+    start: int
+    values: Plan
+    valid: Plan | None = None
+
+
+class Job(NamedTuple):
+    """One column of an output."""
+
+    pieces: Sequence[Piece]
+    """In order, and with every row that is asked for."""
+    casts: tuple[Step, ...] = ()
+    fill: int | None = 0
+    """The bits that a null becomes. With None it is a failure."""
+    is_gathered: bool = False
+    """Whether the pieces hold just the rows that are asked for, as the output will."""
+
+
+class _Program:
+    """Steps with addresses. It keeps alive whatever they point to."""
+
+    def __init__(self) -> None:
+        self.code = bytearray()
+        self.tables: list[tuple[int, int, int, int]] = []
+        self._made: dict[tuple[Plan, str], Any] = {}
+        self._held: list[object] = []
+
+    def add(self, code: bytes) -> int:
+        """Returns the number of steps so far."""
+        self.code += code
+        return len(self.code) // STEP.itemsize
+
+    def lowered(self, source: Plan) -> bytes:
+        found = source.prepared.get("cpu") or self._made.get((source, "cpu"))
+        if found is None:
+            tables: list[Array] = []
+            code = b"".join([self._lower(step, tables) for step in source.steps])
+            found = self._made[source, "cpu"] = code, tables
+        self._held.append(found)
+        return found[0]
+
+    def _lower(self, step: Step, tables: list[Array]) -> bytes:
+        data = 0 if step.data is None else step.data.address
+        keys = 0 if step.keys is None else self._table(step.keys, tables)
+        if step.table is None:
+            return _pack_step(*step[:6], data, 0, 0, 0)
+        return _pack_step(*step[:6], data, keys, self._table(step.table, tables), step.table.length)
+
+    def _table(self, source: Plan, tables: list[Array]) -> int:
+        found = source.prepared.get("cpu table", self._made.get((source, "cpu table")))
+        if found is None:
+            code = self.lowered(source)
+            found = self._made[source, "cpu table"] = np.empty(source.length + SLACK, np.int64)
+            self.tables.append((self.add(b""), self.add(code), source.length, address(found)))
+        tables.append(found)
+        return address(found)
+
+    def publish(self) -> None:
+        """Once the tables are filled, other calls may use them."""
+        for (source, name), made in self._made.items():
+            source.prepared[name] = made
+
+
+def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
+    """Fills the contiguous `out`, with a column for each job. False if a step fails.
+
+    With a `span`, each row stands for that many consecutive values, as in a fixed-size list.
+    """
+    total = len(rows) * span
+    assert out.size == total * len(jobs)
+    if total == 0:
+        return True
+    program, chunks, columns = _Program(), [], []
+    for job in jobs:
+        casts = program.add(b"")
+        end = program.add(b"".join(_pack_step(*step[:6], 0, 0, 0, 0) for step in job.casts))
+        fill = job.fill or 0
+        columns.append((len(chunks), casts, end, fill, job.fill is not None, job.is_gathered))
+        for start, values, valid in job.pieces:
+            codes = program.lowered(values), b"" if valid is None else program.lowered(valid)
+            marks = program.add(b""), program.add(codes[0]), program.add(codes[1])
+            chunks.append((start, start + values.length, *marks))
+    steps, tables = np.frombuffer(program.code, STEP), np.array(program.tables, cpu.TABLE)
+    if isinstance(rows, range):
+        starts, run, cost = np.array([rows.start * span]), total, 1
+    else:
+        starts, run, cost = rows * span if span > 1 else rows, span, max(1, PICK_COST // span)
+    fixed = np.array(chunks, cpu.CHUNK), np.array(columns, cpu.COLUMN), frozen(starts), run
+    target, outcomes = cpu.Target(address(out), out.itemsize), []
+
+    def call(tables: Array, first: int, stop: int) -> None:
+        with stage("decode", lambda: _describe(jobs, steps, stop - first)):
+            outcomes.append(cpu.decode(steps, tables, *fixed, (first, stop), target, _scratch()))
+
+    def decode_share(share: tuple[int, int]) -> Steps:
+        call(tables[:0], *share)
+        yield 1
+
+    shares = min(out.size * cost // VALUES_A_THREAD, total // plan.BLOCK)
+    if shares < 2 or (shares := min(shares, 1 + 3 * idle_threads())) < 2:
+        call(tables, 0, total)
+    else:
+        if len(tables):
+            call(tables, 0, 0)
+        cuts = [total // plan.BLOCK * share // shares * plan.BLOCK for share in range(shares)]
+        if all(outcomes):
+            run_parts(decode_share, list(itertools.pairwise([*cuts, total])), label=None)
+    if all(outcomes):
+        program.publish()
+    return all(outcomes)
+
+
+def evaluate(pieces: Sequence[Piece], rows: Rows, dtype: Any = np.int64, span: int = 1) -> Array:
+    """The values of one column, with zeros for nulls."""
+    out = np.empty(len(rows) * span, dtype)
+    if not decode([Job(pieces)], rows, out, span):
+        raise DamagedError("a code lies beyond its dictionary, or a row beyond the last run")
+    return out
+
+
+def _scratch() -> int:
+    if not hasattr(_local, "scratch"):
+        _local.scratch = np.zeros(cpu.SCRATCH_BYTES + ALIGNMENT, np.uint8)
+    return -(-address(_local.scratch) // ALIGNMENT) * ALIGNMENT
+
+
+def _describe(jobs: Sequence[Job], steps: Array, rows: int) -> dict[str, Any]:
+    names = (plan.NAMES[op] for op in np.flatnonzero(np.bincount(steps["op"])))
+    return {"rows": rows, "columns": len(jobs), "steps": " ".join(names)}

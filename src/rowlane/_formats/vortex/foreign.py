@@ -1,0 +1,181 @@
+"""What vortex-data decodes for us: one encoding within a chunk, or a whole column.
+
+It reports damage as a panic, which `SourceFile.reading` catches. But it aborts the process if an
+allocation fails, so the sizes that it would trust are checked first.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._decode import plan
+from rowlane._decode.columns import TEXTS, Planned, indices
+from rowlane._decode.run import Piece, Rows, evaluate
+from rowlane._errors import MissingPackageError
+from rowlane._formats.reader import SourceFile
+from rowlane._formats.vortex.kinds import Kind, integer_ptype, primitive
+from rowlane._formats.vortex.planner import Rule, Site
+from rowlane._formats.vortex.wire import UnsupportedError
+from rowlane.trace._spans import stage
+
+_LONGEST_TOKEN = 16
+
+
+def _library() -> Any:
+    try:
+        import vortex.serde
+    except ImportError as error:
+        raise MissingPackageError("this Vortex file needs vortex-data. Install it.") from error
+    return vortex
+
+
+def _handed_over(site: Site, kind: Kind) -> Any:
+    """The node as one of vortex-data's arrays, which has decoded nothing yet."""
+    vortex, context = _library(), site.context
+    ids_type = getattr(vortex._lib.serde, "ReadContext", None)
+    if ids_type is None:  # it is private, and a later release may drop it
+        raise UnsupportedError(site.node.id)
+    if context.foreign_root is None:
+        context.foreign_root = vortex.serde.SerializedArray.parse(context.data.to_pybytes())
+        context.held_bytes += context.data.size
+    context.on_host.add(site.node.id)
+    node = context.foreign_root
+    for number in site.node.path:
+        node = node.children[number]
+    return node.decode(ids_type(context.ids), vortex.DType.from_arrow(kind.arrow), site.length)
+
+
+def _compressed_numbers(site: Site) -> Planned:
+    dtype, valid = site.dtype("iuf"), site.valid(0)
+    site.context.values.spend(site.length)
+    site.context.held_bytes += site.length * dtype.itemsize
+    array = _handed_over(site, primitive(dtype.kind, dtype.itemsize))
+    with stage("decompress", lambda: {"codec": site.node.id, "by": "vortex-data"}):
+        decoded = array.to_arrow_array()
+    data = decoded.buffers()[1] or pa.py_buffer(b"")
+    return site.numbers(plan.plain(site.length, data, dtype, decoded.offset), valid)
+
+
+def _pco(site: Site) -> Planned:
+    pages = (page for chunk in site.metadata().messages(2) for page in chunk.messages(1))
+    if sum(page[1] for page in pages) > site.length:
+        raise site.fault("has more values than rows")
+    return _compressed_numbers(site)
+
+
+def zstd_numbers(site: Site) -> Planned:
+    if sum(frame[1] for frame in site.metadata().messages(2)) > site.length * site.dtype().itemsize:
+        raise site.fault("has more values than rows")
+    return _compressed_numbers(site)
+
+
+class _Texts(Planned):
+    def __init__(self, site: Site) -> None:
+        site.expect(site.kind.arrow in TEXTS)
+        super().__init__(site.kind.arrow, site.length)
+        self._encoding, self._array = site.node.id, _handed_over(site, site.kind)
+
+    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+        with stage("fallback", lambda: {"encoding": self._encoding, "rows": len(rows)}):
+            if not isinstance(rows, range):
+                some = self._array.take(_library().array(indices(rows.astype(np.uint64))))
+            else:
+                some = self._array.slice(rows.start, rows.stop)
+            array = some.to_arrow_array(arrow_type=self.type)
+            array.validate(full=True)
+            return array
+
+
+def _check_children(
+    site: Site, lengths: int, most_bytes: int, others: dict[int, tuple[int, int]]
+) -> None:
+    """Plans the children, which validates them, and adds up the lengths of the strings.
+
+    `lengths` is a child, and `others` has for each further one the field with its type, and its length.
+    """
+    metadata = site.metadata()
+    site.context.values.spend(site.length)
+    sizes = site.operand(lengths, integer_ptype(metadata[1])).values
+    total = evaluate([Piece(0, sizes)], range(site.length)).view(np.uint64).sum(dtype=float)
+    if total > most_bytes:
+        raise site.fault("has strings that are longer than its codes allow")
+    for child, (field, length) in others.items():
+        site.child(child, integer_ptype(metadata[field]), length)
+
+
+def _fsst(site: Site) -> Planned:
+    most_bytes = 8 * site.context.data.size
+    if len(site.node.buffers) == 2:  # older writers kept the codes in a child
+        _check_children(site, 1, most_bytes, {})
+    else:
+        _check_children(site, 0, most_bytes, {1: (2, site.length + 1)})
+        site.valid(2)
+    return _Texts(site)
+
+
+def _onpair(site: Site) -> Planned:
+    metadata = site.metadata()
+    others = {0: (5, metadata[3] + 1), 1: (6, metadata[4]), 2: (7, site.length + 1)}
+    _check_children(site, 3, _LONGEST_TOKEN * metadata[4], others)
+    site.valid(4)
+    return _Texts(site)
+
+
+def _varbin(site: Site) -> Planned:
+    site.child(0, integer_ptype(site.metadata()[1]), site.length + 1)
+    site.valid(1)
+    return _Texts(site)
+
+
+def _varbin_view(site: Site) -> Planned:
+    site.valid(0)
+    return _Texts(site)
+
+
+RULES: dict[str, Rule] = {
+    "vortex.pco": _pco,
+    "vortex.fsst": _fsst,
+    "vortex.onpair": _onpair,
+    "vortex.varbin": _varbin,
+    "vortex.varbinview": _varbin_view,
+}
+
+
+class ForeignFile:
+    """The whole file, for columns with a type, layout or encoding that we do not know."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self._file, self._footer = file, None
+
+    def _open(self, ranges: Any) -> Any:
+        opened = _library().open_readable(
+            ranges,
+            footer=self._footer,
+            concurrency=1 if self._file.is_local else None,
+            without_segment_cache=True,
+        )
+        self._footer = opened.footer
+        return opened
+
+    def schema(self) -> pa.Schema:
+        with self._file.ranges() as ranges:
+            return self._open(ranges).dtype.to_arrow_schema()
+
+    def column(self, name: str, rows: Rows) -> pa.Array:
+        with stage("fallback", lambda: {"column": name}), self._file.ranges() as ranges:
+            opened = self._open(ranges)
+            if isinstance(rows, range):
+                scan = opened.to_repeated_scan([name]).execute(row_range=(rows.start, rows.stop))
+            else:
+                scan = opened.scan(
+                    [name], indices=_library().array(indices(rows.astype(np.uint64)))
+                )
+            # `to_arrow()` would be shorter, but there a panic aborts the process.
+            array = scan.read_all().to_arrow_table().column(0).combine_chunks()
+            array.validate(full=True)
+        if len(array) != len(rows):
+            raise plan.DamagedError("its data and its footer disagree on the number of rows")
+        return array

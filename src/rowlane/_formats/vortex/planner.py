@@ -1,0 +1,130 @@
+"""Walks a segment's encodings from the root, handing each its type and length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._decode.columns import Numbers, Planned
+from rowlane._decode.plan import DamagedError, Plan
+from rowlane._formats.vortex.kinds import FLAG, Kind, integer_ptype
+from rowlane._formats.vortex.segment import Node
+from rowlane._formats.vortex.wire import Allowance, Message, UnsupportedError
+
+# What a segment may expand to, beyond one value a row. Runs and constants make it large for real.
+FREE_VALUES, VALUES_A_BYTE = 1 << 26, 1 << 10
+MAX_OFFSET = 1 << 40
+
+Rule: TypeAlias = Callable[["Site"], Planned]
+
+
+class Context:
+    """What the encodings of one segment share."""
+
+    def __init__(self, data: pa.Buffer, ids: list[str], rules: Mapping[str, Rule]) -> None:
+        self.data, self.ids, self.rules = data, ids, rules
+        limit = FREE_VALUES + VALUES_A_BYTE * data.size
+        self.values = Allowance(limit, f"{data.size:,} bytes expand to over {limit:,} values")
+        self.held_bytes = 0
+        """About what the plans hold on to, besides the segment."""
+        self.on_host: set[str] = set()
+        """The encodings that our kernels do not decode."""
+        self.foreign_root: Any = None
+
+    def plan(self, node: Node, kind: Kind, length: int) -> Planned:
+        if node.id not in self.rules:
+            raise UnsupportedError(node.id)
+        return self.rules[node.id](Site(self, node, kind, length))
+
+
+class Patches(NamedTuple):
+    rows: Plan
+    values: Planned
+    start: int
+    children: int
+    """How many of the node's children they take up."""
+
+
+class Site(NamedTuple):
+    """An encoding in its place: what a rule gets."""
+
+    context: Context
+    node: Node
+    kind: Kind
+    length: int
+
+    def fault(self, problem: str) -> DamagedError:
+        return DamagedError(f"{self.node.id} {problem}")
+
+    def metadata(self) -> Message:
+        return Message(self.node.metadata)
+
+    def dtype(self, letters: str = "biuf") -> np.dtype[Any]:
+        """The type of the values, which must be of one of NumPy's kinds."""
+        self.expect(self.kind.dtype is not None and self.kind.dtype.kind in letters)
+        assert self.kind.dtype is not None
+        return self.kind.dtype
+
+    def expect(self, suits_the_type: bool) -> None:
+        if not suits_the_type:
+            raise self.fault(f"cannot hold {self.kind.arrow}")
+
+    def offset(self, value: int) -> int:
+        if value > MAX_OFFSET:
+            raise self.fault(f"starts at row {value}")
+        return value
+
+    def buffer(self) -> pa.Buffer:
+        if len(self.node.buffers) != 1:
+            raise self.fault(f"has {len(self.node.buffers)} buffers in place of one")
+        return self.node.buffers[0]
+
+    def child(self, number: int, kind: Kind | None = None, length: int | None = None) -> Planned:
+        """With this node's type and length, unless others are given."""
+        if number >= len(self.node.children):
+            raise self.fault("lacks a child")
+        if length is not None:
+            self.context.values.spend(length)
+        length = self.length if length is None else length
+        return self.context.plan(self.node.children[number], kind or self.kind, length)
+
+    def table(self, number: int, kind: Kind | None, length: int) -> Planned:
+        """A child that is decoded whole, and kept."""
+        self.context.held_bytes += 8 * length
+        return self.child(number, kind, length)
+
+    def operand(self, number: int, kind: Kind | None = None, length: int | None = None) -> Numbers:
+        return as_numbers(self.child(number, kind, length))
+
+    def valid(self, number: int) -> Plan | None:
+        """The validity, which is the last child if there are more than `number`."""
+        if len(self.node.children) not in (number, number + 1):
+            raise self.fault(f"has {len(self.node.children)} children")
+        return self.operand(number, FLAG).values if len(self.node.children) > number else None
+
+    def valid_flags(self, number: int) -> Numbers | None:
+        valid = self.valid(number)
+        return valid and Numbers(FLAG.arrow, np.dtype(bool), valid)
+
+    def patches(self, field: int, first: int, kind: Kind | None = None) -> Patches | None:
+        """Those that a field of the metadata describes, in the children from `first` on."""
+        metadata = self.metadata()
+        if field not in metadata.blobs:
+            return None
+        message = Message(metadata.blob(field))
+        rows = as_numbers(self.table(first, integer_ptype(message[3]), message[1])).values
+        values = self.table(first + 1, kind, message[1])
+        # A third child says where each block's patches begin. A search finds that as fast.
+        return Patches(rows, values, self.offset(message[2]), 2 + (5 in message.numbers))
+
+    def numbers(self, values: Plan, valid: Plan | None = None) -> Numbers:
+        return Numbers(self.kind.arrow, self.dtype(), values, valid)
+
+
+def as_numbers(planned: Planned) -> Numbers:
+    if not isinstance(planned, Numbers):
+        raise UnsupportedError("numbers in chunks within an encoding")
+    return planned
