@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -22,7 +23,7 @@ from rowlane._features.fit import fit_sizes, fit_vocabularies
 from rowlane._features.fitted import Features, describe
 from rowlane._features.output import Batch, output_device
 from rowlane._features.resolve import resolve
-from rowlane._features.specs import Vocab, leaves
+from rowlane._features.specs import Feature, Vocab, leaves
 from rowlane._formats import FileReader, open_file
 from rowlane._formats.memory import open_memory
 from rowlane._native.tensors import row_indices
@@ -76,6 +77,7 @@ class Dataset:
             (*parent._steps, step) if parent is not None and step else ()
         )
         self._names: Columns = Columns(union.schema) if parent is None else parent._names
+        self._last_features: tuple[list[Any], dict[str, Feature]] = [], {}
 
     @functools.cached_property
     def _selection(self) -> Selection:
@@ -126,7 +128,7 @@ class Dataset:
         )
 
     def _scanner(self, features: Any, device: Any) -> Scanner:
-        resolved = resolve(features, self._names)
+        resolved = self._resolved(features)
         for name, feature in resolved.items():
             if any(isinstance(leaf, Vocab) and leaf.vocabulary is None for leaf in leaves(feature)):
                 raise DataError(
@@ -134,6 +136,16 @@ class Dataset:
                     "Pass dataset.fit(features), or the features of a pack."
                 )
         return Scanner(resolved, self._names, output_device(resolved, device))
+
+    def _resolved(self, features: Any) -> dict[str, Feature]:
+        """Remembers the last answer, since resolving can take longer than a `take`."""
+        if not isinstance(features, Mapping):
+            return resolve(features, self._names)
+        given, (known, resolved) = [*features, *features.values()], self._last_features
+        if not given or len(given) != len(known) or any(map(operator.is_not, given, known)):
+            resolved = resolve(features, self._names)
+            self._last_features = given, resolved
+        return resolved
 
     def to_arrow(self, columns: Iterable[str] | None = None) -> pa.Table:
         """Columns of any type, as they are stored."""

@@ -99,11 +99,9 @@ class Scanner:
             if rows >= batch_rows:
                 spare = rows % batch_rows
                 cut = len(chunk.positions) - spare
-                pending[-1] = Chunk(chunk.batch[:cut], chunk.positions[:cut], chunk.origin)
+                pending[-1] = chunk.cut(slice(cut))
                 yield self._block(pending, rows - spare)
-                pending = [Chunk(chunk.batch[cut:], chunk.positions[cut:], chunk.origin)] * bool(
-                    spare
-                )
+                pending = [chunk.cut(slice(cut, None))] if spare else []
                 rows = spare
         if rows:
             yield self._block(pending, rows)

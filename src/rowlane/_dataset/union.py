@@ -59,7 +59,7 @@ class Union:
         return (min(extremes), max(extremes)) if extremes else None
 
     def read(self, piece: Piece, request: Request, rows: Array | None = None) -> Iterator[AnyBatch]:
-        """A piece, or some `rows` of its reader, with the columns and types of the united schema."""
+        """A piece, or some `rows` of its reader, with the united schema's columns and types."""
         own = piece.reader.schema
         stored = [name for name in request.columns if own.get_field_index(name) >= 0]
         asked, count = request._replace(columns=stored), piece.rows if rows is None else len(rows)

@@ -24,18 +24,32 @@ class PlannedBatch:
         self.num_rows = len(rows)
         self._decoded: dict[str, pa.Array] = {}
 
-    def column(self, name: str, encoded: bool = True) -> pa.Array:
-        found = self._decoded.get(name, self.columns[name])
-        if isinstance(found, Planned):
-            with self.blame(name):
-                found = self._decoded[name] = found.to_arrow(self.rows, encoded)
-        return found
+    def column(self, name: str) -> pa.Array:
+        """Strings may come with a dictionary."""
+        if name not in self._decoded:
+            self._decoded[name] = self._decode(name, slice(None), encoded=True)
+        return self._decoded[name]
 
-    def to_arrow(self) -> pa.RecordBatch:
-        def decode_column(name: str) -> pa.Array:
-            return self.column(name, encoded=False)
+    def _decode(self, name: str, cut: slice, *, encoded: bool) -> pa.Array:
+        found = self.columns[name]
+        if not isinstance(found, Planned):
+            return found[cut]
+        with self.blame(name):
+            return found.to_arrow(self.rows[cut], encoded)
 
-        return pa.record_batch(map_parts(decode_column, list(self.columns)), list(self.columns))
+    def cuts(self, name: str) -> list[slice]:
+        found = self.columns[name]
+        return found.cuts(self.rows) if isinstance(found, Planned) else [slice(0, self.num_rows)]
+
+    def to_arrow(self) -> list[pa.RecordBatch]:
+        def decode_chunk(task: tuple[str, slice]) -> pa.Array:
+            return self._decode(*task, encoded=False)
+
+        tasks = [(name, cut) for name in self.columns for cut in self.cuts(name)]
+        chunks: dict[str, list[pa.Array]] = {name: [] for name in self.columns}
+        for (name, _), array in zip(tasks, map_parts(decode_chunk, tasks), strict=True):
+            chunks[name].append(array)
+        return pa.table({name: pa.chunked_array(own) for name, own in chunks.items()}).to_batches()
 
     def __getitem__(self, some: slice) -> PlannedBatch:
         columns = {

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import abc
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,16 +18,20 @@ from rowlane._queue.mapping import map_parts
 TEXTS = pa.string(), pa.binary()
 
 
-class Planned(abc.ABC):
+class Planned:
     def __init__(self, kind: pa.DataType, length: int) -> None:
         self.type, self.length = kind, length
 
-    @abc.abstractmethod
     def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
         """Some of the rows. With `encoded`, strings may come with a dictionary, at any depth."""
+        raise NotImplementedError
 
     def pieces(self) -> Sequence[tuple[int, Planned]]:
         return [(0, self)]
+
+    def cuts(self, rows: Rows) -> list[slice]:
+        """Slices of the rows that decode apart, where joining their values would take a copy."""
+        return [slice(0, len(rows))]
 
 
 class Numbers(Planned):
@@ -86,6 +89,19 @@ def positions(rows: Rows) -> Array:
 def indices(values: Array, present: Array | None = None) -> pa.Array:
     buffers = [None if present is None else bitmap(present), pa.py_buffer(values)]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def checked_text(array: pa.Array) -> pa.Array:
+    """Refuses bad offsets and bad UTF-8. Arrow's check goes string by string, so ASCII skips it."""
+    array.validate()
+    if len(array):
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset)
+        text = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+        may_be_bad = array.type == pa.string() and text.max(initial=0) >= 0x80
+        if may_be_bad or (bounds[1:] < bounds[:-1]).any():
+            array.validate(full=True)
+    return array
 
 
 class Decoded(Planned):
@@ -162,12 +178,12 @@ class Chunks(Planned):
         self, kind: pa.DataType, length: int, pieces: Sequence[tuple[int, Planned]]
     ) -> None:
         super().__init__(kind, length)
-        self._pieces = [
-            (start + inner, one)
-            for start, piece in pieces
-            for inner, one in piece.pieces()
-            if one.length
-        ]
+        self._pieces: list[tuple[int, Planned]] = []
+        for start, piece in pieces:
+            if type(piece) is Chunks:
+                self._pieces += [(start + inner, one) for inner, one in piece._pieces]
+            elif piece.length:
+                self._pieces.append((start, piece))
 
     def pieces(self) -> Sequence[tuple[int, Planned]]:
         return self._pieces
@@ -178,23 +194,31 @@ class Chunks(Planned):
         if (numbers := all_of(Numbers, self)) is not None:
             return numbers_to_arrow(numbers, rows)
 
-        def decode_chunk(share: tuple[Planned, Rows]) -> pa.Array:
-            return share[0].to_arrow(share[1], encoded)
+        def decode_chunk(share: tuple[int, Planned, slice]) -> pa.Array:
+            start, piece, cut = share
+            own = rows[cut]
+            if isinstance(own, range):
+                return piece.to_arrow(range(own.start - start, own.stop - start), encoded)
+            return piece.to_arrow(own - start, encoded)
 
-        arrays = map_parts(decode_chunk, list(self._shares(rows)))
+        arrays = map_parts(decode_chunk, self._shares(rows))
         if any(array.type != arrays[0].type for array in arrays):
             arrays = [array.cast(self.type) for array in arrays]
         return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
 
-    def _shares(self, rows: Rows) -> Iterator[tuple[Planned, Rows]]:
-        for start, piece in self._pieces:
-            own: Rows
-            if isinstance(rows, range):
-                own = range(max(rows.start - start, 0), min(rows.stop - start, piece.length))
-            else:
-                own = rows[slice(*rows.searchsorted([start, start + piece.length]))] - start
-            if len(own):
-                yield piece, own
+    def cuts(self, rows: Rows) -> list[slice]:
+        if all_of(Numbers, self):
+            return super().cuts(rows)
+        return [cut for _, _, cut in self._shares(rows)]
+
+    def _shares(self, rows: Rows) -> list[tuple[int, Planned, slice]]:
+        stops = [start + piece.length for start, piece in self._pieces]
+        if isinstance(rows, range):
+            ends = [min(max(stop - rows.start, 0), len(rows)) for stop in stops]
+        else:
+            ends = rows.searchsorted(stops).tolist()
+        spans = zip(self._pieces, [0, *ends], ends, strict=False)
+        return [(*piece, slice(first, last)) for piece, first, last in spans if first < last]
 
 
 def all_of(kind: type[Planned], column: Planned) -> Sequence[tuple[int, Any]] | None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowlane._decode import cpu_steps, plan
-from rowlane._decode.cpu_steps import SLACK, WORD, Wanted, get, put
+from rowlane._decode.cpu_steps import LEAP, PACKED_ROW, SLACK, WORD, Wanted, get, put
 from rowlane._decode.plan import BLOCK, REGISTERS
-from rowlane._native.kernel import always_inline, inline, kernel
+from rowlane._native.kernel import always_inline, inline, kernel, spliced
 from rowlane._native.lanes import LANES, load, store, store_one, transpose
 from rowlane._native.memory import Array
 
@@ -26,7 +26,7 @@ TABLE = _record("values", "end", "length", "address")
 CHUNK = _record("start", "stop", "values", "valid", "end")
 COLUMN = _record("chunk", "casts", "end", "fill", "takes_nulls", "is_gathered")
 
-TILE_BYTES = (BLOCK + SLACK + LANES) * WORD  # an odd number of cache lines, to spread over the sets
+TILE_BYTES = (BLOCK + SLACK) * WORD  # an odd number of cache lines, to spread over the sets
 GROUP = 32  # columns whose tiles stay in the L2 cache together
 SPARSE = 12  # with fewer than one row in this many, picking each beats decoding all
 PICKS, UNFILTERED, VALID, STACK = range(4)
@@ -60,16 +60,21 @@ def _run(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scratch:
     return True
 
 
-@inline
+@spliced
 def _evaluate(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scratch: int) -> bool:
     """As `_run`. Picks that lie close together are decoded with all the rows between them."""
     if wanted.picks:
-        low = get(wanted.picks, 0)
+        low = (get(wanted.picks, 0) + wanted.first & -PACKED_ROW) - wanted.first  # whole vectors
         spread = get(wanted.picks, wanted.count - 1) - low + 1
         if spread <= min(BLOCK, SPARSE * wanted.count):
             every = scratch + UNFILTERED * TILE_BYTES
             is_sound = _run(
-                steps, first, end, Wanted(wanted.first + low, spread, 0), every, scratch
+                steps,
+                first,
+                end,
+                Wanted(wanted.first + low, spread, 0, wanted.ahead),
+                every,
+                scratch,
             )
             for at in range(wanted.count):
                 put(tile, at, get(every, get(wanted.picks, at) - low))
@@ -77,7 +82,7 @@ def _evaluate(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scr
     return _run(steps, first, end, wanted, tile, scratch)
 
 
-@inline
+@spliced
 def _convert(
     steps: Array, column: Any, chunk: Any, wanted: Wanted, tile: int, scratch: int
 ) -> bool:
@@ -101,7 +106,7 @@ def _convert(
     return True
 
 
-@inline
+@spliced
 def _fill_tile(
     steps: Array, chunks: Array, column: Any, chunk: int, wanted: Wanted, tile: int, scratch: int
 ) -> int:
@@ -114,22 +119,22 @@ def _fill_tile(
         start, stop = chunks[chunk].start, chunks[chunk].stop
         if wanted.picks:
             count = cpu_steps.first_above(wanted.picks, done, wanted.count, stop - 1) - done
-            here = Wanted(-start, count, wanted.picks + done * WORD)
+            here = Wanted(-start, count, wanted.picks + done * WORD, wanted.ahead)
         else:
-            here = Wanted(row - start, min(wanted.count - done, stop - row), 0)
+            here = Wanted(row - start, min(wanted.count - done, stop - row), 0, wanted.ahead)
         if not _convert(steps, column, chunks[chunk], here, tile + done * WORD, scratch):
             return -1
         done += here.count
     return chunk
 
 
-@inline
+@spliced
 def _next_tile(starts: Array, span: int, done: int, most: int, picks: int) -> Wanted:
     """The rows for the outputs from `done` on. Where they are dense, a tile ends with its block."""
     run, within = divmod(done, span)
     first = starts[run] + within
     if span * SPARSE >= BLOCK:
-        return Wanted(first, min(most, span - within, BLOCK - (first & BLOCK - 1)), 0)
+        return Wanted(first, min(most, span - within, BLOCK - (first & BLOCK - 1)), 0, 0)
     block_end, count = (first | BLOCK - 1) + 1, 0
     while count < min(most, BLOCK):
         row = starts[run] + within
@@ -140,7 +145,7 @@ def _next_tile(starts: Array, span: int, done: int, most: int, picks: int) -> Wa
         put(picks, count, row)
         count += 1
         run, within = (run + 1, 0) if within + 1 == span else (run, within + 1)
-    return Wanted(0, count, picks)
+    return Wanted(0, count, picks, 0)
 
 
 @always_inline
@@ -161,7 +166,7 @@ def _write_words(tiles: int, columns: int, count: int, out: int, stride: int, si
             store_one(out + row * stride + column * size, size, value)
 
 
-@inline
+@spliced
 def _write(tiles: int, columns: int, count: int, out: int, stride: int, size: int) -> None:
     if size == 4:
         _write_words(tiles, columns, count, out, stride, 4)
@@ -171,15 +176,17 @@ def _write(tiles: int, columns: int, count: int, out: int, stride: int, size: in
         _write_words(tiles, columns, count, out, stride, size)
 
 
-@inline
+@spliced
 def _decode_tables(steps: Array, tables: Array, scratch: int) -> bool:
     for table in tables:
         for first in range(0, table.length, BLOCK):
-            wanted = Wanted(first, min(BLOCK, table.length - first), 0)
+            wanted = Wanted(first, min(BLOCK, table.length - first), 0, 0)
             if not _run(
                 steps, table.values, table.end, wanted, table.address + first * WORD, scratch
             ):
                 return False
+        for past in range(table.length, table.length + LEAP):  # which a search may look at
+            put(table.address, past, 2**63 - 1)
     return True
 
 
@@ -209,7 +216,9 @@ def decode(
             group = min(GROUP, width - first)
             for number in range(first, first + group):
                 column, tile = columns[number], tiles + (number - first) * TILE_BYTES
-                rows = Wanted(done, wanted.count, 0) if column.is_gathered else wanted
+                row, picks = (done, 0) if column.is_gathered else (wanted.first, wanted.picks)
+                ahead = target.address + (done * width + number * wanted.count) * size
+                rows = Wanted(row, wanted.count, picks, ahead)
                 chunk = max(current[number], column.chunk)
                 current[number] = _fill_tile(steps, chunks, column, chunk, rows, tile, scratch)
                 if current[number] < 0:

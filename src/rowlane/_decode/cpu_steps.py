@@ -13,11 +13,12 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from rowlane._decode import plan
 from rowlane._decode.plan import BLOCK
-from rowlane._native.kernel import always_inline, inline
+from rowlane._native.intrinsics import prefetch
+from rowlane._native.kernel import always_inline, inline, spliced
 from rowlane._native.lanes import (
     LANES,
-    any_lane,
     convert,
+    count_lanes,
     lane_numbers,
     load,
     load_one,
@@ -33,9 +34,9 @@ STEP = np.dtype([(name, np.int64) for name in STEP_FIELDS])
 """A `plan.Step` with addresses in place of its data and tables."""
 
 WORD, VECTOR = 8, 8 * LANES
-STRIP = 16  # this many neighbours share their place in a FastLanes word, whatever its size
-SLACK = 2 * STRIP
-PACKED_ROW = BLOCK // 8
+PACKED_ROW = BLOCK // 8  # in bytes. Its words are neighbouring rows, all with the same shift
+SLACK = PACKED_ROW + LANES
+LEAP = 4 * LANES
 FASTLANES_ORDER = 0o73516240  # 0 4 2 6 1 5 3 7, from the right
 FLOAT32_INFINITY, FLOAT64_INFINITY = 0xFF << 23, 0x7FF << 52
 
@@ -47,6 +48,8 @@ class Wanted(NamedTuple):
     count: int  # type: ignore[assignment]
     picks: int
     """The address of ascending integers, or 0."""
+    ahead: int
+    """Memory that will be written soon. An unpack asks for a word of it with each row."""
 
 
 @always_inline
@@ -78,24 +81,40 @@ def _place(row: int, size: int, width: int) -> tuple[int, int]:
 def _unpack_words(step: Any, size: int, wanted: Wanted, tile: int) -> None:
     data, width, reference = step.data, step.width, step.a
     mask = np.int64(~np.uint64(0) >> np.uint64(64 - width))
-    singles = wanted.count if wanted.picks else min(wanted.count, -wanted.first & STRIP - 1)
-    for at in range(singles):
+    strip = PACKED_ROW >> trailing_zeros(size)
+    singles = wanted.count if wanted.picks else min(wanted.count, -wanted.first & strip - 1)
+    for at in range(singles):  # first every address, so that the misses overlap
         offset, shift = _place(_row(wanted, at), size, width)
+        prefetch(data + offset)
+        prefetch(data + offset + PACKED_ROW * (shift + width > 8 * size))
+        put(tile, at, offset << 6 | shift)
+    for at in range(singles):
+        offset, shift = get(tile, at) >> 6, get(tile, at) & 63
         field = np.uint64(load_one(data + offset, size)) >> np.uint64(shift)
-        if shift + width > 8 * size:
-            field |= np.uint64(load_one(data + offset + PACKED_ROW, size) << 8 * size - shift)
+        # Without a branch: a field that does not spill reads its own word again, beyond the mask.
+        spill = load_one(data + offset + PACKED_ROW * (shift + width > 8 * size), size)
+        field |= np.uint64(spill) << np.uint64(1) << np.uint64(8 * size - 1 - shift)
         put(tile, at, (field & np.uint64(mask)) + np.uint64(reference))
-    for at in range(singles, wanted.count, STRIP):
+    for at in range(singles, wanted.count, strip):
         offset, shift = _place(wanted.first + at, size, width)
-        for lane in range(0, STRIP, LANES):
-            words = data + offset + lane * size
-            fields = load(words, size) >> shift
-            if shift + width > 8 * size:
-                fields = fields | load(words + PACKED_ROW, size) << 8 * size - shift
-            store(tile + (at + lane) * WORD, WORD, (fields & mask) + reference)
+        words, lanes, ahead = data + offset, tile + at * WORD, wanted.ahead + at * WORD
+        # Memory would idle while tiles are decoded, and then stall their way out.
+        prefetch(words + width * PACKED_ROW)
+        prefetch(words + width * PACKED_ROW + PACKED_ROW // 2)
+        if shift + width > 8 * size:
+            for lane in range(0, strip, LANES):
+                prefetch(ahead + lane * WORD)
+                spill = load(words + lane * size + PACKED_ROW, size) << 8 * size - shift
+                fields = load(words + lane * size, size) >> shift | spill
+                store(lanes + lane * WORD, WORD, (fields & mask) + reference)
+        else:
+            for lane in range(0, strip, LANES):
+                prefetch(ahead + lane * WORD)
+                fields = load(words + lane * size, size) >> shift
+                store(lanes + lane * WORD, WORD, (fields & mask) + reference)
 
 
-@inline
+@spliced
 def _unpack(step: Any, wanted: Wanted, tile: int) -> None:
     # A constant size makes a loop of its own for each.
     if step.size == 1:
@@ -172,17 +191,25 @@ def _runs(step: Any, wanted: Wanted, tile: int) -> bool:
 
 @inline
 def _patch(step: Any, wanted: Wanted, tile: int) -> None:
-    rows, values, entries, patch = step.keys, step.table, step.entries, 0
-    if wanted.picks:
-        for at in range(wanted.count):
-            patch = first_above(rows, patch, entries, _row(wanted, at))
-            if patch and get(rows, patch - 1) == _row(wanted, at):
-                put(tile, at, get(values, patch - 1))
+    rows, values, entries = step.keys, step.table, step.entries
+    last = _row(wanted, wanted.count - 1)
+    patch = first_above(rows, 0, entries, _row(wanted, 0) - 1)
+    if not wanted.picks:
+        while patch < entries and wanted.first <= get(rows, patch) <= last:
+            put(tile, get(rows, patch) - wanted.first, get(values, patch))
+            patch += 1
         return
-    patch = first_above(rows, 0, entries, wanted.first - 1)
-    while patch < entries and wanted.first <= get(rows, patch) < wanted.first + wanted.count:
-        put(tile, get(rows, patch) - wanted.first, get(values, patch))
-        patch += 1
+    for at in range(wanted.count):
+        row = _row(wanted, at)
+        # Count the patches before the row a vector at a time. A search would mispredict often.
+        if patch + LEAP < entries and get(rows, patch + LEAP) < row:
+            patch = first_above(rows, patch + LEAP, entries, row - 1)
+        passed = 0
+        for offset in range(0, LEAP, LANES):
+            passed += count_lanes(load(rows + (patch + offset) * WORD, WORD) < row)
+        patch = min(patch + passed, entries)
+        if patch < entries and get(rows, patch) == row:
+            put(tile, at, get(values, patch))
 
 
 @inline
@@ -190,20 +217,22 @@ def _lookup(step: Any, count: int, tile: int) -> bool:
     table = step.table
     if not within(0, step.entries - 1, count, tile):
         return False
-    for at in range(count):  # no slower than a vector gather
-        put(tile, at, get(table, get(tile, at)))
+    for at in range(0, count, LANES):
+        for lane in range(LANES):  # no slower than a vector gather
+            put(tile, at + lane, get(table, get(tile, at + lane)))
     return True
 
 
 @inline
 def within(low: int, high: int, count: int, tile: int) -> bool:
+    """It also sets the rest of the last vector to `low`."""
     store(tile + count * WORD, WORD, repeat(low))
     least, greatest = repeat(low), repeat(low)
     for at in range(tile, tile + count * WORD, VECTOR):
         values = load(at, WORD)
         least = where(values < least, values, least)
         greatest = where(values > greatest, values, greatest)
-    return not any_lane((least < low) | (greatest > high))
+    return count_lanes((least < low) | (greatest > high)) == 0
 
 
 @inline
@@ -224,26 +253,62 @@ def _words(singles: Any) -> Any:
 
 
 @always_inline
-def _transform(op: int, size: int, a: int, b: int, values: Any) -> Any:
-    """The steps that turn each lane into another, and cannot fail."""
-    if op == plan.ADD:
-        return (values + a + b & repeat(-1) >> 64 - 8 * size) - b
-    if op == plan.ZIGZAG:
-        return values >> 1 ^ repeat(0) - (values & 1)
-    if op == plan.DIVIDE:
-        return view(view(values, np.float64) / view(repeat(a), np.float64), np.int64)
-    if op == plan.RESIZE:
-        return view(convert(_singles(values), np.float64), np.int64)
-    if op == plan.ALP and size == 4:
-        singles = convert(convert(values, np.int32), np.float32)
-        return _words(singles * _singles(repeat(a)) * _singles(repeat(b)))
-    if op == plan.ALP:
-        doubles = convert(values, np.float64) * view(repeat(a), np.float64)
-        return view(doubles * view(repeat(b), np.float64), np.int64)
-    unsigned = view(values, np.uint64)
-    if size == 4:
-        return _words(convert(unsigned, np.float32) if a else convert(values, np.float32))
-    return view(convert(unsigned, np.float64) if a else convert(values, np.float64), np.int64)
+def _doubles(words: Any) -> Any:
+    return view(words, np.float64)
+
+
+@inline
+def _integer_step(step: Any, lanes: range) -> None:
+    shifted, sign, kept = repeat(step.a) + step.b, step.b, repeat(-1) >> 64 - 8 * step.size
+    if step.op == plan.ADD:
+        for at in lanes:
+            store(at, WORD, (load(at, WORD) + shifted & kept) - sign)
+    elif step.op == plan.SELECT:
+        first, second = repeat(step.a), repeat(step.b)
+        for at in lanes:
+            codes = load(at, WORD)
+            store(at, WORD, where(codes < 4, first, second) >> ((codes & 3) << 4) & 0xFFFF)
+    else:
+        for at in lanes:
+            store(at, WORD, load(at, WORD) >> 1 ^ repeat(0) - (load(at, WORD) & 1))
+
+
+@inline
+def _alp(step: Any, lanes: range) -> None:
+    up, down = repeat(step.a), repeat(step.b)
+    if step.size == 4:
+        for at in lanes:
+            singles = convert(convert(load(at, WORD), np.int32), np.float32)
+            store(at, WORD, _words(singles * _singles(up) * _singles(down)))
+    else:
+        for at in lanes:
+            doubles = convert(load(at, WORD), np.float64) * _doubles(up) * _doubles(down)
+            store(at, WORD, view(doubles, np.int64))
+
+
+@inline
+def _to_float(step: Any, lanes: range) -> None:
+    is_single = step.size == 4
+    if step.a:
+        for at in lanes:
+            unsigned = view(load(at, WORD), np.uint64)
+            singles, doubles = convert(unsigned, np.float32), convert(unsigned, np.float64)
+            store(at, WORD, _words(singles) if is_single else view(doubles, np.int64))
+    elif is_single:
+        for at in lanes:
+            store(at, WORD, _words(convert(load(at, WORD), np.float32)))
+    else:
+        for at in lanes:
+            store(at, WORD, view(convert(load(at, WORD), np.float64), np.int64))
+
+
+@inline
+def _to_double(step: Any, lanes: range) -> None:
+    divisor, divides = _doubles(repeat(step.a)), step.op == plan.DIVIDE
+    for at in lanes:
+        words = load(at, WORD)
+        doubles = _doubles(words) / divisor if divides else convert(_singles(words), np.float64)
+        store(at, WORD, view(doubles, np.int64))
 
 
 @inline
@@ -256,12 +321,12 @@ def _to_single(count: int, tile: int) -> bool:
         was_finite = (doubles & FLOAT64_INFINITY) < FLOAT64_INFINITY
         overflows = overflows | was_finite & ((singles & 0x7FFFFFFF) == FLOAT32_INFINITY)
         store(at, WORD, singles)
-    return not any_lane(overflows)
+    return count_lanes(overflows) == 0
 
 
-@inline
+@spliced
 def push(step: Any, wanted: Wanted, tile: int) -> bool:
-    wanted = Wanted(wanted.first + step.start, wanted.count, wanted.picks)
+    wanted = Wanted(wanted.first + step.start, wanted.count, wanted.picks, wanted.ahead)
     if step.op == plan.UNPACK:
         _unpack(step, wanted, tile)
     elif step.op == plan.PLAIN:
@@ -285,18 +350,24 @@ def fold(step: Any, count: int, top: int, tile: int) -> None:
         store(tile + at, WORD, load(tile + at, WORD) * factor + load(top + at, WORD))
 
 
-@inline
+@spliced
 def change(step: Any, wanted: Wanted, tile: int) -> bool:
-    op, size, a, b, count = step.op, step.size, step.a, step.b, wanted.count
+    op, count = step.op, wanted.count
+    lanes = range(tile, tile + count * WORD, VECTOR)
     if op == plan.LOOKUP:
         return _lookup(step, count, tile)
     if op == plan.CHECK:
-        return within(a, b, count, tile)
-    if op == plan.RESIZE and size == 4:
+        return within(step.a, step.b, count, tile)
+    if op == plan.RESIZE and step.size == 4:
         return _to_single(count, tile)
     if op == plan.PATCH:
-        _patch(step, Wanted(wanted.first + step.start, count, wanted.picks), tile)
-        return True
-    for at in range(tile, tile + count * WORD, VECTOR):
-        store(at, WORD, _transform(op, size, a, b, load(at, WORD)))
+        _patch(step, Wanted(wanted.first + step.start, count, wanted.picks, 0), tile)
+    elif op == plan.ALP:
+        _alp(step, lanes)
+    elif op == plan.TO_FLOAT:
+        _to_float(step, lanes)
+    elif op in (plan.ADD, plan.ZIGZAG, plan.SELECT):
+        _integer_step(step, lanes)
+    else:
+        _to_double(step, lanes)
     return True

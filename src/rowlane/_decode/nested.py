@@ -71,7 +71,7 @@ class Lists(_Nested):
         sizes: Plan | None,
         valid: Planned | None,
     ) -> None:
-        """Without `sizes`, each list ends where the next starts, and `starts` has one entry more."""
+        """Without `sizes`, each list ends where the next starts, so `starts` has one more."""
         super().__init__(kind, starts.length - (sizes is None), valid)
         self._items, self._starts, self._sizes = items, starts, sizes
 

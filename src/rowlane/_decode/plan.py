@@ -36,10 +36,11 @@ CHECK = 12  # fails outside a to b
 TO_FLOAT = 13  # as a float of `size` bytes; a says that the integer is unsigned
 RESIZE = 14  # the other float as one of `size` bytes; fails if that overflows
 DIVIDE = 15  # by the float64 with the bits a
+SELECT = 16  # one of eight 16-bit values, of which a holds the first four and b the others
 
 NAMES = (
     *("unpack", "plain", "bits", "sequence", "runs", "combine", "mask", "patch"),
-    *("add", "zigzag", "lookup", "alp", "check", "to_float", "resize", "divide"),
+    *("add", "zigzag", "lookup", "alp", "check", "to_float", "resize", "divide", "select"),
 )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from rowlane._decode import cpu, plan
 from rowlane._decode.cpu_steps import SLACK, STEP
 from rowlane._decode.plan import DamagedError, Plan, Step
-from rowlane._native.memory import ALIGNMENT, Array, address, frozen
+from rowlane._native.memory import ALIGNMENT, Array, address, frozen, recycled
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.mapping import idle_threads
 from rowlane.trace._spans import stage
@@ -24,6 +24,7 @@ Rows: TypeAlias = range | Array
 VALUES_A_THREAD = 1 << 18  # fewer take less time than waking one
 PICK_COST = 16  # in values of a scan
 
+_STEP_BYTES = STEP.itemsize
 _pack_step = struct.Struct(f"{len(STEP)}q").pack
 _local = threading.local()
 
@@ -58,7 +59,14 @@ class _Program:
     def add(self, code: bytes) -> int:
         """Returns the number of steps so far."""
         self.code += code
-        return len(self.code) // STEP.itemsize
+        return len(self.code) // _STEP_BYTES
+
+    def add_chunk(self, values: Plan, valid: Plan | None) -> tuple[int, int, int]:
+        """Returns where the steps of each begin, and where they end."""
+        first, second = self.lowered(values), b"" if valid is None else self.lowered(valid)
+        end = self.add(first + second)
+        middle = end - len(second) // _STEP_BYTES
+        return middle - len(values.steps), middle, end
 
     def lowered(self, source: Plan) -> bytes:
         found = source.prepared.get("cpu") or self._made.get((source, "cpu"))
@@ -107,9 +115,7 @@ def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
         fill = job.fill or 0
         columns.append((len(chunks), casts, end, fill, job.fill is not None, job.is_gathered))
         for start, values, valid in job.pieces:
-            codes = program.lowered(values), b"" if valid is None else program.lowered(valid)
-            marks = program.add(b""), program.add(codes[0]), program.add(codes[1])
-            chunks.append((start, start + values.length, *marks))
+            chunks.append((start, start + values.length, *program.add_chunk(values, valid)))
     steps, tables = np.frombuffer(program.code, STEP), np.array(program.tables, cpu.TABLE)
     if isinstance(rows, range):
         starts, run, cost = np.array([rows.start * span]), total, 1
@@ -142,7 +148,7 @@ def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
 
 def evaluate(pieces: Sequence[Piece], rows: Rows, dtype: Any = np.int64, span: int = 1) -> Array:
     """The values of one column, with zeros for nulls."""
-    out = np.empty(len(rows) * span, dtype)
+    out = recycled((len(rows) * span,), np.dtype(dtype))
     if not decode([Job(pieces)], rows, out, span):
         raise DamagedError("a code lies beyond its dictionary, or a row beyond the last run")
     return out

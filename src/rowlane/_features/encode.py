@@ -31,7 +31,7 @@ from rowlane._features.specs import (
     Vocab,
     leaves,
 )
-from rowlane._native.memory import Array, bits
+from rowlane._native.memory import Array, bits, recycled
 from rowlane._native.tensors import storage_dtype
 from rowlane._queue.mapping import map_parts
 from rowlane.trace._spans import stage
@@ -44,6 +44,10 @@ class Chunk(NamedTuple):
     positions: range | Array
     origin: str
     """Where they come from, for errors."""
+
+    def cut(self, rows: slice) -> Chunk:
+        is_whole = rows == slice(0, len(self.positions))
+        return self if is_whole else Chunk(self.batch[rows], self.positions[rows], self.origin)
 
 
 class Part(NamedTuple):
@@ -81,7 +85,7 @@ def encode(feature: Feature, chunk: Chunk, columns: Columns) -> Encoded:
         arrays = []
         for leaf in leaves(feature):
             arrays.append(
-                np.empty((len(chunk.positions), *(leaf.shape or ())), storage_dtype(dtype))
+                recycled((len(chunk.positions), *(leaf.shape or ())), storage_dtype(dtype))
             )
             _decode_into(arrays[-1], [leaf], dtype, chunk, columns)
         return Encoded(arrays)
@@ -108,17 +112,32 @@ def _decode_into(
     batch = chunk.batch
     assert isinstance(batch, PlannedBatch)
 
-    def convert_apart(leaf: Leaf) -> Job:
-        values = bits(_leaf(leaf, dtype, chunk, columns))
-        return Job([Piece(0, plan.from_array(values))], is_gathered=True)
+    def convert_chunk(task: tuple[int, slice]) -> Piece:
+        number, cut = task
+        values = _leaf(members[number], dtype, chunk.cut(cut), columns)
+        return Piece(cut.start * span, plan.from_array(bits(values)))
 
-    fused = [fuse.job(leaf, dtype, batch, columns, _values) for leaf in members]
-    rest = [leaf for leaf, job in zip(members, fused, strict=True) if job is None]
-    apart = iter(map_parts(convert_apart, rest))
+    def completed(fused: list[Job | None]) -> list[Job]:
+        """Takes the long way, through Arrow and a chunk at a time, for each job that is missing."""
+        pieces: dict[int, list[Piece]] = {n: [] for n, job in enumerate(fused) if job is None}
+        tasks = [
+            (number, cut) for number in pieces for cut in _cuts(members[number], batch, columns)
+        ]
+        for (number, _), piece in zip(tasks, map_parts(convert_chunk, tasks), strict=True):
+            pieces[number].append(piece)
+        return [job or Job(pieces[number], is_gathered=True) for number, job in enumerate(fused)]
+
     span = math.prod(members[0].shape or ())
-    if not decode([job or next(apart) for job in fused], batch.rows, out, span):
+    fused = [fuse.job(leaf, dtype, batch, columns, _values) for leaf in members]
+    if not decode(completed(fused), batch.rows, out, span):
         # The kernel knows only that a value is wrong. The long way names it, and the remedy.
-        decode(map_parts(convert_apart, members), batch.rows, out, span)
+        decode(completed([None] * len(members)), batch.rows, out, span)
+
+
+def _cuts(leaf: Leaf, batch: PlannedBatch, columns: Columns) -> list[slice]:
+    if isinstance(leaf, RowIndex):
+        return [slice(0, batch.num_rows)]
+    return batch.cuts(columns.path(leaf.column)[0])
 
 
 def list_items(feature: Lists, chunk: Chunk, columns: Columns) -> tuple[pa.Array, Array]:

@@ -13,7 +13,7 @@ from rowlane._features.encode import Encoded
 from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._features.specs import Feature, Lists, Stack
 from rowlane._native import tensors
-from rowlane._native.memory import Array, address, bits
+from rowlane._native.memory import Array, address, bits, recycled
 
 Batch = dict[str, Any]
 
@@ -75,7 +75,7 @@ class Output:
                 self.arrays[name] = view
                 self._in_place.add(name)
             else:
-                self.arrays[name] = np.empty((rows, *shape), tensors.storage_dtype(dtype))
+                self.arrays[name] = recycled((rows, *shape), tensors.storage_dtype(dtype))
 
     def write(self, name: str, start: int, encoded: Encoded) -> None:
         """Puts a chunk's values at row `start`. Chunks may come in any order, from any thread."""

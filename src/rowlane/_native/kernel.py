@@ -61,3 +61,12 @@ def always_inline(function: Function) -> Function:
     """As `inline`, but LLVM gets no say. So a constant argument specialises the helper's loops."""
     options = {"error_model": "numpy", "_nrt": False, "forceinline": True}
     return cast(Function, numba.extending.register_jitable(**options)(function))
+
+
+def spliced(function: Function) -> Function:
+    """A helper that is compiled only as part of its caller.
+
+    LLVM optimises each other helper together with all that it calls, so every level between a
+    kernel and much code would pay for that code again.
+    """
+    return cast(Function, numba.njit(inline="always")(function))

@@ -154,12 +154,14 @@ def where(typing: Any, flags: Any, chosen: Any, other: Any) -> Any:
 
 
 @intrinsic
-def any_lane(typing: Any, flags: Any) -> Any:
+def count_lanes(typing: Any, flags: Any) -> Any:
+    """How many are true."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         mask = builder.bitcast(arguments[0], ir.IntType(LANES))
-        return builder.icmp_unsigned("!=", mask, mask.type(0))
+        return builder.zext(builder.ctpop(mask), _I64)
 
-    return types.boolean(FLAGS), generate
+    return types.int64(FLAGS), generate
 
 
 @intrinsic

@@ -12,12 +12,16 @@ import threading
 from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
+
+from rowlane._errors import Error
 
 Array: TypeAlias = NDArray[Any]
 
 HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
+RECYCLED_BYTES = 1 << 17
 
 
 def address(array: Array) -> int:
@@ -34,6 +38,26 @@ def map_file(descriptor: int, size: int) -> Array:
         with contextlib.suppress(OSError):  # the kernel may be built without them
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
+
+
+class NoMemoryError(Error, MemoryError):
+    """A result does not fit in memory."""
+
+
+def recycled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """As `np.empty`. Large ones come from Arrow's pool, which keeps freed pages for a moment.
+
+    The system clears every fresh page, and that takes twice as long as filling it.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        if size >= RECYCLED_BYTES:
+            return np.ndarray(shape, dtype, pa.allocate_buffer(size))
+        return np.empty(shape, dtype)
+    except (MemoryError, OverflowError) as error:
+        raise NoMemoryError(
+            f"there is no memory for {dtype} values of shape {shape}. Scan them in batches."
+        ) from error
 
 
 class _Buffer:

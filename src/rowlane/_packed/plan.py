@@ -111,7 +111,7 @@ class Plan:
         def sample(number: int) -> Steps:
             part, rows = self._parts[number * len(self._parts) // count], SAMPLE_VALUES // count
             chunk = next(self._chunks(part, places, batch_rows=rows))
-            chunk = Chunk(chunk.batch[:rows], chunk.positions[:rows], chunk.origin)
+            chunk = chunk.cut(slice(rows))
             for place in places:
                 values = encode(self._sources[place], chunk, self._columns).columns[0].reshape(-1)
                 # An odd stride reaches every position of the usual, even-sized rows.

@@ -70,7 +70,7 @@ class Footer:
     def segment(self, number: int) -> Segment:
         if number >= len(self._segments):
             raise DamagedError(f"there is no segment {number}")
-        return Segment(*self._segments.item(number)[:2])
+        return Segment._make(self._segments.item(number)[:2])
 
 
 def _locate(locator: Table, file_size: int) -> Segment:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._decode import plan
-from rowlane._decode.columns import TEXTS, Planned, indices
+from rowlane._decode.columns import TEXTS, Planned, checked_text, indices
 from rowlane._decode.run import Piece, Rows, evaluate
 from rowlane._errors import MissingPackageError
 from rowlane._formats.reader import SourceFile
@@ -21,7 +21,7 @@ from rowlane._formats.vortex.planner import Rule, Site
 from rowlane._formats.vortex.wire import UnsupportedError
 from rowlane.trace._spans import stage
 
-_LONGEST_TOKEN = 16
+_LONGEST_SYMBOL, _LONGEST_TOKEN = 8, 16
 
 
 def _library() -> Any:
@@ -39,13 +39,15 @@ def _handed_over(site: Site, kind: Kind) -> Any:
     if ids_type is None:  # it is private, and a later release may drop it
         raise UnsupportedError(site.node.id)
     if context.foreign_root is None:
-        context.foreign_root = vortex.serde.SerializedArray.parse(context.data.to_pybytes())
-        context.held_bytes += context.data.size
+        context.foreign_root = vortex.serde.SerializedArray.parse(context.segment.data.to_pybytes())
+        context.held_bytes += context.segment.data.size
     context.on_host.add(site.node.id)
     node = context.foreign_root
     for number in site.node.path:
         node = node.children[number]
-    return node.decode(ids_type(context.ids), vortex.DType.from_arrow(kind.arrow), site.length)
+    return node.decode(
+        ids_type(context.segment.ids), vortex.DType.from_arrow(kind.arrow), site.length
+    )
 
 
 def _compressed_numbers(site: Site) -> Planned:
@@ -84,54 +86,28 @@ class _Texts(Planned):
                 some = self._array.take(_library().array(indices(rows.astype(np.uint64))))
             else:
                 some = self._array.slice(rows.start, rows.stop)
-            array = some.to_arrow_array(arrow_type=self.type)
-            array.validate(full=True)
-            return array
+            return checked_text(some.to_arrow_array(arrow_type=self.type))
 
 
-def _check_children(
-    site: Site, lengths: int, most_bytes: int, others: dict[int, tuple[int, int]]
-) -> None:
-    """Plans the children, which validates them, and adds up the lengths of the strings.
-
-    `lengths` is a child, and `others` has for each further one the field with its type, and its length.
-    """
-    metadata = site.metadata()
+def _check_lengths(site: Site, child: int, most_bytes: int) -> None:
     site.context.values.spend(site.length)
-    sizes = site.operand(lengths, integer_ptype(metadata[1])).values
+    sizes = site.operand(child, integer_ptype(site.metadata()[1])).values
     total = evaluate([Piece(0, sizes)], range(site.length)).view(np.uint64).sum(dtype=float)
     if total > most_bytes:
         raise site.fault("has strings that are longer than its codes allow")
-    for child, (field, length) in others.items():
-        site.child(child, integer_ptype(metadata[field]), length)
 
 
 def _fsst(site: Site) -> Planned:
-    most_bytes = 8 * site.context.data.size
-    if len(site.node.buffers) == 2:  # older writers kept the codes in a child
-        _check_children(site, 1, most_bytes, {})
-    else:
-        _check_children(site, 0, most_bytes, {1: (2, site.length + 1)})
-        site.valid(2)
+    has_codes_first = len(site.node.buffers()) == 2  # as older writers had it
+    _check_lengths(site, int(has_codes_first), _LONGEST_SYMBOL * site.context.segment.data.size)
     return _Texts(site)
 
 
 def _onpair(site: Site) -> Planned:
     metadata = site.metadata()
-    others = {0: (5, metadata[3] + 1), 1: (6, metadata[4]), 2: (7, site.length + 1)}
-    _check_children(site, 3, _LONGEST_TOKEN * metadata[4], others)
-    site.valid(4)
-    return _Texts(site)
-
-
-def _varbin(site: Site) -> Planned:
-    site.child(0, integer_ptype(site.metadata()[1]), site.length + 1)
-    site.valid(1)
-    return _Texts(site)
-
-
-def _varbin_view(site: Site) -> Planned:
-    site.valid(0)
+    tokens, codes = metadata[3], metadata[4]
+    site.context.values.spend(tokens + codes)
+    _check_lengths(site, 3, _LONGEST_TOKEN * codes)
     return _Texts(site)
 
 
@@ -139,8 +115,8 @@ RULES: dict[str, Rule] = {
     "vortex.pco": _pco,
     "vortex.fsst": _fsst,
     "vortex.onpair": _onpair,
-    "vortex.varbin": _varbin,
-    "vortex.varbinview": _varbin_view,
+    "vortex.varbin": _Texts,
+    "vortex.varbinview": _Texts,
 }
 
 

@@ -75,10 +75,11 @@ def _run_ends(site: Site) -> Planned:
 
 
 def _sparse(site: Site) -> Planned:
-    patches = site.patches(1, 0)
+    patches = site.patches(site.metadata().blob(1), 0)
+    fill = _scalar(site, site.length)
     if patches is None:
-        raise site.fault("has no patches")
-    fill, values = _scalar(site, site.length), patches.values
+        return fill
+    values = patches.values
 
     def patched(base: Plan, table: Plan) -> Plan:
         return plan.patched(base, patches.rows, table, patches.start)
@@ -95,7 +96,7 @@ def _sparse(site: Site) -> Planned:
 
 
 def _chunked(site: Site) -> Planned:
-    count = len(site.node.children)
+    count = site.node.child_count
     bounds = evaluate([Piece(0, site.operand(0, UINT64, count).values)], range(count)).tolist()
     if bounds[0] != 0 or bounds[-1] != site.length or bounds != sorted(bounds):
         raise site.fault("has chunks that do not add up to its rows")
@@ -109,7 +110,7 @@ def _chunked(site: Site) -> Planned:
 def _struct(site: Site) -> Planned:
     site.expect(pa.types.is_struct(site.kind.arrow))
     count = len(site.kind.children)
-    has_nulls = len(site.node.children) > count  # and here the validity comes first
+    has_nulls = site.node.child_count > count  # and here the validity comes first
     fields = [site.child(has_nulls + number, site.kind.child(number)) for number in range(count)]
     return Struct(site.kind.arrow, site.length, fields, site.child(0, FLAG) if has_nulls else None)
 

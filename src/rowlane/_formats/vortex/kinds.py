@@ -62,7 +62,7 @@ def parse_columns(dtype: Table, allowance: Allowance) -> tuple[list[str], list[K
 
 def _fields(body: Table, allowance: Allowance, depth: int) -> tuple[list[str], list[Kind | None]]:
     names = list(body.strings(0, allowance))
-    if len(names) != body.count(1):
+    if len(names) != len(body.pointers(1)):
         raise DamagedError("a struct has more names than fields, or fewer")
     return names, [_parse(field, allowance, depth + 1) for field in body.tables(1)]
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
+import pyarrow as pa
 
 from rowlane._decode.columns import Chunks, Planned
 from rowlane._decode.nested import Struct
@@ -18,7 +20,6 @@ from rowlane._formats.vortex.wire import (
     U16,
     U32,
     U64,
-    Allowance,
     Message,
     Table,
     UnsupportedError,
@@ -41,6 +42,10 @@ class Chunk:
         self.kind, self.dictionary, self.is_dictionary = kind, dictionary, False
 
 
+Loaded: TypeAlias = Mapping[Chunk, Planned | str]
+"""Each chunk's plans, or what in it is unknown to us."""
+
+
 class Series:
     """Chunks end to end."""
 
@@ -53,17 +58,20 @@ class Series:
         self._stops = [chunk.rows.stop for chunk in chunks]
 
     def touched(self, rows: Rows) -> list[Chunk]:
-        first = bisect.bisect_right(self._stops, rows[0])
-        last = bisect.bisect_right(self._stops, rows[-1])
+        first = bisect.bisect_right(self._stops, int(rows[0]))
+        last = bisect.bisect_right(self._stops, int(rows[-1]))
         chunks = self._chunks[first : last + 1]
         if isinstance(rows, range) or len(chunks) <= 2:
             return chunks
-        counts = np.diff(rows.searchsorted([0, *self._stops[first : last + 1]]))
-        return [chunk for chunk, count in zip(chunks, counts.tolist(), strict=True) if count]
+        cuts = rows.searchsorted(self._stops[first : last + 1]).tolist()
+        return list(itertools.compress(chunks, map(operator.ne, cuts, [0, *cuts])))
 
-    def assembled(self, planned: Mapping[Chunk, Planned]) -> Planned:
-        """From those of the planned chunks that are its own."""
-        pieces = [(one.rows.start, plans) for one, plans in planned.items() if one in self._own]
+    def assembled(self, touched: list[Chunk], loaded: Loaded) -> Planned:
+        pieces = []
+        for chunk in filter(self._own.__contains__, touched):
+            if isinstance(planned := loaded[chunk], str):
+                raise UnsupportedError(planned)
+            pieces.append((chunk.rows.start, planned))
         return Chunks(self._kind.arrow, self._rows, pieces)
 
 
@@ -83,9 +91,9 @@ class Fields(NamedTuple):
         parts = filter(None, (*self.fields, self.valid))
         return [chunk for part in parts for chunk in part.touched(rows)]
 
-    def assembled(self, planned: Mapping[Chunk, Planned]) -> Planned:
-        fields = [field.assembled(planned) for field in self.fields]
-        valid = self.valid and self.valid.assembled(planned)
+    def assembled(self, touched: list[Chunk], loaded: Loaded) -> Planned:
+        fields = [field.assembled(touched, loaded) for field in self.fields]
+        valid = self.valid and self.valid.assembled(touched, loaded)
         return Struct(self.kind.arrow, self.rows, fields, valid)
 
 
@@ -97,7 +105,6 @@ class Layouts:
 
     def __init__(self, footer: Footer) -> None:
         self._footer = footer
-        self._parsed: dict[str, Layout | str] = {}
         self._columns: dict[str, tuple[Table, Kind | None]] = {}
         root = footer.layout
         if self._id(root) == "vortex.struct" and not footer.has_null_rows:
@@ -108,44 +115,33 @@ class Layouts:
                 zip(footer.names, zip(children, footer.kinds, strict=True), strict=True)
             )
 
-    def of(self, column: str) -> Layout:
-        """Raises UnsupportedError for a layout or type that only vortex-data knows."""
-        if column not in self._parsed:
-            try:
-                self._parsed[column] = self._parse_column(column)
-            except UnsupportedError as error:
-                self._parsed[column] = str(error)
-        if isinstance(found := self._parsed[column], str):
-            raise UnsupportedError(found)
-        return found
-
     def _id(self, layout: Table) -> str:
         return id_at(self._footer.layout_ids, layout.number(0, U16))
 
-    def _parse_column(self, column: str) -> Layout:
+    def parse(self, column: str) -> Layout:
+        """Raises UnsupportedError for a layout or type that only vortex-data knows."""
         if column not in self._columns:
             raise UnsupportedError("the file's layout")
         layout, kind = self._columns[column]
         if kind is None:
             raise UnsupportedError("its type")
-        walk = _Walk(self._footer, column, allowance_for(self._footer.layout_bytes))
-        return walk.layout(layout, kind, 0)
+        return _Walk(self._footer, column).layout(layout, kind, 0)
 
 
-class _Walk(NamedTuple):
-    footer: Footer
-    column: str
-    allowance: Allowance
+class _Walk:
+    def __init__(self, footer: Footer, column: str) -> None:
+        self._footer, self._column = footer, column
+        self._allowance = allowance_for(footer.layout_bytes)
 
     def _visit(self, layout: Table, depth: int) -> str:
-        self.allowance.spend(16, depth)
-        return id_at(self.footer.layout_ids, layout.number(0, U16))
+        self._allowance.spend(16, depth)
+        return id_at(self._footer.layout_ids, layout.number(0, U16))
 
     def layout(self, layout: Table, kind: Kind, depth: int) -> Layout:
         rows = layout.number(1, U64)
         if self._visit(layout, depth) != "vortex.struct":
-            return Series(kind, rows, list(self._chunks(layout, kind, 0, None, depth)))
-        if not hasattr(kind.arrow, "names"):
+            return Series(kind, rows, self._chunks(layout, kind, range(rows), None, depth))
+        if not pa.types.is_struct(kind.arrow):
             raise DamagedError(f"{kind.arrow} is laid out as a struct")
         kinds = [FLAG] * kind.nullable + [kind.child(n) for n in range(len(kind.children))]
         parts = []
@@ -155,13 +151,11 @@ class _Walk(NamedTuple):
         return Fields(kind, rows, parts[kind.nullable :], parts[0] if kind.nullable else None)
 
     def _chunks(
-        self, layout: Table, kind: Kind, start: int, dictionary: Chunk | None, depth: int
-    ) -> Iterator[Chunk]:
-        name, rows = self._visit(layout, depth), layout.number(1, U64)
+        self, layout: Table, kind: Kind, rows: range, dictionary: Chunk | None, depth: int
+    ) -> list[Chunk]:
+        name = self._visit(layout, depth)
         if name == "vortex.flat":
-            if rows:
-                yield self._flat(layout, kind, start, dictionary)
-            return
+            return [self._flat(layout, kind, rows, dictionary)] if rows else []
         if name in _ZONED:
             children = _children(layout, 2)[:1]
         elif name == "vortex.chunked":
@@ -170,28 +164,31 @@ class _Walk(NamedTuple):
             values, *children = _children(layout, 2)
             if self._visit(values, depth) != "vortex.flat":
                 raise UnsupportedError("a dictionary in several chunks")
-            dictionary = self._flat(values, kind, 0, None)
+            dictionary = self._flat(values, kind, range(min(values.number(1, U64), 2**62)), None)
             dictionary.is_dictionary = True
             kind = integer_ptype(Message(layout.raw(2))[1])
         else:
             raise UnsupportedError(f"the layout {name}")
-        if sum(child.number(1, U64) for child in children) != rows:
+        counts = [child.number(1, U64) for child in children]
+        if sum(counts) != len(rows):
             raise DamagedError("its chunks do not add up to its rows")
-        for child in children:
-            yield from self._chunks(child, kind, start, dictionary, depth + 1)
-            start += child.number(1, U64)
+        chunks = []
+        for child, count in zip(children, counts, strict=True):
+            chunks += self._chunks(child, kind, rows[:count], dictionary, depth + 1)
+            rows = rows[count:]
+        return chunks
 
-    def _flat(self, layout: Table, kind: Kind, start: int, dictionary: Chunk | None) -> Chunk:
-        numbers = layout.structs(4, U32)
-        if len(numbers) != 1:
-            raise DamagedError(f"a chunk has {len(numbers)} segments")
-        rows = range(start, start + min(layout.number(1, U64), 2**62))
-        return Chunk(self.column, rows, self.footer.segment(numbers[0][0]), kind, dictionary)
+    def _flat(self, layout: Table, kind: Kind, rows: range, dictionary: Chunk | None) -> Chunk:
+        if len(numbers := layout.raw(4, U32.size)) != U32.size:
+            raise DamagedError(f"a chunk has {len(numbers) // U32.size} segments")
+        return Chunk(
+            self._column, rows, self._footer.segment(*U32.unpack(numbers)), kind, dictionary
+        )
 
 
 def _children(layout: Table, count: int) -> list[Table]:
-    if layout.count(3) != count:
-        raise DamagedError(f"a layout has {layout.count(3)} children in place of {count}")
+    if len(layout.pointers(3)) != count:
+        raise DamagedError(f"a layout has {len(layout.pointers(3))} children in place of {count}")
     return layout.tables(3)
 
 

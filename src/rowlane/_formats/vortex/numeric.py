@@ -56,7 +56,8 @@ def _sequence(site: Site) -> Planned:
 
 
 def _bit_packed(site: Site) -> Planned:
-    metadata, patches = site.metadata(), site.patches(3, 0)
+    metadata = site.metadata()
+    patches = site.patches(metadata.blob(3), 0)
     values = plan.bit_packed(site.length, site.buffer(), site.dtype("iu"), metadata[1], metadata[2])
     return site.numbers(_patched(values, patches), site.valid(patches.children if patches else 0))
 
@@ -86,19 +87,19 @@ def _alp(site: Site) -> Planned:
     up, down = (plan.float_bits(float(f"1e{power}"), size) for power in (metadata[2], -metadata[1]))
     encoded = site.operand(0, primitive("i", size))
     values = encoded.values.then(Step(plan.ALP, size, a=up, b=down))
-    return site.numbers(_patched(values, site.patches(3, 1)), encoded.valid)
+    return site.numbers(_patched(values, site.patches(metadata.blob(3), 1)), encoded.valid)
 
 
 def _alp_rd(site: Site) -> Planned:
     size, metadata = _float_size(site), site.metadata()
     right_width, entries, left_kind = metadata[1], metadata.packed(3), integer_ptype(metadata[4])
-    if right_width >= 8 * size or metadata[2] > len(entries) or max(entries, default=0) >> 16:
+    entries = entries[: metadata[2]]
+    if right_width >= 8 * size or len(entries) > 8 or max(entries, default=0) >> 16:
         raise site.fault("has a malformed dictionary")
     left, right = site.operand(0, left_kind), site.operand(1, primitive("u", size))
-    # Under a patch, the code may be any that its width allows.
-    table = plan.from_array(np.array([*entries[: metadata[2]], *[0] * 8], np.uint16))
-    parts = plan.looked_up(plan.masked(left.values, left.valid), table)
-    parts = _patched(parts, site.patches(5, 2, left_kind))
+    table = sum(entry << 16 * code for code, entry in enumerate(entries))
+    parts = left.values.then(Step(plan.SELECT, a=plan.word(table), b=plan.word(table >> 64)))
+    parts = _patched(parts, site.patches(metadata.blob(5), 2, left_kind))
     return site.numbers(plan.combined(parts, 1 << right_width, right.values), left.valid)
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from rowlane._decode.columns import Numbers, Planned
 from rowlane._decode.plan import DamagedError, Plan
 from rowlane._formats.vortex.kinds import FLAG, Kind, integer_ptype
-from rowlane._formats.vortex.segment import Node
+from rowlane._formats.vortex.segment import Node, Serialized
 from rowlane._formats.vortex.wire import Allowance, Message, UnsupportedError
 
 # What a segment may expand to, beyond one value a row. Runs and constants make it large for real.
@@ -24,10 +24,10 @@ Rule: TypeAlias = Callable[["Site"], Planned]
 class Context:
     """What the encodings of one segment share."""
 
-    def __init__(self, data: pa.Buffer, ids: list[str], rules: Mapping[str, Rule]) -> None:
-        self.data, self.ids, self.rules = data, ids, rules
-        limit = FREE_VALUES + VALUES_A_BYTE * data.size
-        self.values = Allowance(limit, f"{data.size:,} bytes expand to over {limit:,} values")
+    def __init__(self, segment: Serialized, rules: Mapping[str, Rule]) -> None:
+        self.segment, self.rules = segment, rules
+        limit = FREE_VALUES + VALUES_A_BYTE * segment.data.size
+        self.values = Allowance(limit, "a chunk expands beyond its limit of {limit:,} values")
         self.held_bytes = 0
         """About what the plans hold on to, besides the segment."""
         self.on_host: set[str] = set()
@@ -60,13 +60,13 @@ class Site(NamedTuple):
         return DamagedError(f"{self.node.id} {problem}")
 
     def metadata(self) -> Message:
-        return Message(self.node.metadata)
+        return Message(self.node.metadata())
 
     def dtype(self, letters: str = "biuf") -> np.dtype[Any]:
         """The type of the values, which must be of one of NumPy's kinds."""
-        self.expect(self.kind.dtype is not None and self.kind.dtype.kind in letters)
-        assert self.kind.dtype is not None
-        return self.kind.dtype
+        if (dtype := self.kind.dtype) is None or dtype.kind not in letters:
+            raise self.fault(f"cannot hold {self.kind.arrow}")
+        return dtype
 
     def expect(self, suits_the_type: bool) -> None:
         if not suits_the_type:
@@ -78,18 +78,16 @@ class Site(NamedTuple):
         return value
 
     def buffer(self) -> pa.Buffer:
-        if len(self.node.buffers) != 1:
-            raise self.fault(f"has {len(self.node.buffers)} buffers in place of one")
-        return self.node.buffers[0]
+        if len(buffers := self.node.buffers()) != 1:
+            raise self.fault(f"has {len(buffers)} buffers in place of one")
+        return buffers[0]
 
     def child(self, number: int, kind: Kind | None = None, length: int | None = None) -> Planned:
         """With this node's type and length, unless others are given."""
-        if number >= len(self.node.children):
-            raise self.fault("lacks a child")
         if length is not None:
             self.context.values.spend(length)
         length = self.length if length is None else length
-        return self.context.plan(self.node.children[number], kind or self.kind, length)
+        return self.context.plan(self.node.child(number), kind or self.kind, length)
 
     def table(self, number: int, kind: Kind | None, length: int) -> Planned:
         """A child that is decoded whole, and kept."""
@@ -101,20 +99,21 @@ class Site(NamedTuple):
 
     def valid(self, number: int) -> Plan | None:
         """The validity, which is the last child if there are more than `number`."""
-        if len(self.node.children) not in (number, number + 1):
-            raise self.fault(f"has {len(self.node.children)} children")
-        return self.operand(number, FLAG).values if len(self.node.children) > number else None
+        if self.node.child_count == number:
+            return None
+        if self.node.child_count != number + 1:
+            raise self.fault(f"has {self.node.child_count} children")
+        return self.operand(number, FLAG).values
 
     def valid_flags(self, number: int) -> Numbers | None:
         valid = self.valid(number)
         return valid and Numbers(FLAG.arrow, np.dtype(bool), valid)
 
-    def patches(self, field: int, first: int, kind: Kind | None = None) -> Patches | None:
+    def patches(self, described: bytes, first: int, kind: Kind | None = None) -> Patches | None:
         """Those that a field of the metadata describes, in the children from `first` on."""
-        metadata = self.metadata()
-        if field not in metadata.blobs:
+        if not described:
             return None
-        message = Message(metadata.blob(field))
+        message = Message(described)
         rows = as_numbers(self.table(first, integer_ptype(message[3]), message[1])).values
         values = self.table(first + 1, kind, message[1])
         # A third child says where each block's patches begin. A search finds that as fast.

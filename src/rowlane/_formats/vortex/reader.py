@@ -6,12 +6,12 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from rowlane._decode.batch import AnyBatch, PlannedBatch
-from rowlane._decode.columns import Planned
 from rowlane._decode.plan import BLOCK
 from rowlane._decode.run import Rows
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows
@@ -29,6 +29,8 @@ FEWEST_PART_ROWS = 1 << 13
 LOCAL_PART, REMOTE_PART = (1 << 18, 32 << 20), (1 << 20, 96 << 20)  # the most rows and bytes
 FEW_CHUNKS = 64
 
+Touched: TypeAlias = dict[str, tuple[Layout, list[Chunk]]]
+
 
 class VortexReader(FileReader):
     format = "Vortex"
@@ -39,6 +41,7 @@ class VortexReader(FileReader):
         with file.ranges() as ranges:
             self.footer = footer = Footer(file.size, ranges.read_at)
         self.layouts, self._foreign = Layouts(footer), ForeignFile(file)
+        self._known: dict[str, Layout | None] = {}
         self._loader = Loader(file, footer.encoding_ids, file.reading)
         theirs = None if all(footer.kinds) and not footer.has_null_rows else self._foreign.schema()
         self.schema = pa.schema(
@@ -55,77 +58,88 @@ class VortexReader(FileReader):
 
     def _decode(self, part: int, request: Request) -> Iterator[AnyBatch]:
         rows = range(part * self._step, part * self._step + self.part_rows[part])
+        layouts = self._layouts(request.columns)
         # A caller that wants few rows may not come back for the rest.
         window = len(rows) if request.batch_rows >= BATCH_ROWS else request.batch_rows
         for start in range(0, len(rows), window):
-            yield from self._batches(rows[start : start + window], request, None)
+            some = rows[start : start + window]
+            yield from self._batches(some, _touched(layouts, some), request, None)
 
     def take(self, rows: Array, request: Request) -> Iterator[AnyBatch]:
         with self.file.reading(), contextlib.ExitStack() as stack:
-            is_safe = request.is_brief and self.file.is_local
-            is_safe = is_safe and stack.enter_context(cannot_shrink(self.file.path))
+            may_map = request.is_brief and self.file.is_local
+            may_map = may_map and stack.enter_context(cannot_shrink(self.file.path))
             self.file.check_unchanged()
-            mapping = self._mapping if is_safe else None
-            for some in self._at_once(rows, request, mapping is not None):
-                for batch in self._batches(some, request, mapping):
+            mapping = self._mapping if may_map else None
+            for some, touched in self._at_once(rows, self._layouts(request.columns), may_map):
+                for batch in self._batches(some, touched, request, mapping):
                     self.file.check_unchanged()
                     yield batch
 
     @functools.cached_property
-    def _mapping(self) -> pa.Buffer | None:
+    def _mapping(self) -> pa.Buffer:
         with pa.memory_map(self.file.path) as mapped:
             data = mapped.read_buffer()
         self.file.check_unchanged()
         return data
 
-    def _at_once(self, rows: Array, request: Request, is_mapped: bool) -> Iterator[Array]:
+    def _at_once(
+        self, rows: Array, layouts: dict[str, Layout], is_mapped: bool
+    ) -> Iterator[tuple[Array, Touched]]:
         """A part at a time, which bounds memory, unless nearly all plans are in it already."""
-        parts = rows // self._step
-        if is_mapped and parts[0] != parts[-1]:
-            layouts = self._layouts(request.columns)
-            chunks = [chunk for layout in layouts.values() for chunk in layout.touched(rows)]
+        if is_mapped:
+            touched = _touched(layouts, rows)
+            chunks = itertools.chain.from_iterable(own for _, own in touched.values())
             if MAPPED.count_missing(chunks) <= FEW_CHUNKS:
-                yield rows
+                yield rows, touched
                 return
-        yield from np.split(rows, np.flatnonzero(np.diff(parts)) + 1)
+        for some in np.split(rows, np.flatnonzero(np.diff(rows // self._step)) + 1):
+            yield some, _touched(layouts, some)
 
     def _layouts(self, columns: Sequence[str]) -> dict[str, Layout]:
         """Of those columns whose layouts we know."""
-        layouts = {}
         for name in columns:
-            with self.file.reading(name), contextlib.suppress(UnsupportedError):
-                layouts[name] = self.layouts.of(name)
-        return layouts
+            if name not in self._known:
+                with self.file.reading(name):
+                    self._known[name] = self._try_layout(name)
+        return {name: found for name in columns if (found := self._known[name])}
+
+    def _try_layout(self, name: str) -> Layout | None:
+        try:
+            return self.layouts.parse(name)
+        except UnsupportedError:
+            return None
 
     def _batches(
-        self, rows: Rows, request: Request, mapping: pa.Buffer | None
+        self, rows: Rows, touched: Touched, request: Request, mapping: pa.Buffer | None
     ) -> Iterator[AnyBatch]:
-        layouts = self._layouts(request.columns)
-        touched = {name: layout.touched(rows) for name, layout in layouts.items()}
-        first, stop = rows[0] // self._step * self._step, (rows[-1] // self._step + 1) * self._step
-        if isinstance(rows, range):
-            first, stop = rows.start, rows.stop
-
-        def is_needed_again(chunk: Chunk) -> bool:
-            return mapping is not None or chunk.rows.start < first or chunk.rows.stop > stop
-
-        chunks = list(itertools.chain(*touched.values()))
-        loaded = self._loader.load(chunks, is_needed_again, mapping)
+        chunks = [chunk for _, own in touched.values() for chunk in own]
+        loaded = self._loader.load(chunks, self._reach(rows), mapping)
         columns = {}
         for name in request.columns:
-            planned = {
-                c: one for c in touched.get(name, ()) if isinstance(one := loaded[c], Planned)
-            }
-            if name in layouts and len(planned) == len(touched[name]):
-                columns[name] = layouts[name].assembled(planned)
-            else:
+            try:
+                layout, own = touched[name]
+                columns[name] = layout.assembled(own, loaded)
+            except (KeyError, UnsupportedError):
                 with self.file.reading(name):
                     columns[name] = self._foreign.column(name, rows)
         whole = PlannedBatch(columns, rows, self.file.reading)
-        step = batch_rows(
-            1, round(sum(one.row_bytes for one in layouts.values())), request.batch_rows
-        )
+        row_bytes = round(sum(layout.row_bytes for layout, _ in touched.values()))
+        # A plan takes no memory for its rows, so a caller with some to spare gets the whole part.
+        wanted = self._step if request.batch_rows > BATCH_ROWS else request.batch_rows
+        step = batch_rows(1, row_bytes, max(wanted, request.batch_rows))
         step -= step % BLOCK if step > BLOCK else 0
         for start in range(0, len(rows), step):
             batch = whole[start : start + step] if step < len(rows) else whole
-            yield batch if request.encoded else batch.to_arrow()
+            yield from [batch] if request.encoded else batch.to_arrow()
+
+    def _reach(self, rows: Rows) -> range:
+        """The rows that no other call of this scan will ask for."""
+        if isinstance(rows, range):
+            return rows
+        first, last = rows[[0, -1]] // self._step
+        return range(first * self._step, (last + 1) * self._step)
+
+
+def _touched(layouts: dict[str, Layout], rows: Rows) -> Touched:
+    return {name: (layout, layout.touched(rows)) for name, layout in layouts.items()}

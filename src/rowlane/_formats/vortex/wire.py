@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from typing import Any
 
 from rowlane._decode.plan import DamagedError
 
@@ -12,7 +11,7 @@ MAX_DEPTH = 32
 """How deep types, layouts, encodings and scalars may each nest."""
 
 U8, I8, U16, U32, U64 = map(struct.Struct, ("<B", "<b", "<H", "<I", "<Q"))
-_I32 = struct.Struct("<i")
+_u16, _u32, _i32 = U16.unpack_from, U32.unpack_from, struct.Struct("<i").unpack_from
 _MOST_FIELDS = 5
 _SLOTS = [struct.Struct(f"<{count}H") for count in range(_MOST_FIELDS + 1)]
 _ABSENT = (0,) * _MOST_FIELDS
@@ -29,9 +28,9 @@ class Table:
 
     def __init__(self, data: bytes, pointer: int = 0) -> None:
         self._data = data
-        self._at = at = pointer + U32.unpack_from(data, pointer)[0]
-        vtable = at - _I32.unpack_from(data, at)[0]
-        if vtable < 0 or (count := U16.unpack_from(data, vtable)[0] // 2 - 2) < 0:
+        self._at = at = pointer + _u32(data, pointer)[0]
+        vtable = at - _i32(data, at)[0]
+        if vtable < 0 or (count := _u16(data, vtable)[0] // 2 - 2) < 0:
             raise DamagedError("a table of its metadata is malformed")
         self._slots = _SLOTS[min(count, _MOST_FIELDS)].unpack_from(data, vtable + 4) + _ABSENT
 
@@ -47,34 +46,33 @@ class Table:
             raise DamagedError("a table of its metadata is missing")
         return Table(self._data, self._at + self._slots[field])
 
-    def _vector(self, field: int, size: int) -> range:
-        """Where each element lies."""
+    def _vector(self, field: int, size: int) -> tuple[int, int]:
+        """Where its elements start and stop."""
         if not (slot := self._slots[field]):
-            return range(0)
-        start = self._at + slot + U32.unpack_from(self._data, self._at + slot)[0] + 4
-        stop = start + size * U32.unpack_from(self._data, start - 4)[0]
-        if stop > len(self._data):
+            return 0, 0
+        data, pointer = self._data, self._at + slot
+        start = pointer + _u32(data, pointer)[0] + 4
+        stop = start + size * _u32(data, start - 4)[0]
+        if stop > len(data):
             raise DamagedError("a list runs past the end of its metadata")
-        return range(start, stop, size)
+        return start, stop
 
     def raw(self, field: int, size: int = 1) -> bytes:
         """The bytes of a string, or of a vector whose elements have `size` bytes."""
-        places = self._vector(field, size)
-        return self._data[places.start : places.stop]
+        start, stop = self._vector(field, size)
+        return self._data[start:stop]
 
-    def structs(self, field: int, kind: struct.Struct) -> list[tuple[Any, ...]]:
-        return list(kind.iter_unpack(self.raw(field, kind.size))) if self._slots[field] else []
-
-    def count(self, field: int) -> int:
-        return len(self._vector(field, 4))
+    def pointers(self, field: int) -> range:
+        """Where the pointer to each table or string of a vector lies."""
+        return range(*self._vector(field, 4), 4)
 
     def tables(self, field: int) -> list[Table]:
-        return [Table(self._data, pointer) for pointer in self._vector(field, 4)]
+        return [Table(self._data, pointer) for pointer in self.pointers(field)]
 
     def strings(self, field: int, allowance: Allowance) -> Iterator[str]:
-        for pointer in self._vector(field, 4):
-            start = pointer + U32.unpack_from(self._data, pointer)[0] + 4
-            size = U32.unpack_from(self._data, start - 4)[0]
+        for pointer in self.pointers(field):
+            start = pointer + _u32(self._data, pointer)[0] + 4
+            size = _u32(self._data, start - 4)[0]
             allowance.spend(size)
             yield self._data[start : start + size].decode()
 
@@ -82,13 +80,15 @@ class Table:
 class Allowance:
     """Tables can share children, so a few bytes can describe a tree of any size."""
 
+    __slots__ = ("_amount", "_excess", "spent")
+
     def __init__(self, amount: int, excess: str) -> None:
         self.spent, self._amount, self._excess = 0, amount, excess
 
     def spend(self, amount: int, depth: int = 0) -> None:
         self.spent += amount
         if self.spent > self._amount:
-            raise DamagedError(self._excess)
+            raise DamagedError(self._excess.format(limit=self._amount))
         if depth > MAX_DEPTH:
             raise DamagedError(f"it nests more than {MAX_DEPTH} levels deep")
 

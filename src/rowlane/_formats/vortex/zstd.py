@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from rowlane._decode.columns import TEXTS, Planned, bitmap, positions
+from rowlane._decode.columns import TEXTS, Planned, bitmap, checked_text, positions
 from rowlane._decode.plan import DamagedError
 from rowlane._decode.run import Piece, Rows, evaluate
 from rowlane._formats.vortex import cpu, foreign
@@ -24,7 +24,7 @@ class _Frames(Planned):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site.kind.arrow, site.length)
-        metadata, buffers = site.metadata(), site.node.buffers
+        metadata, buffers = site.metadata(), site.node.buffers()
         described = metadata.messages(2)
         if len(buffers) != len(described) + bool(metadata[1]):
             raise site.fault("has more frames than it describes, or fewer")
@@ -66,9 +66,7 @@ class _Frames(Planned):
         data = pa.allocate_buffer(starts[-1])
         np.concatenate([np.empty(0, np.uint8), *(one for _, one in pieces)], out=_bytes(data))
         buffers = [None if present is None else bitmap(present), pa.py_buffer(offsets), data]
-        array = pa.Array.from_buffers(self.type, len(rows), buffers)
-        array.validate(full=True)
-        return array
+        return checked_text(pa.Array.from_buffers(self.type, len(rows), buffers))
 
     def _decompressed(self, number: int) -> Array:
         import zstandard
