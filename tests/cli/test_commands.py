@@ -3,8 +3,10 @@ import pty
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pytest
+import vortex
 from support import python, run_python, write_parquet
 
 import rowlane as rl
@@ -47,6 +49,17 @@ def test_inspect_a_table(rowlane, source):
     output = rowlane("inspect", source)
     assert output.startswith("1 Parquet file: 3 rows")
     assert ["[red]\\x1b[2Jname", "double"] in cells(output)
+
+
+def test_inspect_and_scan_a_vortex_file(rowlane, tmp_path):
+    path, numbers = tmp_path / "a.vortex", np.random.default_rng(0).permutation(5000) + 10**9
+    table = pa.table({"n\x1b": numbers, "s": [f"page {number}" for number in numbers]})
+    vortex.io.write(table, str(path))
+    lines = cells(rowlane("inspect", path))
+    assert ["n\\x1b", "fused", "for(bitpacked)", "1"] in lines
+    assert ["s", "vortex-data,", "for"] in [line[:3] for line in lines]
+    assert "planning chunks" in rowlane("scan", path, "--trace", tmp_path / "trace.pb")
+    assert b"unpack" in (tmp_path / "trace.pb").read_bytes()
 
 
 def test_pack_inspect_and_verify(rowlane, source, tmp_path):

@@ -43,7 +43,8 @@ def _root() -> None:
 def inspect(sources: Sources) -> None:
     """Describe a table or a pack.
 
-    For a table, its schema, rows and size. For a pack, the bits and codec of each field.
+    For a table, its schema, rows and size; for Vortex, also each column's encodings and what
+    decodes them. For a pack, the bits and codec of each field.
     """
     if len(sources) == 1 and is_pack(Path(sources[0])):
         describe.pack(rl.open_packed(sources[0]))

@@ -12,14 +12,19 @@ from rowlane._dataset.dataset import Dataset
 from rowlane._errors import FileError
 from rowlane._features.specs import leaves
 from rowlane._formats import FileReader
+from rowlane._formats.vortex import VortexReader
+from rowlane._formats.vortex.survey import survey
 from rowlane._packed.layout import RECORDS
 from rowlane._packed.rows import Rows, open_packed
 from rowlane._packed.store import MappedStore
+from rowlane._progress import progress
 
 STAGES = {
     "read": "reading the file",
     "decompress": "decompression",
+    "plan": "planning chunks",
     "decode": "decoding",
+    "fallback": "decoding in vortex-data",
     "convert": "conversion to features",
     "assemble": "writing the batches",
 }
@@ -32,6 +37,18 @@ def dataset(data: Dataset) -> None:
     say(f"{files}: {rows_and_bytes(len(data), sum(reader.file.size for reader in readers))}")
     say()
     table(["column", "type"], ([field.name, field.type] for field in data.schema), text_columns=2)
+    if vortex := [reader for reader in readers if isinstance(reader, VortexReader)]:
+        say()
+        headers = ["column", "decoded", "encoding", "sampled chunks"]
+        table(headers, list(_encodings(vortex, data.schema.names)), text_columns=3)
+
+
+def _encodings(readers: list[VortexReader], columns: list[str]) -> Iterator[list[object]]:
+    with progress("Sampling", len(columns)) as advance:
+        for column in columns:
+            for number, (found, count) in enumerate(survey(readers, column).most_common()):
+                yield ["" if number else column, found.decoder, found.tree, count]
+            advance(1)
 
 
 def pack(rows: Rows) -> None:

@@ -63,15 +63,21 @@ class Union:
         own = piece.reader.schema
         stored = [name for name in request.columns if own.get_field_index(name) >= 0]
         asked, count = request._replace(columns=stored), piece.rows if rows is None else len(rows)
-        batches: Iterator[AnyBatch]
         if not stored:
-            batches = (
-                no_columns(min(BATCH_ROWS, count - at)) for at in range(0, count, BATCH_ROWS)
-            )
-        elif rows is None:
-            batches = piece.reader.read(piece.part, asked)
-        else:
-            batches = piece.reader.take(rows, asked)
+            sizes = (min(BATCH_ROWS, count - start) for start in range(0, count, BATCH_ROWS))
+            return self._united(map(no_columns, sizes), stored, piece, request)
+        if rows is None:
+            return self._united(piece.reader.read(piece.part, asked), stored, piece, request)
+        if piece.reader.picks_rows:
+            return self._united(piece.reader.take(rows, asked), stored, piece, request)
+        if request.batch_rows < BATCH_ROWS:  # the caller wants that many to be left
+            wanted = min(BATCH_ROWS, request.batch_rows * piece.rows // count)
+            request = request._replace(batch_rows=wanted)
+        return _only(self.read(piece, request), rows - piece.reader.part_starts[piece.part])
+
+    def _united(
+        self, batches: Iterator[AnyBatch], stored: list[str], piece: Piece, request: Request
+    ) -> Iterator[AnyBatch]:
         known = set(stored)
         for batch in batches:
             planned = batch.columns if isinstance(batch, PlannedBatch) else {}
@@ -110,6 +116,17 @@ class Union:
                 f"the folder {name}={value} of {piece.reader.name!r} is not {kind}, "
                 "the type of that column in the other files"
             ) from error
+
+
+def _only(batches: Iterator[AnyBatch], rows: Array) -> Iterator[pa.RecordBatch]:
+    mask = np.zeros(rows[-1] + 1, bool)
+    mask[rows] = True
+    for batch in batches:
+        here, mask = mask[: batch.num_rows], mask[batch.num_rows :]
+        kept: pa.RecordBatch = batch[: len(here)]
+        yield kept if here.all() else kept.filter(arrow.from_numpy(here))
+        if len(mask) == 0:
+            return
 
 
 def no_columns(rows: int) -> pa.RecordBatch:

@@ -76,13 +76,19 @@ class Lists(_Nested):
         self._items, self._starts, self._sizes = items, starts, sizes
 
     def _extents(self, rows: Rows) -> tuple[Array, Array]:
-        starts = evaluate([Piece(0, self._starts)], rows)
-        if self._sizes is None:
-            sizes = evaluate([Piece(-1, self._starts)], rows) - starts
+        if self._sizes is None and isinstance(rows, range):
+            bounds = evaluate([Piece(0, self._starts)], range(rows.start, rows.stop + 1))
+            starts, sizes = bounds[:-1], bounds[1:] - bounds[:-1]
         else:
-            sizes = evaluate([Piece(0, self._sizes)], rows)
+            starts = evaluate([Piece(0, self._starts)], rows)
+            if self._sizes is None:
+                sizes = evaluate([Piece(-1, self._starts)], rows) - starts
+            else:
+                sizes = evaluate([Piece(0, self._sizes)], rows)
         room = self._items.length
-        if ((starts < 0) | (starts > room) | (sizes < 0) | (sizes > room - starts)).any():
+        if any(
+            one.view(np.uint64).max(initial=0) > room for one in (starts, sizes, starts + sizes)
+        ):
             raise DamagedError("a list lies outside its items")
         if sizes.sum(dtype=float) > min(room + MOST_REPEATED_ITEMS, 2**31 - 1):
             raise DamagedError("its lists hold more items than one batch can")
@@ -108,5 +114,8 @@ def _take(column: Planned, rows: Array, encoded: bool) -> pa.Array:
     """Rows in any order."""
     if (rows[1:] > rows[:-1]).all():
         return column.to_arrow(rows, encoded)
+    low, high = int(rows.min()), int(rows.max())
+    if high - low < 2 * len(rows):
+        return column.to_arrow(range(low, high + 1), encoded).take(indices(rows - low))
     distinct, order = np.unique(rows, return_inverse=True)
     return column.to_arrow(distinct, encoded).take(indices(order))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rowlane._decode import cpu, plan
-from rowlane._decode.cpu_steps import SLACK, STEP
+from rowlane._decode.cpu_steps import SLACK, STEP, STEP_FIELDS
 from rowlane._decode.plan import DamagedError, Plan, Step
 from rowlane._native.memory import ALIGNMENT, Array, address, frozen, recycled
 from rowlane._queue import Steps, run_parts
@@ -25,7 +25,7 @@ VALUES_A_THREAD = 1 << 18  # fewer take less time than waking one
 PICK_COST = 16  # in values of a scan
 
 _STEP_BYTES = STEP.itemsize
-_pack_step = struct.Struct(f"{len(STEP)}q").pack
+_pack_step = struct.Struct(f"{len(STEP_FIELDS)}q").pack
 _local = threading.local()
 
 
@@ -108,7 +108,8 @@ def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
     assert out.size == total * len(jobs)
     if total == 0:
         return True
-    program, chunks, columns = _Program(), [], []
+    program, columns = _Program(), []
+    chunks: list[tuple[int, ...]] = []
     for job in jobs:
         casts = program.add(b"")
         end = program.add(b"".join(_pack_step(*step[:6], 0, 0, 0, 0) for step in job.casts))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import bisect
 import functools
 import hashlib
 import itertools
@@ -13,13 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.fs
 
 from rowlane._decode.batch import AnyBatch
 from rowlane._errors import Error, FileError, FormatError, file_error
-from rowlane._features import arrow
 from rowlane._native.memory import Array
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
@@ -54,27 +51,15 @@ class Reader(abc.ABC):
     schema: pa.Schema
     part_rows: list[int]
     picks_rows = False
-    """Whether `take` decodes just the rows that it is asked for."""
+    """Whether it has `take`, which decodes just the rows that it is asked for."""
 
     @abc.abstractmethod
     def read(self, part: int, request: Request) -> Iterator[AnyBatch]:
         """The rows of one part, in batches of bounded size that are safe to read unchecked."""
 
     def take(self, rows: Array, request: Request) -> Iterator[AnyBatch]:
-        """As `read`, for some ascending rows. Unless it `picks_rows`, they lie in one part."""
-        part = bisect.bisect_right(self.part_starts, rows[0]) - 1
-        mask = np.zeros(rows[-1] + 1 - self.part_starts[part], bool)
-        mask[rows - self.part_starts[part]] = True
-        if request.batch_rows < BATCH_ROWS:  # the caller wants that many to be left
-            wanted = min(BATCH_ROWS, request.batch_rows * self.part_rows[part] // len(rows))
-            request = request._replace(batch_rows=wanted)
-        for batch in self.read(part, request):
-            here, mask = mask[: batch.num_rows], mask[batch.num_rows :]
-            kept = batch[: len(here)]
-            assert isinstance(kept, pa.RecordBatch)
-            yield kept if here.all() else kept.filter(arrow.from_numpy(here))
-            if len(mask) == 0:
-                return
+        """As `read`, for some ascending rows of any parts."""
+        raise NotImplementedError
 
     @functools.cached_property
     def part_starts(self) -> list[int]:

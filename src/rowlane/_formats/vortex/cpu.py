@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from rowlane._native.intrinsics import load_u32, load_u64, store_u64
@@ -22,7 +24,7 @@ def split_strings(frame: Array, wanted: Array, ends: Array, out: Array) -> int:
     for string in range(wanted[-1] + 1):
         if at + PREFIX > len(frame):
             return -1
-        size = np.int64(load_u32(frame, at))
+        size: Any = np.int64(load_u32(frame, at))
         at += PREFIX
         if size > len(frame) - at:
             return -1

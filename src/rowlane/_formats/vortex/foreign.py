@@ -41,7 +41,7 @@ def _handed_over(site: Site, kind: Kind) -> Any:
     if context.foreign_root is None:
         context.foreign_root = vortex.serde.SerializedArray.parse(context.segment.data.to_pybytes())
         context.held_bytes += context.segment.data.size
-    context.on_host.add(site.node.id)
+    context.on_host.add(f"vortex-data, for {site.node.id}")
     node = context.foreign_root
     for number in site.node.path:
         node = node.children[number]

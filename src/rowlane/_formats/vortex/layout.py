@@ -93,7 +93,7 @@ class Fields(NamedTuple):
 
     def assembled(self, touched: list[Chunk], loaded: Loaded) -> Planned:
         fields = [field.assembled(touched, loaded) for field in self.fields]
-        valid = self.valid and self.valid.assembled(touched, loaded)
+        valid = None if self.valid is None else self.valid.assembled(touched, loaded)
         return Struct(self.kind.arrow, self.rows, fields, valid)
 
 

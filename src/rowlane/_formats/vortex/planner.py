@@ -31,7 +31,7 @@ class Context:
         self.held_bytes = 0
         """About what the plans hold on to, besides the segment."""
         self.on_host: set[str] = set()
-        """The encodings that our kernels do not decode."""
+        """What decodes the encodings that our kernels do not, in words."""
         self.foreign_root: Any = None
 
     def plan(self, node: Node, kind: Kind, length: int) -> Planned:
@@ -107,7 +107,7 @@ class Site(NamedTuple):
 
     def valid_flags(self, number: int) -> Numbers | None:
         valid = self.valid(number)
-        return valid and Numbers(FLAG.arrow, np.dtype(bool), valid)
+        return None if valid is None else Numbers(FLAG.arrow, np.dtype(bool), valid)
 
     def patches(self, described: bytes, first: int, kind: Kind | None = None) -> Patches | None:
         """Those that a field of the metadata describes, in the children from `first` on."""

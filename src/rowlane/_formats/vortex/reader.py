@@ -43,18 +43,23 @@ class VortexReader(FileReader):
         self.layouts, self._foreign = Layouts(footer), ForeignFile(file)
         self._known: dict[str, Layout | None] = {}
         self._loader = Loader(file, footer.encoding_ids, file.reading)
-        theirs = None if all(footer.kinds) and not footer.has_null_rows else self._foreign.schema()
-        self.schema = pa.schema(
-            theirs.field(number).with_nullable(True)
-            if theirs is not None and (kind is None or footer.has_null_rows)
-            else field_of(name, kind)
-            for number, (name, kind) in enumerate(zip(footer.names, footer.kinds, strict=True))
-        )
+        self.schema = self._schema()
         most_rows, most_bytes = LOCAL_PART if file.is_local else REMOTE_PART
         fitting = 1 << max(1, most_bytes * footer.rows // file.size).bit_length() - 1
         self._step = min(most_rows, max(FEWEST_PART_ROWS, fitting))
         whole, rest = divmod(footer.rows, self._step)
         self.part_rows = [self._step] * whole + [rest] * bool(rest)
+
+    def _schema(self) -> pa.Schema:
+        footer = self.footer
+        theirs = functools.cache(self._foreign.schema)
+        fields = [
+            theirs().field(number) if kind is None else field_of(name, kind)
+            for number, (name, kind) in enumerate(zip(footer.names, footer.kinds, strict=True))
+        ]
+        return pa.schema(
+            [one.with_nullable(True) for one in fields] if footer.has_null_rows else fields
+        )
 
     def _decode(self, part: int, request: Request) -> Iterator[AnyBatch]:
         rows = range(part * self._step, part * self._step + self.part_rows[part])

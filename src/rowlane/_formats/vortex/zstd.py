@@ -38,7 +38,7 @@ class _Frames(Planned):
         self._firsts = np.cumsum([0, *(one[2] for one in described)])
         self._valid = site.valid(0)
         site.context.values.spend(site.length)
-        site.context.on_host.add(site.node.id)
+        site.context.on_host.add("zstd, by frame")
 
     def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
         strings, present = positions(rows), None
@@ -51,11 +51,11 @@ class _Frames(Planned):
         cuts = strings.searchsorted(self._firsts)
         numbers = np.flatnonzero(np.diff(cuts)).tolist()
 
-        def decompress(number: int) -> tuple[Array, Array]:
+        def read_frame(number: int) -> tuple[Array, Array]:
             wanted = strings[cuts[number] : cuts[number + 1]] - self._firsts[number]
             return _split(self._decompressed(number), wanted)
 
-        pieces = map_parts(decompress, numbers)
+        pieces = map_parts(read_frame, numbers)
         starts = np.cumsum([0, *(len(data) for _, data in pieces)])
         if starts[-1] > MAX_FRAME_BYTES:
             raise DamagedError("the strings of one batch exceed 2 GiB")
