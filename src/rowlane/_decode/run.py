@@ -19,7 +19,7 @@ from rowlane._queue.mapping import idle_threads
 from rowlane.trace._spans import stage
 
 Rows: TypeAlias = range | Array
-"""Consecutive rows, or ascending ones as int64."""
+"""Consecutive rows, or distinct, ascending ones as int64."""
 
 VALUES_A_THREAD = 1 << 18  # fewer take less time than waking one
 PICK_COST = 16  # in values of a scan

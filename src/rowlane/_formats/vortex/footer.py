@@ -82,15 +82,15 @@ def _locate(locator: Table, file_size: int) -> Segment:
     return place
 
 
-def _ids(lists: bytes, field: int) -> list[str]:
+def _ids(lists: bytes, field: int) -> tuple[str, ...]:
     ids, allowance = [], allowance_for(lists)
     for entry in Table(lists).tables(field):
         allowance.spend(len(entry.raw(0)))
         ids.append(entry.raw(0).decode())
-    return ids
+    return tuple(ids)
 
 
-def id_at(ids: list[str], number: int) -> str:
+def id_at(ids: tuple[str, ...], number: int) -> str:
     if number >= len(ids):
         raise DamagedError(f"it uses id number {number}, but lists only {len(ids)}")
     return ids[number]

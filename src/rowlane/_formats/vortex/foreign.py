@@ -6,6 +6,8 @@ allocation fails, so the sizes that it would trust are checked first.
 
 from __future__ import annotations
 
+import collections
+import functools
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from rowlane._errors import MissingPackageError
 from rowlane._formats.reader import SourceFile
 from rowlane._formats.vortex.kinds import Kind, integer_ptype, primitive
 from rowlane._formats.vortex.planner import Rule, Site
-from rowlane._formats.vortex.wire import UnsupportedError
+from rowlane._formats.vortex.wire import Message, UnsupportedError
 from rowlane.trace._spans import stage
 
 _LONGEST_SYMBOL, _LONGEST_TOKEN = 8, 16
@@ -32,11 +34,18 @@ def _library() -> Any:
     return vortex
 
 
+@functools.lru_cache(64)
+def _reading_as(ids: tuple[str, ...], kind: pa.DataType) -> tuple[Any, Any]:
+    vortex = _library()
+    return vortex._lib.serde.ReadContext(list(ids)), vortex.DType.from_arrow(kind)
+
+
 def _handed_over(site: Site, kind: Kind) -> Any:
     """The node as one of vortex-data's arrays, which has decoded nothing yet."""
     vortex, context = _library(), site.context
-    ids_type = getattr(vortex._lib.serde, "ReadContext", None)
-    if ids_type is None:  # it is private, and a later release may drop it
+    if not hasattr(
+        vortex._lib.serde, "ReadContext"
+    ):  # it is private, and a later release may drop it
         raise UnsupportedError(site.node.id)
     if context.foreign_root is None:
         context.foreign_root = vortex.serde.SerializedArray.parse(context.segment.data.to_pybytes())
@@ -45,15 +54,14 @@ def _handed_over(site: Site, kind: Kind) -> Any:
     node = context.foreign_root
     for number in site.node.path:
         node = node.children[number]
-    return node.decode(
-        ids_type(context.segment.ids), vortex.DType.from_arrow(kind.arrow), site.length
-    )
+    return node.decode(*_reading_as(context.segment.ids, kind.arrow), site.length)
 
 
 def _compressed_numbers(site: Site) -> Planned:
     dtype, valid = site.dtype("iuf"), site.valid(0)
     site.context.values.spend(site.length)
     site.context.held_bytes += site.length * dtype.itemsize
+    site.context.has_decompressed = True
     array = _handed_over(site, primitive(dtype.kind, dtype.itemsize))
     with stage("decompress", lambda: {"codec": site.node.id, "by": "vortex-data"}):
         decoded = array.to_arrow_array()
@@ -62,8 +70,9 @@ def _compressed_numbers(site: Site) -> Planned:
 
 
 def _pco(site: Site) -> Planned:
-    pages = (page for chunk in site.metadata().messages(2) for page in chunk.messages(1))
-    if sum(page[1] for page in pages) > site.length:
+    chunks = site.metadata().messages(2)
+    pages = collections.Counter(page for chunk in chunks for page in chunk.blobs.get(1, ()))
+    if sum(Message(page)[1] * count for page, count in pages.items()) > site.length:
         raise site.fault("has more values than rows")
     return _compressed_numbers(site)
 

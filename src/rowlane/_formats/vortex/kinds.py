@@ -25,9 +25,11 @@ class Kind(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """The least that a decoded value takes."""
+        """About the least that a decoded value takes."""
+        if self.dtype is not None:
+            return self.dtype.itemsize
         inner = sum(child.row_bytes for child in self.children if child)
-        return 8 if not inner else inner * getattr(self.arrow, "list_size", 1)
+        return inner * getattr(self.arrow, "list_size", 1) or 16
 
     def child(self, number: int) -> Kind:
         found = self.children[number]

@@ -31,8 +31,9 @@ MAPPED = Shelf(256 << 20)
 
 
 class Loader:
-    def __init__(self, file: SourceFile, ids: list[str], blame: Blame) -> None:
+    def __init__(self, file: SourceFile, ids: tuple[str, ...], blame: Blame) -> None:
         self._file, self._ids, self._blame = file, ids, blame
+        self._decompresses = False
         self._shelved: set[Chunk] = set()
         for shelf in SCANNED, MAPPED:
             weakref.finalize(self, shelf.drop, self._shelved).atexit = False
@@ -80,9 +81,10 @@ class Loader:
                         stack.callback(slots[chunk].lock.release)
                         claimed += [chunk] * (slots[chunk].value is None)
                 if claimed:
-                    map_parts(
-                        plan_chunks, stack.enter_context(fetching(self._file, claimed, mapping))
-                    )
+                    shares = stack.enter_context(fetching(self._file, claimed, mapping))
+                    # Planning holds the GIL. Threads help only to read, or to decompress.
+                    is_shared = mapping is None or self._decompresses
+                    list((map_parts if is_shared else map)(plan_chunks, shares))
             if not claimed:
                 with stage("wait"), slots[missing[0]].lock:
                     pass
@@ -95,6 +97,7 @@ class Loader:
             context = Context(Serialized(data, self._ids), RULES)
             try:
                 planned = plan_chunk(chunk, context)
+                self._decompresses |= context.has_decompressed
                 if chunk.is_dictionary:
                     return Dictionary(planned), context.held_bytes + 32 * planned.length
                 if values is not None:

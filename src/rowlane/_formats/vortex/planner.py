@@ -33,6 +33,7 @@ class Context:
         self.on_host: set[str] = set()
         """What decodes the encodings that our kernels do not, in words."""
         self.foreign_root: Any = None
+        self.has_decompressed = False
 
     def plan(self, node: Node, kind: Kind, length: int) -> Planned:
         if node.id not in self.rules:

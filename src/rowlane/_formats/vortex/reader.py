@@ -24,9 +24,9 @@ from rowlane._formats.vortex.wire import UnsupportedError
 from rowlane._native.files import cannot_shrink
 from rowlane._native.memory import Array
 
-# Writers cut chunks at multiples of 8,192 rows, and mostly at powers of two.
-FEWEST_PART_ROWS = 1 << 13
-LOCAL_PART, REMOTE_PART = (1 << 18, 32 << 20), (1 << 20, 96 << 20)  # the most rows and bytes
+FEWEST_PART_ROWS, CHUNK_BYTES = 1 << 13, 1 << 20  # as writers cut their chunks, before compression
+LOCAL_PART, REMOTE_PART = (1 << 19, 48 << 20), (1 << 20, 96 << 20)  # the most rows and bytes
+MOST_DECODED_BYTES = 384 << 20
 FEW_CHUNKS = 64
 
 Touched: TypeAlias = dict[str, tuple[Layout, list[Chunk]]]
@@ -44,9 +44,7 @@ class VortexReader(FileReader):
         self._known: dict[str, Layout | None] = {}
         self._loader = Loader(file, footer.encoding_ids, file.reading)
         self.schema = self._schema()
-        most_rows, most_bytes = LOCAL_PART if file.is_local else REMOTE_PART
-        fitting = 1 << max(1, most_bytes * footer.rows // file.size).bit_length() - 1
-        self._step = min(most_rows, max(FEWEST_PART_ROWS, fitting))
+        self._step = _part_rows(footer, file)
         whole, rest = divmod(footer.rows, self._step)
         self.part_rows = [self._step] * whole + [rest] * bool(rest)
 
@@ -144,6 +142,20 @@ class VortexReader(FileReader):
             return rows
         first, last = rows[[0, -1]] // self._step
         return range(first * self._step, (last + 1) * self._step)
+
+
+def _part_rows(footer: Footer, file: SourceFile) -> int:
+    """A power of two, as most chunks have. It depends on the file alone, not on the threads."""
+    most_rows, most_bytes = LOCAL_PART if file.is_local else REMOTE_PART
+    stored = file.size / max(footer.rows, 1)
+    decoded = max(stored, sum(kind.row_bytes for kind in footer.kinds if kind))
+    # With less than a chunk of each column, a wide table's chunks would be read over and over.
+    rows = max(
+        min(most_bytes / stored, MOST_DECODED_BYTES / decoded),
+        len(footer.kinds) * CHUNK_BYTES / decoded,
+        FEWEST_PART_ROWS,
+    )
+    return min(most_rows, 1 << int(rows).bit_length() - 1)
 
 
 def _touched(layouts: dict[str, Layout], rows: Rows) -> Touched:

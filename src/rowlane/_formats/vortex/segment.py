@@ -16,7 +16,7 @@ _BUFFER = struct.Struct("<HBBI")
 class Serialized:
     """The buffers of a segment, and the flatbuffer that describes its encodings."""
 
-    def __init__(self, data: pa.Buffer, ids: list[str]) -> None:
+    def __init__(self, data: pa.Buffer, ids: tuple[str, ...]) -> None:
         view, end = memoryview(data), data.size - U32.size
         if end < 0 or (start := end - U32.unpack_from(view, end)[0]) < 0:
             raise DamagedError("a segment is shorter than its metadata")
