@@ -9,8 +9,11 @@ from rowlane._features.specs import column, hashed, ragged, row_index, stack, va
 from rowlane._loader.loader import Loader
 from rowlane._packed.rows import open_packed
 from rowlane._queue import Event, Queue
+from rowlane._transfer import Agent, Descriptors
 
 __all__ = [
+    "Agent",
+    "Descriptors",
     "Error",
     "Event",
     "Features",

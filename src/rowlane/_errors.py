@@ -67,6 +67,30 @@ class CancelledError(Error, concurrent.futures.CancelledError):
     """A command will never run."""
 
 
+class AccessError(Error, PermissionError):
+    """A secret is wrong, or a region may not be written."""
+
+
+class BusyError(Error, BlockingIOError):
+    """An agent is at one of its limits, and may have room later."""
+
+
+class NetworkError(Error, OSError):
+    """An address cannot be listened on, or a transport cannot be set up."""
+
+
+class PeerLostError(NetworkError, ConnectionError):
+    """A peer is dead or out of reach."""
+
+
+class PeerTimeoutError(PeerLostError, TimeoutError):
+    """A peer has been silent for too long."""
+
+
+class ProtocolError(PeerLostError, ValueError):
+    """A message is malformed or too large, which ends its connection."""
+
+
 def file_error(action: str, path: object, cause: OSError, remedy: str = "") -> FileError:
     """Words a failure of the operating system, and keeps its `errno`."""
     kind = MissingFileError if isinstance(cause, FileNotFoundError) else FileError

@@ -13,7 +13,17 @@ from typing import Any, Self
 from rowlane._errors import ArgumentError, ArgumentTypeError, CancelledError, DeviceError
 from rowlane._native.tensors import resolve_device
 from rowlane._native.threads import thread_count
-from rowlane._queue.event import BLOCKED, FAILED, SUCCEEDED, Event, Failure, lock, queues, repair
+from rowlane._queue.event import (
+    BLOCKED,
+    FAILED,
+    RUNNING,
+    SUCCEEDED,
+    Event,
+    Failure,
+    lock,
+    queues,
+    repair,
+)
 from rowlane._queue.tracing import CommandTrace
 from rowlane._queue.workers import Workers
 from rowlane.trace import _recorder
@@ -30,6 +40,8 @@ class Queue:
     An in-order queue runs one command at a time, in the order of submission. Otherwise every
     command whose dependencies are done may run.
     """
+
+    _event_type = Event
 
     def __init__(self, *, device: Any = None, in_order: bool = True) -> None:
         if device is not None and resolve_device(device).type != "cpu":
@@ -58,7 +70,7 @@ class Queue:
         """Queues `function(*args)`, to start once every event in `after` has succeeded."""
         if not callable(function):
             raise ArgumentTypeError(f"a command must be callable, not {function!r}")
-        event = Event()
+        event = self._event_type()
         event._queue, event._command, event._state = self, (function, args), BLOCKED
         event._after, event._dependants, event._sleepers = NO_EVENTS, None, None
         if after is not NO_EVENTS and not hasattr(after, "__iter__"):
@@ -132,6 +144,20 @@ class Queue:
         """As `_abandon`, but without waiting: a garbage collection may call this under the lock."""
         if not lock.locked():
             self._cancel_all()
+
+    def _fail_waiting(self, error: BaseException) -> None:
+        """Fails every command that has not started, and lets idle workers go."""
+        failure = Failure(error)
+        released: list[Any] = []
+        with lock:
+            try:
+                self._workers.stop()
+                for event in reversed(list(self._unfinished)):
+                    if event._state < RUNNING:
+                        event._finish(FAILED, failure, released)
+            except BaseException:
+                repair()
+                raise
 
     def _cancel_all(self) -> list[Event]:
         with lock:

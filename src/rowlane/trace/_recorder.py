@@ -17,6 +17,9 @@ MAX_PENDING = 4096
 active: Recorder | None = None
 """None while tracing is off. Reading this is all that a trace point then costs."""
 
+on_switch: set[Callable[[], None]] = set()
+"""Called after tracing has started or stopped."""
+
 _switching = threading.Lock()
 
 
@@ -109,6 +112,7 @@ def attach(sink: Sink) -> None:
         active = recorder
         if not isinstance(logging.getLogRecordFactory(), _LogTap):
             logging.setLogRecordFactory(_LogTap(logging.getLogRecordFactory()))
+        _announce_switch()
 
 
 def detach(sink: Sink) -> None:
@@ -123,6 +127,12 @@ def detach(sink: Sink) -> None:
             active = None
             if isinstance(tap := logging.getLogRecordFactory(), _LogTap):
                 logging.setLogRecordFactory(tap.make_record)
+            _announce_switch()
+
+
+def _announce_switch() -> None:
+    for listener in list(on_switch):
+        listener()
 
 
 @contextlib.contextmanager
@@ -138,6 +148,7 @@ def restart_in_child(sinks: list[Sink]) -> None:
     """Forgets the parent's events, locks and thread."""
     global active, _switching
     active, _switching = Recorder() if sinks else None, threading.Lock()
+    on_switch.clear()
     if active is not None:
         active.sinks = sinks
 

@@ -1,0 +1,82 @@
+"""Copies between raw addresses, and the atomics that order them. Nothing is checked."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from rowlane._native.intrinsics import _element, prefetch
+from rowlane._native.kernel import inline
+from rowlane._native.vector import CACHE_LINE
+
+_VECTOR = 16  # NumPy aligns its arrays to no more than this
+_word = types.int64
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """`memmove`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2]]
+        cgutils.raw_memmove(builder, *pointers, arguments[2], 1)
+
+    return types.void(_word, _word, _word), generate
+
+
+@intrinsic
+def _stream_vector(typing: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = ir.VectorType(ir.IntType(64), _VECTOR // 8).as_pointer()
+        target, source = (builder.inttoptr(address, pointer) for address in arguments)
+        store = builder.store(builder.load(source, align=1), target, align=_VECTOR)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(_word, _word), generate
+
+
+@inline
+def stream_bytes(target: int, source: int, size: int, upcoming: int) -> None:
+    """Copies past the cache, which saves reading the target. Call `fence` after the last one.
+
+    Meanwhile it prefetches as many bytes from `upcoming`.
+    """
+    done = min(-target & (_VECTOR - 1), size)
+    if done:
+        copy_bytes(target, source, done)
+    while done + CACHE_LINE <= size:
+        prefetch(upcoming + done)
+        for offset in range(0, CACHE_LINE, _VECTOR):
+            _stream_vector(target + done + offset, source + done + offset)
+        done += CACHE_LINE
+    prefetch(upcoming + size - 1)
+    while done + _VECTOR <= size:
+        _stream_vector(target + done, source + done)
+        done += _VECTOR
+    if done < size:
+        copy_bytes(target + done, source + done, size - done)
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    """Makes all earlier stores visible before any later access."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+@intrinsic
+def fetch_add(typing: Any, words: Any, index: Any, amount: Any) -> Any:
+    """Adds to `words[index]` of int64, and returns what it was. It is also a fence."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _element(context, builder, signature, arguments)
+        return builder.atomic_rmw("add", pointer, arguments[2], "seq_cst")
+
+    return _word(words, _word, _word), generate

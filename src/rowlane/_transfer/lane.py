@@ -1,0 +1,195 @@
+"""The queue of transfers to one owner, and the life of its connection."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+from rowlane._errors import ArgumentError, ArgumentTypeError, CancelledError, Error, PeerLostError
+from rowlane._queue import Event, Queue
+from rowlane._queue.event import RUNNING
+from rowlane._queue.queue import NO_EVENTS
+from rowlane._transfer.handshake import Ticket
+from rowlane._transfer.limits import MAX_NOTIFICATION_BYTES
+from rowlane._transfer.serving.door import Door
+from rowlane._transfer.transfer import Transfer
+from rowlane._transfer.transports.dial import dial
+from rowlane._transfer.transports.stream import Link
+
+
+class _TransferEvent(Event):
+    __slots__ = ()
+
+    _queue: Lane
+
+    def cancel(self) -> bool:
+        """Also stops a transfer under way, and returns once its buffers are left alone."""
+        if not super().cancel() and self._queue.interrupt(self):
+            self._settle()
+        return super().cancel()
+
+
+class Lane(Queue):
+    """Transfers run one at a time, in order.
+
+    Stopping one midway leaves the connection out of step, so it is dropped, and the next transfer
+    dials again. A connection that ends in any other way is a `loss`, which is final.
+    """
+
+    _event_type = _TransferEvent
+
+    def __init__(self, ticket: Ticket, via: str | None, timeout: float, door: Door) -> None:
+        super().__init__()
+        self._start(f"peer {ticket.host}:{ticket.port}", 1)
+        self.ticket, self._via, self._timeout, self._door = ticket, via, timeout, door
+        self.loss: PeerLostError | None = None
+        self._lock = threading.RLock()  # a signal handler may cancel
+        self._link: Link | None = None
+        self._is_in_use = self._was_cut = False
+        self._interrupted: Event | None = None
+
+    def connect(self) -> Link:
+        """For the running transfer, or before the first."""
+        if (link := self._link) is None:
+            link = self._link = dial(self.ticket, self._via, self._timeout)
+            try:
+                self._door.watch(link.channel.socket, functools.partial(self._on_end, link))
+            except OSError as error:
+                self._drop_link()
+                raise PeerLostError(
+                    f"cannot stay connected to {self.ticket.owner}: {error}"
+                ) from None
+        return link
+
+    def enqueue(
+        self,
+        verb: str,
+        transfer: Transfer | None,
+        notification: Any = None,
+        after: Iterable[Any] = NO_EVENTS,
+        result: Any = None,
+    ) -> Event:
+        if self._is_closed:
+            raise ArgumentError(f"the connection to {self.ticket.owner} is closed")
+        message = None if notification is None else checked_notification(notification)
+        command: Any = functools.partial(self._run, transfer, message, result)
+        command.__name__ = verb  # as a trace shows it
+        event = self.submit(command, after=after)
+        if self.loss is not None:
+            self._fail_waiting(_copy_of(self.loss))
+        return event
+
+    def interrupt(self, event: Event) -> bool:
+        """Makes a transfer fail soon, if it is running."""
+        with self._lock:
+            if event._state != RUNNING:
+                return False
+            self._interrupted = event
+            if self._is_in_use and self._link is not None:
+                self._was_cut = True
+                self._link.channel.cut()
+        return True
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._release()
+
+    def abandon(self) -> None:
+        """Cancels every transfer, and raises nothing of theirs."""
+        try:
+            self._abandon()
+        finally:
+            self._release()
+
+    def disown(self) -> None:
+        """In a forked child, where the connection and whoever held the lock are gone."""
+        self._lock, self._is_closed, self._is_in_use = threading.RLock(), True, False
+        self._parents_link, self._link = self._link, None  # NIXL must not be torn down from here
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether closing it has nothing left to do or to raise."""
+        return (self._is_closed or self.loss is not None) and not (
+            self._link or self._unfinished or self._failures
+        )
+
+    def _run(self, transfer: Transfer | None, notification: bytes | None, result: Any) -> Any:
+        is_in_step = False
+        try:
+            with self._lock:
+                self._is_in_use = True
+            if self.loss is not None:
+                raise _copy_of(self.loss)
+            link = self.connect()
+            self._check()
+            if transfer is not None:
+                transfer.run(link)
+            if notification is not None:
+                link.notify(notification)
+            is_in_step = True
+            return result
+        except PeerLostError as error:
+            traceback.clear_frames(error.__traceback__)  # an event keeps it, and they hold mappings
+            self._check()
+            self._lose(error)
+            raise
+        except Error:
+            is_in_step = True
+            raise
+        finally:
+            with self._lock:
+                if self._was_cut or not is_in_step or self.loss is not None:
+                    self._drop_link()
+                self._is_in_use = self._was_cut = False
+
+    def _check(self) -> None:
+        # Only one transfer runs at a time, so an interrupted one that is not done is this one.
+        if self._interrupted is not None and not self._interrupted.done():
+            raise CancelledError("the transfer was cancelled") from None
+
+    def _on_end(self, link: Link) -> None:
+        """On the door's thread. A running transfer may still find its last bytes in the socket."""
+        with self._lock:
+            if link is not self._link or self._was_cut:
+                return
+            error = link.channel.closed_error()
+            self.loss = self.loss or error
+            if not self._is_in_use:
+                self._drop_link()
+        self._lose(error)
+
+    def _lose(self, error: PeerLostError) -> None:
+        self.loss = self.loss or _copy_of(error)
+        self._fail_waiting(_copy_of(error))
+
+    def _release(self) -> None:
+        with self._lock:
+            if self._is_in_use:  # the wait for it was interrupted, so it cleans up after itself
+                self._was_cut = True
+            else:
+                self._drop_link()
+
+    def _drop_link(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            link.close()
+
+
+def _copy_of(error: PeerLostError) -> PeerLostError:
+    """An exception gathers a traceback wherever it is raised, so each failure gets its own."""
+    return type(error)(*error.args)
+
+
+def checked_notification(message: Any) -> bytes:
+    if not isinstance(message, bytes | bytearray | memoryview):
+        raise ArgumentTypeError(f"a notification must be bytes, not {type(message).__name__}")
+    if (size := memoryview(message).nbytes) > MAX_NOTIFICATION_BYTES:
+        raise ArgumentError(
+            f"a notification holds at most {MAX_NOTIFICATION_BYTES:,} bytes, not {size:,}"
+        )
+    return bytes(message)

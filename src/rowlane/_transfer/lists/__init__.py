@@ -1,0 +1,1 @@
+"""Lists of byte ranges: parsing, checking, compressing and choosing from them."""

@@ -1,0 +1,170 @@
+"""Copies along walks. A walk is expanded into batches of (address, size) pieces."""
+
+from __future__ import annotations
+
+from rowlane._native.copying import copy_bytes, fence, fetch_add, stream_bytes
+from rowlane._native.intrinsics import clock, prefetch
+from rowlane._native.kernel import inline, kernel
+from rowlane._native.memory import Array
+from rowlane._native.objects import gil_kernel
+from rowlane._native.syscalls import file_io, is_ready
+from rowlane._native.vector import CACHE_LINE
+from rowlane._transfer.lists.cpu import run_at
+from rowlane._transfer.moving.walk import IN_FILE, MAX_FILE_BYTES, OFFSET_BITS, Walk
+
+DONE, PAUSED, CLOSED = range(3)
+"""A kernel pauses a few times a second, so that Python sees signals and deadlines."""
+SLICE_NANOSECONDS = 200_000_000
+SHARE_BYTES = 1 << 20
+"""What a thread takes on at a time."""
+UNCACHED_FROM = 8 << 20
+"""A transfer of this size would only flush the cache, so it writes past it."""
+BOUNCE_BYTES = 64 << 10
+
+BYTES, FLAT_SIDE, SOCKET, CLAIMED = range(4)
+"""The words of a job that threads share. It ends early if anything happens on the socket."""
+SOURCE, TARGET, NEITHER = range(3)
+"""Which side has long stretches. If neither, bytes go through a buffer, so that both prefetch."""
+
+_BYTES_AHEAD, _MAX_PIECES_AHEAD = 4096, 32
+_MIN_STREAMED = 1024  # where the next piece does not fill the rest of its last line
+
+
+@inline
+def expand(walk: Walk, pieces: Array, budget: int) -> tuple[int, int]:
+    """Lists up to `budget` bytes, with neighbours merged. Returns how many pieces and bytes."""
+    table, places, cursor = walk.table, walk.places, walk.cursor
+    place, row, block, done = cursor[0], cursor[1], cursor[2], cursor[3]
+    count, listed, end = 0, 0, -1
+    while listed < budget and count < len(pieces) and place < len(places):
+        start, length, stride, blocks = run_at(table, row, walk.length)
+        if stride == length or length == 0 or blocks == 0:
+            length, blocks = length * blocks, 1
+        base, unit = places[place, 0], places[place, 1]
+        address = base + (start + block * stride) * unit + done
+        size = min(length * unit - done, budget - listed)
+        if address == end:
+            pieces[count - 1, 1] += size
+            end += size
+        elif size:
+            pieces[count, 0], pieces[count, 1] = address, size
+            count, end = count + 1, address + size
+        listed, done = listed + size, done + size
+        if done == length * unit:
+            block, done = block + 1, 0
+            if block == blocks:
+                row, block = row + 1, 0
+                if row == len(table):
+                    place, row = place + 1, 0
+    cursor[0], cursor[1], cursor[2], cursor[3] = place, row, block, done
+    return count, listed
+
+
+@inline
+def _skip(walk: Walk, amount: int) -> None:
+    """Moves on by `amount` bytes, which must leave some."""
+    table, places, cursor = walk.table, walk.places, walk.cursor
+    place, row, block, done = cursor[0], cursor[1], cursor[2], cursor[3]
+    rows_at_once = len(table) if table.shape[1] == 1 else 1
+    while True:
+        _, length, stride, blocks = run_at(table, row, walk.length)
+        if stride == length or length == 0 or blocks == 0:
+            length, blocks = length * blocks, 1
+        size = length * places[place, 1]
+        left = (blocks - block if rows_at_once == 1 else len(table) - row) * size - done
+        if amount < left:
+            break
+        amount, row, block, done = amount - left, row + rows_at_once, 0, 0
+        if row >= len(table):
+            place, row = place + 1, 0
+    passed = (done + amount) // size
+    row, block = (row, block + passed) if rows_at_once == 1 else (row + passed, 0)
+    cursor[0], cursor[1], cursor[2], cursor[3] = place, row, block, (done + amount) % size
+
+
+@inline
+def copy_pieces(
+    pieces: Array, count: int, listed: int, flat: int, is_gather: bool, past_cache: bool
+) -> int:
+    """Copies the pieces to or from the contiguous bytes at `flat`. Returns minus a file's errno."""
+    distance = min(_BYTES_AHEAD * count // listed + 1, _MAX_PIECES_AHEAD)
+    error = 0
+    for index in range(count):
+        address, size = pieces[index, 0], pieces[index, 1]
+        target, source = (flat, address) if is_gather else (address, flat)
+        upcoming = pieces[min(index + distance, count - 1), 0]
+        if address & IN_FILE:
+            descriptor, offset = (address ^ IN_FILE) >> OFFSET_BITS, address & MAX_FILE_BYTES
+            error = min(error, file_io(descriptor, offset, flat, size, not is_gather))
+        elif past_cache and size >= (CACHE_LINE if is_gather else _MIN_STREAMED):
+            is_next = is_gather and size <= 4 * _BYTES_AHEAD
+            stream_bytes(target, source, size, upcoming if is_next else source + _BYTES_AHEAD)
+        else:
+            for offset in range(0, min(size, _BYTES_AHEAD), CACHE_LINE):
+                prefetch(upcoming + offset)
+            prefetch(upcoming + min(size, _BYTES_AHEAD) - 1)
+            copy_bytes(target, source, size)
+        flat += size
+    return error
+
+
+@kernel
+def copy_flat(
+    walk: Walk, pieces: Array, flat: int, size: int, is_gather: bool, past_cache: bool
+) -> int:
+    """Copies the next `size` bytes of a walk to or from `flat`. Returns minus a file's errno."""
+    error = 0
+    while size:
+        count, listed = expand(walk, pieces, size)
+        error = min(error, copy_pieces(pieces, count, listed, flat, is_gather, past_cache))
+        flat, size = flat + listed, size - listed
+    return error
+
+
+@kernel
+def copy_shares(
+    source: Walk, target: Walk, job: Array, position: int, scratch: Array, bounce: int
+) -> tuple[int, int]:
+    """Copies between two walks over memory, taking shares of the bytes in turn with other threads.
+
+    Both walks stand at `position`, which is returned after the status.
+    """
+    nbytes, flat_side, pause_at = job[BYTES], job[FLAT_SIDE], clock() + SLICE_NANOSECONDS
+    past_cache, is_gather = nbytes >= UNCACHED_FROM, flat_side != SOURCE
+    flat_walk, other_walk = (target, source) if is_gather else (source, target)
+    stretches, pieces, status = scratch[0], scratch[1], PAUSED
+    while status == PAUSED and clock() < pause_at:
+        start = fetch_add(job, CLAIMED, SHARE_BYTES)
+        if start >= nbytes:
+            status = DONE
+            break
+        _skip(source, start - position)
+        _skip(target, start - position)
+        position, stop = start, min(start + SHARE_BYTES, nbytes)
+        while position < stop:
+            if flat_side == NEITHER:
+                listed = min(stop - position, BOUNCE_BYTES)
+                for walk, is_inward in (source, True), (target, False):
+                    copy_flat(walk, pieces, bounce, listed, is_inward, past_cache and not is_inward)
+            else:
+                count, listed = expand(flat_walk, stretches, stop - position)
+                for index in range(count):
+                    flat, size = stretches[index, 0], stretches[index, 1]
+                    copy_flat(other_walk, pieces, flat, size, is_gather, past_cache)
+            position += listed
+        if is_ready(job[SOCKET], False, 0):
+            status = CLOSED
+    fence()
+    return status, position
+
+
+@gil_kernel
+def next_pieces(walk: Walk, pieces: Array, budget: int) -> tuple[int, int]:
+    return expand(walk, pieces, budget)
+
+
+@gil_kernel
+def add_then_read(words: Array, added: int, read: int) -> int:
+    """Of two sides that each add to one word and read the other's, at least one sees the change."""
+    fetch_add(words, added, 1)
+    return fetch_add(words, read, 0)

@@ -1,0 +1,53 @@
+"""A position in a list of blocks that has been laid over real memory or files."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rowlane._native.memory import Array
+from rowlane._transfer.lists.blocks import Blocks
+
+# Files lie in the same address space as memory, above it: a flag, the descriptor, and an offset.
+IN_FILE, OFFSET_BITS = 1 << 62, 44
+MAX_FILE_BYTES, MAX_DESCRIPTOR = (1 << OFFSET_BITS) - 1, (IN_FILE >> OFFSET_BITS) - 1
+
+
+class Place(NamedTuple):
+    base: int
+    """The address of offset 0."""
+    unit: int
+    """The bytes in one unit of the list."""
+
+
+class Walk(NamedTuple):
+    """The same blocks in one place after another, as one sequence of bytes."""
+
+    table: Array
+    length: int
+    places: Array
+    cursor: Array
+    """The place, the row, the block within the row, and the bytes done of that block."""
+
+
+class Data(NamedTuple):
+    """One side of a transfer. Its maker has checked the blocks, and keeps the places alive."""
+
+    blocks: Blocks
+    places: list[Place]
+
+    @property
+    def nbytes(self) -> int:
+        return self.blocks.total * sum([place.unit for place in self.places])
+
+    @property
+    def mean_piece(self) -> int:
+        """The typical length of a contiguous stretch, or less."""
+        table = self.blocks.table
+        is_dense = table.shape == (1, 4) and table[0, 1] == table[0, 2]
+        return self.nbytes // (len(self.places) * (1 if is_dense else max(self.blocks.count, 1)))
+
+    def walk(self) -> Walk:
+        places, cursor = np.array(self.places, np.int64), np.zeros(4, np.int64)
+        return Walk(self.blocks.table, self.blocks.length, places, cursor)

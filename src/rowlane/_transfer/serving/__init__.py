@@ -1,0 +1,1 @@
+"""The side of an agent that others connect to."""

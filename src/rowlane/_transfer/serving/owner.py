@@ -1,0 +1,89 @@
+"""Everything that an agent runs for the sake of its peers."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+
+from rowlane._native.shared import CAN_SHARE
+from rowlane._transfer import limits
+from rowlane._transfer.handshake import SECRET_BYTES, Ticket
+from rowlane._transfer.regions import Regions
+from rowlane._transfer.serving.door import Door
+from rowlane._transfer.serving.inbox import Inbox
+from rowlane._transfer.serving.session import Session
+from rowlane._transfer.streaming import sockets
+from rowlane._transfer.transports.nixl import Exporter, can_use_rdma
+from rowlane._transfer.wire import Storage
+from rowlane.trace import _recorder
+
+_EVERY_ADDRESS = "0.0.0.0", "::"
+
+
+class Owner:
+    def __init__(self, host: str) -> None:
+        listeners = [sockets.listen(host)]
+        bound, port = listeners[0].getsockname()[:2]
+        reached_at = socket.gethostname() if bound in _EVERY_ADDRESS else bound
+        names = os.urandom(16), os.urandom(SECRET_BYTES)
+        self.ticket = Ticket(reached_at, port, can_use_rdma(), *names)
+        if CAN_SHARE:
+            listeners.append(sockets.listen_locally(self.ticket.local_name))
+        self.regions, self.inbox, self._exporter = Regions(), Inbox(), Exporter(bound)
+        self._sessions: dict[Session, threading.Thread] = {}
+        self.door = Door(listeners, self.ticket.secret, self._admit)
+        _recorder.on_switch.add(self._show_tracing)
+
+    def withdraw(self, name: str) -> None:
+        """Once this returns, no transfer touches the region."""
+        region = self.regions.remove(name)
+        if region.description.storage is Storage.SHARED:
+            for session in self._sessions.copy():
+                session.revoke_mappings()
+        self.regions.wait_for_users(region)
+        self._exporter.withdraw(region)
+
+    def close(self, *, at_once: bool) -> None:
+        """Unless `at_once`, transfers in flight finish first."""
+        _recorder.on_switch.discard(self._show_tracing)
+        self.door.close()
+        sessions = self._sessions.copy()
+        try:
+            self.regions.clear()
+            for session in () if at_once else sessions:
+                session.end(at_once=False)
+        finally:
+            for session in sessions:
+                session.end(at_once=True)
+            self.inbox.close()
+        for thread in sessions.values():
+            thread.join()
+        self._exporter.close()
+
+    def _admit(self, connection: socket.socket, welcome: bytes) -> bool:
+        if len(self._sessions) >= limits.MAX_CONNECTIONS:
+            return False
+        try:
+            session = Session(connection, self.regions, self.inbox, self._exporter)
+        except (OSError, MemoryError):
+            return False
+        self._sessions[session] = thread = threading.Thread(
+            target=self._serve, args=(session, welcome), name="serving", daemon=True
+        )
+        try:
+            thread.start()
+        except RuntimeError:  # the system has no more threads to give
+            del self._sessions[session]
+            return False
+        return True
+
+    def _serve(self, session: Session, welcome: bytes) -> None:
+        try:
+            session.run(welcome)
+        finally:
+            del self._sessions[session]
+
+    def _show_tracing(self) -> None:
+        for session in self._sessions.copy():
+            session.show_tracing()

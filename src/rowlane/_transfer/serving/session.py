@@ -1,0 +1,173 @@
+"""One peer's requests, served in turn by a thread of their own."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable
+
+from rowlane._errors import Error, PeerLostError, ProtocolError
+from rowlane._native.syscalls import NO_SIGPIPE
+from rowlane._transfer import limits, wire
+from rowlane._transfer.moving.walk import IN_FILE, Data, Place
+from rowlane._transfer.regions import Region, Regions, file_failure
+from rowlane._transfer.serving.inbox import Inbox
+from rowlane._transfer.streaming.channel import Channel
+from rowlane._transfer.transports.board import Board
+from rowlane._transfer.transports.nixl import Exporter
+from rowlane._transfer.wire import Request, Storage, Verb
+from rowlane.trace import _recorder
+from rowlane.trace._events import now
+from rowlane.trace._spans import past_span, stage
+
+_SPANS = {False: "serve read", True: "serve write"}
+
+
+class Session:
+    def __init__(
+        self, connection: socket.socket, regions: Regions, inbox: Inbox, exporter: Exporter
+    ) -> None:
+        self._channel = Channel(connection, "a peer", limits.PATIENCE_SECONDS)
+        self._regions, self._inbox, self._exporter = regions, inbox, exporter
+        self._board: Board | None = None
+        self._serving, self._is_ending, self._is_over = threading.Lock(), False, False
+
+    def run(self, welcome: bytes) -> None:
+        """Returns when the connection has ended, however that came about."""
+        channel = self._channel
+        try:
+            channel.socket.send(welcome, NO_SIGPIPE)
+            if channel.socket.family == socket.AF_UNIX:
+                self._board = Board.offer(channel)
+                self.show_tracing()
+            while not self._is_ending:
+                self._serve_next()
+        except ProtocolError as error:
+            with contextlib.suppress(Error):
+                channel.send(wire.encode_refusal(error))
+        except (OSError, MemoryError):
+            pass  # the peer learns of it by the end of the connection
+        finally:
+            self._is_over, self._board = True, None
+            channel.close()
+
+    def show_tracing(self) -> None:
+        if (board := self._board) is not None:
+            board.show_tracing(_recorder.active is not None)
+
+    def revoke_mappings(self) -> None:
+        """Waits for a mapped transfer in flight. Before its next, the peer asks what is left."""
+        board = self._board
+        if board is not None and not board.revoke(self._channel.patience, lambda: self._is_over):
+            self._channel.cut()
+
+    def end(self, *, at_once: bool) -> None:
+        if at_once:
+            self._channel.cut()
+            return
+        self.revoke_mappings()
+        self._is_ending = True
+        with self._serving:
+            self._channel.cut()
+
+    def _serve_next(self) -> None:
+        message = self._channel.receive(limits.MAX_MESSAGE_BYTES, is_idle=True)
+        with self._serving:
+            request = wire.decode(message)
+            try:
+                payload = _HANDLERS[request.verb](self, request)
+            except PeerLostError:
+                raise
+            except Error as error:
+                self._channel.send(wire.encode_refusal(error))
+            else:
+                if payload is not None:
+                    self._channel.send(wire.OK + payload)
+
+    # Each handler returns the payload of its last reply, or None if it has no more to say.
+
+    def _describe(self, request: Request) -> bytes:
+        names = wire.decode_names(request.payload)
+        return wire.encode_descriptions([self._regions.named(name).description for name in names])
+
+    def _move(self, request: Request) -> bytes | None:
+        verb, parts, blocks, _ = request
+        assert blocks is not None
+        is_write = verb is Verb.WRITE
+        with self._regions.hold(parts, blocks, is_write) as regions:
+            places = [Place(one.base, unit) for one, (_, unit) in zip(regions, parts, strict=True)]
+            data = Data(blocks, places)
+            with stage(_SPANS[is_write], lambda: _details(regions, data.nbytes)):
+                if is_write:
+                    self._channel.send(wire.OK)
+                    error = self._channel.move(data, is_sending=False)
+                else:
+                    error = self._channel.send(wire.OK, data=data)
+        if error:
+            raise file_failure(error)
+        # Only a file can fail in the middle of a read, so only then does one need a second reply.
+        return b"" if is_write or max(places).base >= IN_FILE else None
+
+    def _notify(self, request: Request) -> bytes:
+        with stage("notification", lambda: {"bytes": len(request.payload)}):
+            self._inbox.post(request.payload)
+        return b""
+
+    def _map(self, request: Request) -> None:
+        with self._regions.hold(request.parts, None, is_write=False) as regions:
+            if self._board is None or [one.description.storage for one in regions] != [
+                Storage.SHARED
+            ]:
+                raise wire.malformed("the region cannot be mapped")
+            self._channel.send(wire.OK)
+            self._channel.send_descriptor(regions[0].descriptor)
+
+    def _confirm(self, request: Request) -> bytes:
+        return bytes([self._regions.has(number) for number, _ in request.parts])
+
+    def _report(self, request: Request) -> bytes:
+        if len(request.payload) != wire.REPORT.size:
+            raise wire.malformed("a report of the wrong size")
+        is_write, nbytes, start, stop = wire.REPORT.unpack(request.payload)
+        if (recorder := _recorder.active) is not None and 0 <= start <= stop <= now():
+            with contextlib.suppress(Error), self._regions.hold(request.parts, None, False) as held:
+                past_span(recorder, _SPANS[is_write], start, stop, **_details(held, nbytes))
+        return b""
+
+    def _lease(self, request: Request) -> bytes:
+        """Holds regions while NIXL moves their bytes."""
+        is_write = request.payload == b"\1"
+        with self._regions.hold(request.parts, None, is_write) as regions:
+            if any(one.buffer is None for one in regions):
+                raise wire.malformed("the region cannot go over NIXL")
+            self._channel.send(wire.OK + wire.encode_exports(*self._exporter.export(regions)))
+            with stage(_SPANS[is_write], lambda: _details(regions, None)):
+                verb = Verb.RENEW
+                while verb is Verb.RENEW:
+                    verb = wire.decode(self._channel.receive(64)).verb
+        if verb is not Verb.RELEASE:
+            raise wire.malformed("a lease was not released")
+        return b""
+
+    def _out_of_turn(self, request: Request) -> None:
+        raise wire.malformed("there is no lease")
+
+
+_HANDLERS: dict[Verb, Callable[[Session, Request], bytes | None]] = {
+    Verb.DESCRIBE: Session._describe,
+    Verb.READ: Session._move,
+    Verb.WRITE: Session._move,
+    Verb.NOTIFY: Session._notify,
+    Verb.MAP: Session._map,
+    Verb.CONFIRM: Session._confirm,
+    Verb.REPORT: Session._report,
+    Verb.LEASE: Session._lease,
+    Verb.RENEW: Session._out_of_turn,
+    Verb.RELEASE: Session._out_of_turn,
+}
+
+
+def _details(regions: list[Region], nbytes: int | None) -> dict[str, object]:
+    names = {"regions": ", ".join(region.name for region in regions[:32])}
+    return {**names} if nbytes is None else {**names, "bytes": nbytes}

@@ -1,0 +1,131 @@
+"""The socket loops. All their state is in a `LINE` record, so that they can pause and go on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rowlane._native.copying import fence
+from rowlane._native.intrinsics import clock, item_at, yield_core
+from rowlane._native.kernel import inline, kernel
+from rowlane._native.memory import Array
+from rowlane._native.syscalls import INTERRUPTED, WOULD_BLOCK, is_ready, socket_io
+from rowlane._transfer.moving.cpu import CLOSED, DONE, PAUSED, SLICE_NANOSECONDS, copy_flat, expand
+from rowlane._transfer.moving.walk import Walk
+
+DIRECT, STAGED, RING = range(3)
+"""How data goes: the socket takes the pieces; it takes a buffer of them; or it only signals."""
+CHUNK_BYTES, RING_SLOTS = 256 << 10, 8
+SIZE_BYTES = 4
+
+LINE = np.dtype(
+    [
+        ("socket", "i8"),
+        ("is_sending", "i8"),
+        ("route", "i8"),
+        ("buffer", "i8"),  # the address of the staging buffer or the ring
+        ("signal", "i8"),  # the address of a byte that means nothing
+        ("past_cache", "i8"),
+        ("unclaimed", "i8"),  # bytes of data that are in no chunk yet
+        ("uncopied", "i8"),  # the size of the current chunk, until it is copied
+        ("chunks", "i8"),
+        ("first_pending", "i8"),  # pieces that the socket must move before anything else happens
+        ("stop_pending", "i8"),
+        ("pending_is_outgoing", "i8"),
+        ("traffic", "i8"),  # bytes through the socket, which show that the other side lives
+        ("error", "i8"),  # minus the errno of a file
+    ]
+)
+
+_SPIN_NANOSECONDS = 200_000  # a few times what it costs to sleep and be woken
+_DIRECT_BYTES = 4 << 20
+
+
+@inline
+def _expect(line: Any, count: int, is_outgoing: bool) -> None:
+    line.first_pending, line.stop_pending, line.pending_is_outgoing = 0, count, is_outgoing
+
+
+@inline
+def _expect_one(line: Any, pieces: Array, address: int, size: int, is_outgoing: bool) -> None:
+    pieces[0, 0], pieces[0, 1] = address, size
+    _expect(line, 1, is_outgoing)
+
+
+@inline
+def _move_pending(line: Any, pieces: Array, pause_at: int) -> int:
+    is_outgoing, sleep_at = line.pending_is_outgoing != 0, clock() + _SPIN_NANOSECONDS
+    while line.first_pending < line.stop_pending:
+        first = line.first_pending
+        moved = socket_io(line.socket, pieces, first, line.stop_pending, is_outgoing)
+        if moved > 0:
+            line.traffic += moved
+            while first < line.stop_pending and moved >= pieces[first, 1]:
+                first, moved = first + 1, moved - pieces[first, 1]
+            if moved:
+                pieces[first, 0] += moved
+                pieces[first, 1] -= moved
+            line.first_pending, sleep_at = first, clock() + _SPIN_NANOSECONDS
+        elif moved != WOULD_BLOCK and moved != INTERRUPTED:
+            return CLOSED
+        else:
+            now = clock()
+            if now < sleep_at:
+                yield_core()
+            elif now > pause_at or not is_ready(line.socket, is_outgoing, (pause_at - now) >> 20):
+                return PAUSED
+    return DONE
+
+
+@kernel
+def receive_message(lines: Array, pieces: Array, capacity: int) -> int:
+    """Receives a size into the buffer and, if it fits, that many bytes in its place.
+
+    The size is left in `unclaimed`.
+    """
+    line, pause_at = lines[0], clock() + SLICE_NANOSECONDS
+    status = _move_pending(line, pieces, pause_at)
+    if status == DONE and line.chunks == 0:
+        line.unclaimed, line.chunks = item_at(line.buffer, 0, np.uint32(0)), 1
+        if 0 < line.unclaimed <= capacity:
+            _expect_one(line, pieces, line.buffer, line.unclaimed, False)
+            status = _move_pending(line, pieces, pause_at)
+    return status
+
+
+@kernel
+def pump(lines: Array, pieces: Array, walk: Walk) -> int:
+    """Moves what is pending, and then the data of a walk."""
+    line, pause_at = lines[0], clock() + SLICE_NANOSECONDS
+    is_sending, is_ring = line.is_sending != 0, line.route == RING
+    while True:
+        status = _move_pending(line, pieces, pause_at)
+        if status != DONE:
+            return status
+        size = line.uncopied
+        slot = line.buffer + (line.chunks % RING_SLOTS * CHUNK_BYTES if is_ring else 0)
+        if size:
+            error = copy_flat(walk, pieces, slot, size, is_sending, line.past_cache != 0)
+            fence()
+            line.error, line.uncopied, line.chunks = min(line.error, error), 0, line.chunks + 1
+            # A slot is announced when it is full, and when it is free if it will be needed again.
+            if is_ring and (is_sending or line.unclaimed > (RING_SLOTS - 1) * CHUNK_BYTES):
+                _expect_one(line, pieces, line.signal, 1, True)
+            elif is_sending:
+                _expect_one(line, pieces, slot, size, True)
+        elif line.unclaimed == 0:
+            return DONE
+        elif clock() > pause_at:
+            return PAUSED
+        elif line.route == DIRECT:
+            count, size = expand(walk, pieces, min(line.unclaimed, _DIRECT_BYTES))
+            line.unclaimed -= size
+            _expect(line, count, is_sending)
+        else:
+            size = min(line.unclaimed, CHUNK_BYTES)
+            line.uncopied, line.unclaimed = size, line.unclaimed - size
+            if is_ring and (not is_sending or line.chunks >= RING_SLOTS):
+                _expect_one(line, pieces, line.signal, 1, False)
+            elif not is_sending:
+                _expect_one(line, pieces, slot, size, False)

@@ -1,0 +1,120 @@
+"""One transfer, from a caller's arguments to a plan that has been checked against both sides."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+
+from rowlane._errors import AccessError, ArgumentError, DataError, RowIndexError, UnknownNameError
+from rowlane._native.memory import Array, address
+from rowlane._native.tensors import row_indices
+from rowlane._transfer import limits
+from rowlane._transfer.buffers import Buffer
+from rowlane._transfer.lists.blocks import Blocks
+from rowlane._transfer.moving.walk import Data, Place
+from rowlane._transfer.regions import read_only
+from rowlane._transfer.transports.stream import Link, Plan
+from rowlane._transfer.wire import Description
+from rowlane.trace._spans import stage
+
+_REFUSALS = UnknownNameError, RowIndexError, AccessError, DataError
+
+
+class Local(Protocol):
+    """This process's side of a transfer."""
+
+    layouts: Sequence[str] | None
+    """What a row holds in each place, or None if the lists count bytes."""
+
+    def hold(self, is_written: bool) -> AbstractContextManager[Data]:
+        """Its memory, for as long as bytes move. This is called once `after` is done."""
+
+
+class Buffers:
+    """Blocks of arrays or tensors."""
+
+    def __init__(self, buffers: list[Buffer], blocks: Blocks, *, in_rows: bool) -> None:
+        self._buffers, self._blocks = buffers, blocks
+        self.layouts: Sequence[str] | None = [one.layout for one in buffers] if in_rows else None
+
+    @contextlib.contextmanager
+    def hold(self, is_written: bool) -> Iterator[Data]:
+        arrays = [np.ascontiguousarray(buffer.array) for buffer in self._buffers]
+        places = [
+            Place(address(array), buffer.row_bytes if self.layouts else 1)
+            for array, buffer in zip(arrays, self._buffers, strict=True)
+        ]
+        try:
+            yield Data(self._blocks, places)
+        finally:
+            for buffer in self._buffers if is_written else ():
+                buffer.mark_written()
+
+
+class Transfer:
+    """`remote` is a list of blocks, or row indices that only the regions' size can resolve."""
+
+    def __init__(
+        self, is_write: bool, names: Sequence[str], remote: Blocks | Array, local: Local
+    ) -> None:
+        self._is_write, self._names, self._remote, self._local = is_write, names, remote, local
+        rows = len(remote.table if isinstance(remote, Blocks) else remote)
+        count = len(names) * (remote.count if isinstance(remote, Blocks) else rows)
+        if rows > limits.MAX_ROWS or count > limits.MAX_BLOCKS:
+            raise ArgumentError(
+                f"a transfer takes {limits.MAX_ROWS:,} descriptors, which may stand for "
+                f"{limits.MAX_BLOCKS:,} blocks. This one has {rows:,} for {count:,}: split it."
+            )
+
+    def run(self, link: Link) -> None:
+        with self._local.hold(not self._is_write) as local:
+            # Each refusal comes before any byte moves, and may be due to an outdated description.
+            if (regions := link.remembered(self._names)) is not None:
+                try:
+                    return self._move(link, regions, local)
+                except _REFUSALS:
+                    pass
+            return self._move(link, link.describe(self._names), local)
+
+    def _move(self, link: Link, regions: list[Description], local: Data) -> None:
+        blocks = self._checked(regions, local.places)
+        moving = [index for index, place in enumerate(local.places) if place.unit * blocks.total]
+        if len(moving) < len(regions):
+            regions = [regions[index] for index in moving]
+            local = Data(local.blocks, [local.places[index] for index in moving])
+        if regions:
+            details = {"via": link.via, "blocks": blocks.count * len(regions)}
+            with stage("transfer", lambda: {**details, "bytes": local.nbytes}):
+                link.move(Plan(self._is_write, regions, blocks, local))
+
+    def _checked(self, regions: list[Description], places: list[Place]) -> Blocks:
+        layouts, sizes = self._local.layouts, []
+        for index, (name, region) in enumerate(zip(self._names, regions, strict=True)):
+            if self._is_write and not region.is_writable:
+                raise read_only(name)
+            if layouts and region.layout and region.layout != layouts[index]:
+                raise DataError(
+                    f"a row of the region {name!r} is {region.layout}, "
+                    f"but one of the local buffer is {layouts[index]}"
+                )
+            unit = places[index].unit
+            sizes.append(region.nbytes // unit if unit else region.rows)
+        blocks = self._remote if isinstance(self._remote, Blocks) else self._resolved(sizes)
+        if blocks.high > (size := min(sizes)):
+            name = self._names[sizes.index(size)]
+            raise RowIndexError(
+                f"index {blocks.high - 1} is out of range for the {size} rows of {name!r}"
+                if layouts
+                else f"a block ends at byte {blocks.high}, beyond the {size} bytes of {name!r}"
+            )
+        return blocks
+
+    def _resolved(self, sizes: list[int]) -> Blocks:
+        rows = row_indices(self._remote, min(*sizes, limits.MAX_OFFSET))
+        if len(set(sizes)) > 1:
+            raise DataError("negative indices need regions with equal numbers of rows")
+        return Blocks(rows[:, None], 1).compressed()

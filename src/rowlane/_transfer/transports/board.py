@@ -1,0 +1,84 @@
+"""The page that both ends of a connection on one host share, ahead of their ring.
+
+Through it a peer uses mapped regions without a word to their owner, who can still wait for it.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from rowlane._errors import ProtocolError
+from rowlane._native.memory import Array
+from rowlane._native.shared import create_shared, map_shared
+from rowlane._transfer.moving.cpu import add_then_read
+from rowlane._transfer.streaming.channel import RING_BYTES, Channel
+
+# The owner writes the first two. Uses counts up on entering and on leaving, so it is odd between.
+_EPOCH, _IS_TRACING, _USES, _PROGRESS = range(4)
+_BYTES = mmap.PAGESIZE + RING_BYTES
+_POLL_SECONDS = 0.001
+
+
+class Board:
+    def __init__(self, memory: Array, channel: Channel) -> None:
+        self._words, channel.ring = memory[:32].view(np.int64), memory[mmap.PAGESIZE :]
+
+    @staticmethod
+    def offer(channel: Channel) -> Board:
+        memory, descriptor = create_shared(_BYTES, others_may_write=True)
+        try:
+            channel.send_descriptor(descriptor)
+        finally:
+            os.close(descriptor)
+        return Board(memory, channel)
+
+    @staticmethod
+    def accept(channel: Channel) -> Board:
+        return Board(receive_memory(channel, _BYTES, writable=True), channel)
+
+    def show_tracing(self, is_tracing: bool) -> None:
+        self._words[_IS_TRACING] = is_tracing
+
+    def revoke(self, patience: float, is_gone: Callable[[], bool]) -> bool:
+        """Starts a new epoch, and waits for a use that began in the last. False if that stalls."""
+        uses, progress, deadline = add_then_read(self._words, _EPOCH, _USES), None, 0.0
+        while uses % 2 and self._words[_USES] == uses and not is_gone():
+            if self._words[_PROGRESS] != progress:
+                progress, deadline = self._words[_PROGRESS], time.monotonic() + patience
+            elif time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    @property
+    def epoch(self) -> int:
+        return self._words.item(_EPOCH)
+
+    @property
+    def owner_is_tracing(self) -> bool:
+        return self._words.item(_IS_TRACING) != 0
+
+    def enter(self) -> int:
+        """Begins a use of the mappings, and returns the epoch that it falls in."""
+        return add_then_read(self._words, _USES, _EPOCH)
+
+    def show_progress(self) -> None:
+        self._words[_PROGRESS] = time.monotonic_ns()
+
+    def leave(self) -> None:
+        add_then_read(self._words, _USES, _EPOCH)
+
+
+def receive_memory(channel: Channel, nbytes: int, *, writable: bool) -> Array:
+    descriptor = channel.receive_descriptor()
+    try:
+        return map_shared(descriptor, nbytes, writable=writable)
+    except (OSError, ValueError, OverflowError) as error:
+        raise ProtocolError(f"cannot map the memory of {channel.other}: {error}") from None
+    finally:
+        os.close(descriptor)

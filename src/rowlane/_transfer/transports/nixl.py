@@ -1,0 +1,207 @@
+"""NIXL over UCX, for RDMA. It moves the bytes, and our own connection carries all the rest."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import importlib.util
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowlane._errors import Error, MissingPackageError, NetworkError, PeerLostError
+from rowlane._native.memory import Array
+from rowlane._native.shared import has_rdma
+from rowlane._transfer import wire
+from rowlane._transfer.moving.cpu import next_pieces
+from rowlane._transfer.moving.walk import Data
+from rowlane._transfer.regions import Region
+from rowlane._transfer.streaming import sockets
+from rowlane._transfer.streaming.channel import Channel
+from rowlane._transfer.transports.stream import Link, Plan
+from rowlane._transfer.wire import Request, Storage, Verb
+
+# NIXL shows no progress within a request, so each is kept short enough for a deadline.
+_BATCH_BYTES, _BATCH_PIECES = 32 << 20, 8192
+_PROGRESS_DELAY_MICROSECONDS = 100_000  # NIXL's default of 0 spins a core
+_SPIN_SECONDS, _POLL_SECONDS = 0.25, 0.001
+
+
+@functools.cache
+def can_use_rdma() -> bool:
+    return has_rdma() and importlib.util.find_spec("nixl") is not None
+
+
+def bindings() -> Any:
+    try:
+        return importlib.import_module("nixl._bindings")
+    except ImportError as error:
+        raise MissingPackageError('via="nixl" needs the package nixl. Install it.') from error
+
+
+def _new_agent(host: str, *, is_owner: bool) -> Any:
+    nixl = bindings()
+    config = nixl.nixlAgentConfig()
+    config.useProgThread, config.pthrDelay = is_owner, _PROGRESS_DELAY_MICROSECONDS
+    config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+    agent = nixl.nixlAgent(f"rowlane-{os.urandom(8).hex()}", config)
+    # UCX listens by itself, on every interface unless it is told otherwise.
+    is_confined = sockets.is_loopback(host) and "UCX_NET_DEVICES" not in os.environ
+    agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if is_confined else {})
+    return agent
+
+
+def _registration(extents: Sequence[tuple[int, int]]) -> Any:
+    return bindings().nixlRegDList(bindings().DRAM_SEG, [(*extent, 0, "") for extent in extents])
+
+
+@contextlib.contextmanager
+def _failing_as(kind: type[Error], context: str) -> Iterator[None]:
+    """NIXL's exceptions have no common base."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__name__.startswith("nixl"):
+            raise
+        raise kind(f"{context}: {error}") from None
+
+
+class Exporter:
+    """The owner's side. NIXL starts, and a region is registered with it, when a peer first asks."""
+
+    def __init__(self, host: str) -> None:
+        self._host, self._lock, self._generation = host, threading.Lock(), 0
+        self._agent: Any = None
+        self._metadata: dict[tuple[int, int], bytes] = {}
+        self._users: dict[tuple[int, int], set[int]] = collections.defaultdict(set)
+
+    def export(self, regions: list[Region]) -> tuple[int, list[tuple[int, bytes]]]:
+        with self._lock, _failing_as(NetworkError, "NIXL cannot serve the region"):
+            self._agent = self._agent or _new_agent(self._host, is_owner=True)
+            for region in regions:
+                if (extent := _extent(region)) not in self._metadata:
+                    registration = _registration([extent])
+                    self._agent.registerMem(registration, [])
+                    self._metadata[extent] = self._agent.getLocalPartialMD(registration, True, [])
+                self._users[extent].add(region.description.number)
+            return self._generation, [(one.base, self._metadata[_extent(one)]) for one in regions]
+
+    def withdraw(self, region: Region) -> None:
+        with self._lock:
+            if (extent := _extent(region)) in self._users:
+                self._users[extent].discard(region.description.number)
+                if not self._users[extent]:
+                    del self._users[extent], self._metadata[extent]
+                    self._generation += 1
+                    self._agent.deregisterMem(_registration([extent]), [])
+
+    def close(self) -> None:
+        with self._lock:
+            self._agent = None
+            self._users.clear()
+
+
+def _extent(region: Region) -> tuple[int, int]:
+    return region.base, region.description.nbytes
+
+
+class NixlLink(Link):
+    """Unless `was_asked_for`, read-only regions go over TCP, where that is enforced."""
+
+    via = "nixl"
+
+    def __init__(self, channel: Channel, host: str, *, was_asked_for: bool) -> None:
+        super().__init__(channel)
+        self._host, self._was_asked_for, self._generation = host, was_asked_for, -1
+        self._agent: Any = None
+        self._loaded: set[bytes] = set()
+        self._owner = b""
+        bindings()
+        self.ask(Request(Verb.LEASE))  # shows that the owner has NIXL as well
+        self.ask(Request(Verb.RELEASE))
+
+    def move(self, plan: Plan) -> None:
+        if not all(
+            region.storage in (Storage.MEMORY, Storage.SHARED)
+            and (region.is_writable or self._was_asked_for)
+            for region in plan.regions
+        ):
+            super().move(plan)
+            return
+        lease = self.ask(Request(Verb.LEASE, plan.parts, payload=bytes([plan.is_write])))
+        generation, exports = wire.decode_exports(lease, len(plan.regions))
+        with _failing_as(PeerLostError, f"NIXL has failed to reach {self.channel.other}"):
+            self._load(generation, [metadata for _, metadata in exports])
+            low, high = plan.local.blocks.low, plan.local.blocks.high
+            local = _registration(
+                [(base + low * unit, (high - low) * unit) for base, unit in plan.local.places]
+            )
+            self._agent.registerMem(local, [])
+            # One region at a time: NIXL refuses a piece that runs on into the next registration.
+            remote = plan.remote([base for base, _ in exports])
+            for near, far in zip(plan.local.places, remote.places, strict=True):
+                for rows in _batches(Data(plan.local.blocks, [near]), Data(plan.blocks, [far])):
+                    self._run(plan.is_write, *rows)
+                    self.channel.send(*wire.encode(Request(Verb.RENEW)))
+            self._agent.deregisterMem(local, [])
+        self.ask(Request(Verb.RELEASE))
+
+    def close(self) -> None:
+        """Any failure in flight leads here. Only the end of its agent surely stops NIXL."""
+        self._agent = None
+        super().close()
+
+    def _load(self, generation: int, metadata: list[bytes]) -> None:
+        if generation != self._generation:  # an address may have a new key
+            self._agent, self._generation = _new_agent(self._host, is_owner=False), generation
+            self._loaded.clear()
+        for blob in set(metadata) - self._loaded:
+            self._owner = self._agent.loadRemoteMD(blob)
+            self._loaded.add(blob)
+
+    def _run(self, is_write: bool, ours: Array, theirs: Array) -> None:
+        nixl, began = bindings(), time.monotonic()
+        lists = [nixl.nixlXferDList(nixl.DRAM_SEG, rows) for rows in (ours, theirs)]
+        operation = nixl.NIXL_WRITE if is_write else nixl.NIXL_READ
+        request = self._agent.createXferReq(operation, *lists, self._owner, "", [])
+        try:
+            status = self._agent.postXferReq(request, "")
+            while status == nixl.NIXL_IN_PROG:
+                waited = time.monotonic() - began
+                pause = _POLL_SECONDS if waited > _SPIN_SECONDS else 0
+                if sockets.wait_for_input(self.channel.socket, pause):
+                    raise self.channel.closed_error()
+                if waited > self.channel.patience:
+                    raise self.channel.silent_error()
+                status = self._agent.getXferStatus(request)
+        finally:
+            with contextlib.suppress(Exception):  # it cannot always cancel
+                self._agent.releaseXferReq(request)
+
+
+def _batches(local: Data, remote: Data) -> Iterator[tuple[Array, Array]]:
+    """Both sides as NIXL's (address, length, device) rows, cut wherever either side is."""
+    walks, left = (local.walk(), remote.walk()), local.nbytes
+    ours, theirs = np.empty((2, _BATCH_PIECES, 2), np.int64)
+    while left:
+        start = walks[0].cursor.copy()
+        _, size = next_pieces(walks[0], ours, min(left, _BATCH_BYTES))
+        their_count, size = next_pieces(walks[1], theirs, size)
+        walks[0].cursor[:] = start  # the other side may have filled its batch sooner
+        our_count, _ = next_pieces(walks[0], ours, size)
+        sides = ours[:our_count], theirs[:their_count]
+        ends = [side[:, 1].cumsum() for side in sides]
+        cuts = np.union1d(*ends)
+        lengths = np.diff(cuts, prepend=0)
+        rows = np.zeros((2, len(cuts), 3), np.int64)
+        for side, its_ends, its_rows in zip(sides, ends, rows, strict=True):
+            piece = np.searchsorted(its_ends, cuts)
+            its_rows[:, 0] = side[piece].sum(axis=1) - (its_ends[piece] - cuts) - lengths
+            its_rows[:, 1] = lengths
+        yield rows[0], rows[1]
+        left -= size

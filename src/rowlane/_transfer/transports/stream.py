@@ -1,0 +1,85 @@
+"""The owner moves the bytes of its side: the list travels once, and the data follows in order.
+
+This is all of the TCP transport, and what the others fall back on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rowlane._transfer import wire
+from rowlane._transfer.lists.blocks import Blocks
+from rowlane._transfer.moving.walk import Data, Place
+from rowlane._transfer.regions import file_failure
+from rowlane._transfer.streaming.channel import Channel
+from rowlane._transfer.wire import Description, Request, Storage, Verb
+
+_MAX_REMEMBERED = 4096
+
+
+class Plan(NamedTuple):
+    """A transfer that has been checked against both sides, and moves at least a byte."""
+
+    is_write: bool
+    regions: list[Description]
+    blocks: Blocks
+    local: Data
+    """Its places pair up with the regions, and have the same units."""
+
+    @property
+    def parts(self) -> list[tuple[int, int]]:
+        pairs = zip(self.regions, self.local.places, strict=True)
+        return [(region.number, place.unit) for region, place in pairs]
+
+    def remote(self, bases: Sequence[int]) -> Data:
+        pairs = zip(bases, self.local.places, strict=True)
+        return Data(self.blocks, [Place(base, place.unit) for base, place in pairs])
+
+
+class Link:
+    """A connection to an owner, for one thread at a time. A refusal leaves it usable."""
+
+    via = "tcp"
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._described: dict[str, Description] = {}
+
+    def remembered(self, names: Sequence[str]) -> list[Description] | None:
+        """What these regions were when last described, which may have changed since."""
+        try:
+            return [self._described[name] for name in names]
+        except KeyError:
+            return None
+
+    def describe(self, names: Sequence[str]) -> list[Description]:
+        reply = self.ask(Request(Verb.DESCRIBE, payload=wire.encode_names(names)))
+        regions = wire.decode_descriptions(reply, len(names))
+        if len(self._described) > _MAX_REMEMBERED:
+            self._described.clear()
+        self._described.update(zip(names, regions, strict=True))
+        return regions
+
+    def move(self, plan: Plan) -> None:
+        verb = Verb.WRITE if plan.is_write else Verb.READ
+        self.ask(Request(verb, plan.parts, plan.blocks))
+        error = self.channel.move(plan.local, is_sending=plan.is_write)
+        if plan.is_write or any(region.storage is Storage.FILE for region in plan.regions):
+            self._reply()
+        if error:
+            raise file_failure(error)
+
+    def notify(self, message: bytes) -> None:
+        self.ask(Request(Verb.NOTIFY, payload=message))
+
+    def close(self) -> None:
+        self.channel.close()
+
+    def ask(self, request: Request) -> bytes:
+        self.channel.send(*wire.encode(request))
+        return self._reply()
+
+    def _reply(self) -> bytes:
+        reply = self.channel.receive(wire.MAX_REPLY_BYTES).tobytes()
+        return wire.decode_reply(reply, self.channel.other)
