@@ -1,0 +1,224 @@
+"""`nixl_agent`: transfers and notifications."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from rowlane._errors import ArgumentError, ArgumentTypeError, Error
+from rowlane._transfer.lane import checked_notification
+from rowlane.nixl import _exceptions as nixl
+from rowlane.nixl._constants import FILE_SEG, MEMORY_TYPES, NIXL_WRITE, OPERATIONS
+from rowlane.nixl._handles import (
+    Polling,
+    Side,
+    nixl_prepped_dlist_handle,
+    nixl_xfer_handle,
+    nixlXferTelemetry,
+)
+from rowlane.nixl._inputs import required
+from rowlane.nixl._lists import nixlXferDList
+from rowlane.nixl._remotes import Remote, text_of
+from rowlane.nixl._setup import Setup, nixl_agent_config
+
+Handle = TypeVar("Handle", nixl_prepped_dlist_handle, nixl_xfer_handle)
+
+_LOCAL = "", "NIXL_INIT_AGENT"
+
+
+def _missing(name: str) -> Callable[..., NoReturn]:
+    def refuse(self: object, *arguments: Any, **options: Any) -> NoReturn:
+        """Not supported."""
+        raise nixl.nixlNotSupportedError(f"rowlane.nixl does not have {name}")
+
+    return refuse
+
+
+class nixl_agent(Setup):
+    """NIXL's agent. It stops serving when it and its handles are gone, or at exit."""
+
+    def __init__(
+        self,
+        agent_name: str,
+        nixl_conf: nixl_agent_config | None = None,
+        instantiate_all: bool = False,
+    ) -> None:
+        config = nixl_conf or nixl_agent_config(backends=["UCX", "POSIX"][: 1 + instantiate_all])
+        super().__init__(agent_name, config)
+        setting = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
+        self._has_telemetry = config.capture_telemetry or setting in ("y", "yes", "on", "true", "1")
+        self.notifs: dict[str, list[bytes]] = {}
+        self._polling, self._notifs_lock = Polling(), threading.RLock()
+
+    def make_connection(self, remote_agent: str | bytes, backends: Sequence[str] = ()) -> None:
+        """Connects now, which the first transfer otherwise does."""
+        self._check_backends(backends)
+        remote = self._remotes.get(remote_agent)
+        remote.collect(remote.lane.enqueue("connect", None))
+
+    def prep_xfer_dlist(
+        self,
+        agent_name: str | bytes,
+        xfer_list: Any,
+        mem_type: str | None = None,
+        backends: Sequence[str] = (),
+    ) -> nixl_prepped_dlist_handle:
+        """Checks a list once, for `make_prepped_xfer` to choose from. N x 5 rows stay strided."""
+        remote = None if text_of(agent_name) in _LOCAL else self._remotes.get(agent_name)
+        if not (isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,)):
+            descs = self.get_xfer_descs(xfer_list, mem_type)
+            return nixl_prepped_dlist_handle(self, self._side(remote, descs, "xfer_list", backends))
+        if mem_type is None:
+            raise ArgumentError("strided descriptors need a mem_type")
+        kind = nixl.look_up("memory type", MEMORY_TYPES, mem_type)
+        blocks = self._coverage(remote, kind, backends).blocks(xfer_list)
+        return nixl_prepped_dlist_handle(self, Side(blocks, remote, kind == FILE_SEG))
+
+    def make_prepped_xfer(
+        self,
+        operation: str,
+        local_xfer_side: nixl_prepped_dlist_handle,
+        local_indices: Any,
+        remote_xfer_side: nixl_prepped_dlist_handle,
+        remote_indices: Any,
+        notif_msg: bytes | str = b"",
+        backends: Sequence[str] = (),
+        skip_desc_merge: bool = False,
+    ) -> nixl_xfer_handle:
+        """A transfer between the chosen descriptors. The indices are checked and copied."""
+        self._check_backends(backends)
+        near = self._own(nixl_prepped_dlist_handle, local_xfer_side)._select(local_indices)
+        far = self._own(nixl_prepped_dlist_handle, remote_xfer_side)._select(remote_indices)
+        return self._handle(operation, near, far, notif_msg, merges=not skip_desc_merge)
+
+    def initialize_xfer(
+        self,
+        operation: str,
+        local_descs: nixlXferDList,
+        remote_descs: nixlXferDList,
+        remote_agent: str | bytes,
+        notif_msg: bytes | str = b"",
+        backends: Sequence[str] = (),
+    ) -> nixl_xfer_handle:
+        """A transfer between two whole lists."""
+        remote = self._remotes.get(remote_agent)
+        near = self._side(None, local_descs, "local_descs", backends)
+        far = self._side(remote, remote_descs, "remote_descs", backends)
+        return self._handle(operation, near, far, notif_msg, merges=False)
+
+    def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
+        """Starts a transfer, and returns "PROC" or "DONE". A failure is raised."""
+        return self._own(nixl_xfer_handle, handle)._post(
+            self._signed(notif_msg) if notif_msg else b""
+        )
+
+    def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
+        """Returns "PROC" or "DONE". A failure is raised."""
+        return self._own(nixl_xfer_handle, handle)._state()
+
+    def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
+        if not self._has_telemetry:
+            raise nixl.nixlNoTelemetryError("telemetry needs capture_telemetry=True")
+        return self._own(nixl_xfer_handle, handle)._telemetry()
+
+    def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
+        self._own(nixl_xfer_handle, handle).release()
+
+    def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
+        self._own(nixl_prepped_dlist_handle, handle).release()
+
+    def send_notif(
+        self, remote_agent_name: str | bytes, notif_msg: bytes | str, backend: str | None = None
+    ) -> None:
+        """Queues a notification behind the transfers to that agent."""
+        self._check_backends([] if backend is None else [backend])
+        remote, message = self._remotes.get(remote_agent_name), self._signed(notif_msg)
+        if remote is not self._remotes.own:
+            remote.notify(message)
+            return
+        try:
+            self._engine._owner.inbox.post(message)
+        except Error as error:
+            raise nixl.translated(error) from None
+
+    def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
+        """The notifications since the last call, by their senders' names."""
+        self._check_backends(backends)
+        notifs: dict[str, list[bytes]] = {}
+        for signed in self._engine.notifications(timeout=self._polling.pause()):
+            sender, _, message = signed.partition(b"\0")
+            notifs.setdefault(text_of(sender), []).append(message)
+        if not notifs:
+            self._polling.missed()
+        return notifs
+
+    def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
+        """Adds the new notifications to `notifs`, and returns that."""
+        with self._notifs_lock:
+            for sender, messages in self.get_new_notifs(backends).items():
+                self.notifs.setdefault(sender, []).extend(messages)
+            return self.notifs
+
+    def check_remote_xfer_done(
+        self,
+        remote_agent_name: str | bytes,
+        lookup_tag: bytes,
+        backends: Sequence[str] = (),
+        tag_is_prefix: bool = True,
+    ) -> bool:
+        """Takes the first matching notification out of `notifs`, and says if there was one."""
+        matches = bytes.startswith if tag_is_prefix else bytes.__contains__
+        tag = _as_bytes(lookup_tag)
+        with self._notifs_lock:
+            messages = self.update_notifs(backends).get(text_of(remote_agent_name), [])
+            for position, message in enumerate(messages):
+                if matches(message, tag):
+                    del messages[position]
+                    return True
+        return False
+
+    estimate_xfer_cost = _missing("estimate_xfer_cost")
+    get_backend_mem_types = _missing("get_backend_mem_types")
+    get_backend_params = _missing("get_backend_params")
+    get_partial_agent_metadata = _missing("get_partial_agent_metadata")
+    get_plugin_mem_types = _missing("get_plugin_mem_types")
+    get_plugin_params = _missing("get_plugin_params")
+    get_remote_descs = _missing("get_remote_descs")
+    invalidate_local_metadata = _missing("invalidate_local_metadata")
+    prep_mem_view = _missing("prep_mem_view")
+    query_xfer_backend = _missing("query_xfer_backend")
+    release_mem_view = _missing("release_mem_view")
+    send_partial_agent_metadata = _missing("send_partial_agent_metadata")
+
+    def _side(self, remote: Remote | None, descs: Any, role: str, backends: Sequence[str]) -> Side:
+        kind = required(nixlXferDList, descs, role).getType()
+        blocks = self._coverage(remote, kind, backends).blocks(descs._columns())
+        return Side(blocks, remote, kind == FILE_SEG)
+
+    def _handle(
+        self, operation: str, near: Side, far: Side, message: Any, *, merges: bool
+    ) -> nixl_xfer_handle:
+        is_write = nixl.look_up("operation", OPERATIONS, operation) == NIXL_WRITE
+        signed = self._signed(message) if message else b""
+        return nixl_xfer_handle(self, is_write, near, far, signed, merges=merges)
+
+    def _own(self, kind: type[Handle], handle: Any) -> Handle:
+        if not isinstance(handle, kind):
+            raise ArgumentTypeError(f"expected a {kind.__name__}, not {type(handle).__name__}")
+        if handle._agent is not self:
+            raise nixl.nixlInvalidParamError("the handle belongs to another agent")
+        return handle
+
+    def _signed(self, message: Any) -> bytes:
+        try:
+            return checked_notification(self.name.encode() + b"\0" + _as_bytes(message))
+        except ArgumentError as error:
+            raise nixl.translated(error) from None
+
+
+def _as_bytes(message: Any) -> bytes:
+    return message.encode() if isinstance(message, str) else checked_notification(message)

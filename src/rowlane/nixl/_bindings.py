@@ -1,0 +1,62 @@
+"""What clients take from NIXL's module of this name: lists, constants and exceptions."""
+
+from rowlane.nixl._constants import (
+    BLK_SEG,
+    DEFAULT_COMM_PORT,
+    DRAM_SEG,
+    FILE_SEG,
+    NIXL_INIT_AGENT,
+    NIXL_READ,
+    NIXL_WRITE,
+    OBJ_SEG,
+    VRAM_SEG,
+    nixl_mem_t,
+    nixl_thread_sync_t,
+    nixl_xfer_op_t,
+)
+from rowlane.nixl._exceptions import (
+    nixlBackendError,
+    nixlCancelledError,
+    nixlInvalidParamError,
+    nixlMismatchError,
+    nixlNotAllowedError,
+    nixlNoTelemetryError,
+    nixlNotFoundError,
+    nixlNotPostedError,
+    nixlNotSupportedError,
+    nixlRemoteDisconnectError,
+    nixlRepostActiveError,
+    nixlUnknownError,
+)
+from rowlane.nixl._handles import nixlXferTelemetry
+from rowlane.nixl._lists import nixlRegDList, nixlXferDList
+
+__all__ = [
+    "BLK_SEG",
+    "DEFAULT_COMM_PORT",
+    "DRAM_SEG",
+    "FILE_SEG",
+    "NIXL_INIT_AGENT",
+    "NIXL_READ",
+    "NIXL_WRITE",
+    "OBJ_SEG",
+    "VRAM_SEG",
+    "nixlBackendError",
+    "nixlCancelledError",
+    "nixlInvalidParamError",
+    "nixlMismatchError",
+    "nixlNoTelemetryError",
+    "nixlNotAllowedError",
+    "nixlNotFoundError",
+    "nixlNotPostedError",
+    "nixlNotSupportedError",
+    "nixlRegDList",
+    "nixlRemoteDisconnectError",
+    "nixlRepostActiveError",
+    "nixlUnknownError",
+    "nixlXferDList",
+    "nixlXferTelemetry",
+    "nixl_mem_t",
+    "nixl_thread_sync_t",
+    "nixl_xfer_op_t",
+]

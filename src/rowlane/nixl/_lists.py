@@ -1,0 +1,240 @@
+"""NIXL's two kinds of descriptor list, as columns."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import struct
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError, whole_number
+from rowlane._native.memory import Array, frozen
+from rowlane._transfer.limits import MAX_BLOCKS
+from rowlane._transfer.lists import cpu
+from rowlane._transfer.lists.blocks import Blocks
+from rowlane._transfer.lists.parse import tuple_rows
+from rowlane.nixl._constants import nixl_mem_t
+from rowlane.nixl._exceptions import CastError, nixlMismatchError, nixlNotFoundError
+
+_SERIALIZED = struct.Struct("<8s?B?xIQ")
+_MAGIC = b"rl.list1"
+
+
+class Columns(NamedTuple):
+    """Never written to, so lists and transfers share them. A column of one value is broadcast."""
+
+    addresses: Array
+    lengths: Array
+    devices: Array
+    metas: bytes | list[bytes] = b""
+    """One for all descriptors, or one each."""
+
+    @staticmethod
+    def of(table: Array, *, is_private: bool) -> Columns:
+        addresses = np.empty(len(table), np.int64)
+        if len(table) and cpu.take_starts(frozen(table), addresses):
+            lengths, devices = (np.broadcast_to(one, len(table)) for one in table[0, 1:])
+            return Columns(addresses, lengths, devices)
+        return Columns(*(table if is_private else table.copy()).T)
+
+    def table(self) -> Array:
+        return np.column_stack(self[:3])
+
+    def each_meta(self) -> list[bytes]:
+        return [self.metas] * len(self.addresses) if isinstance(self.metas, bytes) else self.metas
+
+
+class _List:
+    """While it is being edited it is a list of tuples, which keeps each edit cheap."""
+
+    __slots__ = ("_content", "_tensors", "_type")
+
+    _width: ClassVar[int]
+
+    def __init__(self, type: nixl_mem_t, descs: Any = None, *, init_size: int = 0) -> None:
+        if not isinstance(type, nixl_mem_t):
+            raise ArgumentTypeError(f"type must be a constant such as DRAM_SEG, not {type!r}")
+        if descs is None or isinstance(descs, int):
+            descs = np.zeros((whole_number("init_size", descs or init_size, 0), 3), np.int64)
+        self._type = type
+        self._content: Columns | list[tuple[Any, ...]] = _parse(descs, self._width)
+        self._tensors: list[Any] = []
+
+    @classmethod
+    def _sharing(cls, other: _List) -> Self:
+        made = cls(other._type)
+        made._content, made._tensors = other._columns()._replace(metas=b""), other._tensors
+        return made
+
+    def getType(self) -> nixl_mem_t:
+        return self._type
+
+    def descCount(self) -> int:
+        return len(self._content if isinstance(self._content, list) else self._content.addresses)
+
+    def isEmpty(self) -> bool:
+        return self.descCount() == 0
+
+    def addDesc(self, desc: tuple[Any, ...]) -> None:
+        self._rows().append(self._checked(desc))
+
+    append = addDesc
+
+    def remDesc(self, index: int) -> None:
+        del self._rows()[self._position(index)]
+
+    def clear(self) -> None:
+        self._content = []
+
+    def index(self, desc: tuple[Any, ...]) -> int:
+        row, columns = self._checked(desc), self._columns()
+        for position in np.flatnonzero((columns.table() == row[:3]).all(axis=1)).tolist():
+            if self[position] == row:
+                return position
+        raise nixlNotFoundError(f"the list has no descriptor {desc!r}")
+
+    def print(self) -> None:
+        print(self, *map(self.__getitem__, range(self.descCount())), sep="\n")
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        index, content = self._position(index), self._content
+        if isinstance(content, list):
+            return content[index]
+        meta = content.metas if isinstance(content.metas, bytes) else content.metas[index]
+        return (*(column.item(index) % 2**64 for column in content[:3]), meta)[: self._width]
+
+    def __setitem__(self, index: int, desc: tuple[Any, ...]) -> None:
+        self._rows()[self._position(index)] = self._checked(desc)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and serialize(self) == serialize(other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return deserialize, (serialize(self),)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.descCount():,} in {self._type.name}>"
+
+    def _columns(self) -> Columns:
+        if isinstance(self._content, list):
+            self._content = _parse(self._content, self._width)
+        return self._content
+
+    def _rows(self) -> list[tuple[Any, ...]]:
+        if isinstance(content := self._content, Columns):
+            columns = *content.table().view(np.uint64).T.tolist(), content.each_meta()
+            self._content = content = list(zip(*columns[: self._width], strict=True))
+        return content
+
+    def _position(self, index: Any) -> int:
+        if not 0 <= (position := whole_number("an index", index, -(2**63))) < self.descCount():
+            raise RowIndexError(f"index {index} is out of range for {self.descCount()} descriptors")
+        return position
+
+    def _checked(self, desc: Any) -> tuple[Any, ...]:
+        if not isinstance(desc, tuple) or len(desc) != self._width:
+            raise ArgumentTypeError(f"a descriptor is a tuple of {self._width}, not {desc!r:.80}")
+        return *(whole_number("each number", one, 0) for one in desc[:3]), *map(_meta, desc[3:])
+
+
+class nixlXferDList(_List):
+    """Descriptors of (address, length, device), to transfer."""
+
+    __slots__ = ()
+    _width = 3
+
+
+class nixlRegDList(_List):
+    """Descriptors of (address, length, device, meta), to register."""
+
+    __slots__ = ()
+    _width = 4
+
+    def trim(self) -> nixlXferDList:
+        """The same ranges as a transfer list."""
+        return nixlXferDList._sharing(self)
+
+
+def checked_array(descs: Array) -> Array:
+    """The bits of an array, as int64. It is still the caller's own."""
+    if descs.ndim != 2 or descs.shape[1] not in (3, 5):
+        raise ArgumentError(f"descriptors have the shape N x 3 or N x 5, not {descs.shape}")
+    if descs.dtype not in (np.int64, np.uint64):
+        raise ArgumentError(f"descriptors are int64 or uint64, not {descs.dtype}")
+    return np.ascontiguousarray(descs).view(np.int64)
+
+
+def _parse(descs: Any, width: int) -> Columns:
+    if isinstance(descs, np.ndarray):
+        table = checked_array(descs)
+        return Columns.of(table if table.shape[1] == 3 else _unrolled(table), is_private=False)
+    if not isinstance(descs, list):
+        raise ArgumentTypeError(f"descriptors are a list or an array, not {type(descs).__name__}")
+    try:
+        table, end_alike = tuple_rows(descs, width, 3)
+        if len(table) and cpu.extremes(table.ravel())[0] < 0:
+            raise OverflowError("one is negative")
+    except (TypeError, ValueError, OverflowError) as error:
+        raise CastError(f"descriptors must be tuples of {width}, but {error}") from None
+    columns = Columns.of(table, is_private=True)
+    if width == 3 or not descs:
+        return columns
+    if end_alike:
+        return columns._replace(metas=_meta(descs[0][3]))
+    return columns._replace(metas=_metas(list(map(operator.itemgetter(3), descs))))
+
+
+def _unrolled(runs: Array) -> Array:
+    blocks = Blocks(np.ascontiguousarray(runs[:, [0, 1, 3, 4]]))
+    if blocks.count > MAX_BLOCKS:
+        raise ArgumentError(f"{blocks.count:,} descriptors are over the limit of {MAX_BLOCKS:,}")
+    return np.column_stack([*blocks.expanded(), runs[:, 2].repeat(blocks.table[:, 3])])
+
+
+def _metas(metas: list[Any]) -> list[bytes]:
+    kinds = set(map(type, metas))
+    with contextlib.suppress(UnicodeError):  # these two take no call into Python per descriptor
+        if kinds in ({bytes}, {str}):
+            return metas if bytes in kinds else list(map(str.encode, metas))
+    return list(map(_meta, metas))
+
+
+def _meta(meta: Any) -> bytes:
+    if not isinstance(meta, str | bytes):
+        raise CastError(f"a descriptor's meta must be a string or bytes, not {meta!r:.80}")
+    return meta if isinstance(meta, bytes) else meta.encode(errors="surrogateescape")
+
+
+def serialize(descs: Any) -> bytes:
+    if not isinstance(descs, _List):
+        raise ArgumentTypeError(f"only descriptor lists are serialized, not {type(descs).__name__}")
+    columns = descs._columns()
+    metas = columns.each_meta() if columns.metas else []
+    text = b"".join(metas)
+    head = _SERIALIZED.pack(
+        _MAGIC, descs._width == 4, descs._type, bool(text), descs.descCount(), len(text)
+    )
+    sizes = np.fromiter(map(len, metas if text else ()), np.int64)
+    return b"".join([head, columns.table().tobytes(), sizes.tobytes(), text])
+
+
+def deserialize(data: Any) -> nixlXferDList | nixlRegDList:
+    try:
+        magic, is_reg, kind, has_metas, count, text_size = _SERIALIZED.unpack_from(data)
+        end = _SERIALIZED.size + 8 * count * (3 + has_metas)
+        if magic != _MAGIC or len(data) != end + text_size or has_metas > is_reg:
+            raise ValueError("their header or size is wrong")
+        words = np.frombuffer(data, np.int64, count * (3 + has_metas), _SERIALIZED.size).copy()
+        table, sizes = words[: 3 * count].reshape(-1, 3), words[3 * count :]
+        if ((sizes < 0) | (sizes > text_size)).any() or sum(sizes.tolist()) != text_size:
+            raise ValueError("their metas have the wrong size")
+        descs = (nixlRegDList if is_reg else nixlXferDList)(nixl_mem_t(kind), table)
+    except (struct.error, TypeError, ValueError) as error:
+        raise nixlMismatchError(f"these bytes are not a list of rowlane.nixl's: {error}") from None
+    if has_metas:
+        cuts = (end + np.concatenate([[0], sizes.cumsum()])).tolist()
+        metas = list(map(bytes(data).__getitem__, map(slice, cuts, cuts[1:])))
+        descs._content = descs._columns()._replace(metas=metas)
+    return descs

@@ -1,0 +1,137 @@
+"""Other agents: their metadata, and the connections to them."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import struct
+import threading
+from typing import Any
+
+import numpy as np
+
+from rowlane._errors import ArgumentTypeError, Error, PeerLostError
+from rowlane._native.memory import Array
+from rowlane._queue import Event
+from rowlane._transfer import Agent
+from rowlane._transfer.handshake import Ticket
+from rowlane._transfer.limits import MAX_OFFSET
+from rowlane.nixl._coverage import Coverage
+from rowlane.nixl._exceptions import (
+    nixlInvalidParamError,
+    nixlMismatchError,
+    nixlNotAllowedError,
+    nixlNotFoundError,
+    translated,
+)
+
+SILENCE_SECONDS = 30.0
+
+_HEAD, _MAGIC = struct.Struct("<8sHH"), b"rl.meta1"
+
+
+def text_of(name: Any) -> str:
+    """`add_remote_agent` returns a name as bytes, and clients pass that back."""
+    if not isinstance(name, str | bytes):
+        raise ArgumentTypeError(f"an agent's name is a string or bytes, not {name!r:.80}")
+    return name if isinstance(name, str) else name.decode(errors="replace")
+
+
+def encode_metadata(name: str, ticket: bytes, registered: Array) -> bytes:
+    head = _HEAD.pack(_MAGIC, len(name.encode()), len(ticket))
+    return head + name.encode() + ticket + registered.tobytes()
+
+
+def decode_metadata(metadata: Any) -> tuple[str, Ticket, Array]:
+    try:
+        magic, name_size, ticket_size = _HEAD.unpack_from(metadata)
+        if magic != _MAGIC:
+            raise ValueError("both ends must use rowlane.nixl")
+        start, end = _HEAD.size + name_size, _HEAD.size + name_size + ticket_size
+        registered = np.frombuffer(metadata, np.int64, offset=end).reshape(-1, 3).copy()
+        if (registered[:, :2].view(np.uint64) >= MAX_OFFSET).any():
+            raise ValueError("it has an impossible range")
+        name = bytes(metadata[_HEAD.size : start]).decode()
+        return name, Ticket.decode(metadata[start:end]), registered
+    except (struct.error, TypeError, ValueError) as error:
+        raise nixlMismatchError(f"this is not an agent's metadata: {error}") from None
+
+
+class Remote:
+    """It is dialled when it is first used."""
+
+    def __init__(self, engine: Agent, name: str, ticket: Ticket, registered: Array) -> None:
+        self.name, self.coverage, self.is_removed = name, Coverage(registered, name), False
+        self.lane = engine._new_lane(ticket, None, SILENCE_SECONDS)
+        self._notifying: collections.deque[Event] = collections.deque()
+        self._lock = threading.Lock()
+
+    def check(self) -> None:
+        if self.is_removed:
+            raise nixlNotFoundError(f"the agent {self.name!r} has been removed or lost")
+
+    def collect(self, event: Event) -> None:
+        """Waits for an event, and raises its error by NIXL's name. A lost agent is forgotten."""
+        try:
+            event.wait()
+        except Error as error:
+            self.is_removed |= isinstance(error, PeerLostError)
+            raise translated(error) from None
+
+    def notify(self, message: bytes) -> None:
+        """Does not wait. The failure of one notification is raised in place of sending the next."""
+        with self._lock:
+            self._collect_notified()
+            self._notifying.append(self.lane.enqueue("notify", None, message))
+            self._collect_notified()
+
+    def close(self) -> None:
+        self.is_removed = True
+        try:
+            self.lane.close()
+        except Error as error:
+            logging.getLogger("rowlane").warning("rowlane: to %r, unnoticed: %s", self.name, error)
+
+    def _collect_notified(self) -> None:
+        while self._notifying and self._notifying[0].done():
+            self.collect(self._notifying.popleft())
+
+
+class Remotes:
+    def __init__(self, engine: Agent, own_name: str) -> None:
+        self._engine, self._own_name = engine, own_name
+        self._lock = threading.Lock()
+        self._by_name: dict[str, Remote] = {}
+        self.own = Remote(engine, own_name, engine._owner.ticket, np.empty((0, 3), np.int64))
+
+    def add(self, metadata: Any, expected: str | None = None) -> str:
+        """Newer metadata of a known agent replaces its ranges."""
+        name, ticket, registered = decode_metadata(metadata)
+        if name == self._own_name or expected not in (None, name):
+            whose = "this agent's own" if name == self._own_name else f"not that of {expected!r}"
+            raise nixlInvalidParamError(f"the metadata of {name!r} is {whose}")
+        with self._lock:
+            known = self._by_name.get(name)
+            if known is not None and not known.is_removed and known.lane.loss is None:
+                if known.lane.ticket != ticket:
+                    raise nixlNotAllowedError(f"another agent is known as {name!r}. Remove it.")
+                known.coverage = Coverage(registered, name)
+                return name
+            self._by_name[name] = Remote(self._engine, name, ticket, registered)
+        if known is not None:
+            known.close()
+        return name
+
+    def remove(self, name: Any) -> None:
+        with self._lock:
+            remote = self._by_name.pop(text_of(name), None)
+        if remote is not None:
+            remote.close()
+
+    def get(self, name: Any) -> Remote:
+        if (name := text_of(name)) == self._own_name:
+            return self.own
+        if (remote := self._by_name.get(name)) is None:
+            raise nixlNotFoundError(f"there is no agent {name!r}. Add its metadata first.")
+        remote.check()
+        return remote

@@ -1,0 +1,209 @@
+"""The part of `nixl_agent` that comes before any transfer: backends, memory and metadata."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from rowlane._errors import ArgumentTypeError, Error
+from rowlane._transfer import Agent
+from rowlane._transfer.buffers import refuse_device
+from rowlane._transfer.regions import Regions, checked_name
+from rowlane.nixl import _exceptions as nixl
+from rowlane.nixl import _listener, _lists
+from rowlane.nixl._constants import (
+    DEFAULT_COMM_PORT,
+    DRAM_SEG,
+    FILE_SEG,
+    MEMORY_TYPES,
+    OPERATIONS,
+    VRAM_SEG,
+    nixl_mem_t,
+    nixl_thread_sync_t,
+)
+from rowlane.nixl._coverage import Coverage
+from rowlane.nixl._inputs import required, to_list
+from rowlane.nixl._lists import nixlRegDList, nixlXferDList
+from rowlane.nixl._memory import Registrations
+from rowlane.nixl._remotes import Remote, Remotes, encode_metadata, text_of
+
+_PLUGINS = {"POSIX": (DRAM_SEG, FILE_SEG), "UCX": (DRAM_SEG,)}
+_CLOSING_SECONDS = 5.0
+
+
+class nixl_agent_config:
+    """Transfers always progress by themselves, so the three settings for threads do nothing."""
+
+    def __init__(
+        self,
+        enable_prog_thread: bool = True,
+        enable_listen_thread: bool = False,
+        listen_port: int = DEFAULT_COMM_PORT,
+        capture_telemetry: bool = False,
+        num_threads: int = 0,
+        backends: Sequence[str] = ("UCX",),
+        sync_mode: nixl_thread_sync_t | None = None,
+    ) -> None:
+        if sync_mode is not None and not isinstance(sync_mode, nixl_thread_sync_t):
+            raise ArgumentTypeError(f"sync_mode must be a nixl_thread_sync_t, not {sync_mode!r}")
+        self.enable_pthread, self.enable_listen = enable_prog_thread, enable_listen_thread
+        self.port, self.capture_telemetry = listen_port, capture_telemetry
+        self.num_threads, self.backends, self.sync_mode = num_threads, list(backends), sync_mode
+
+
+class Setup:
+    def __init__(self, name: str, config: nixl_agent_config) -> None:
+        self.name, self.plugin_list = checked_name(name, "an agent"), list(_PLUGINS)
+        self.nixl_mems, self.nixl_ops = dict(MEMORY_TYPES), dict(OPERATIONS)
+        self.backends: dict[str, int] = {}
+        for backend in config.backends:
+            if backend in _PLUGINS:  # NIXL skips the ones that it lacks, too
+                self.create_backend(backend)
+        self._engine = engine = Agent()
+        parts: list[Any] = [engine]
+        weakref.finalize(self, _close_soon, parts, os.getpid()).atexit = False
+        self._memory = Registrations(name, engine._owner.regions, in_files=False)
+        self._files = Registrations(name, Regions(), in_files=True)
+        self._remotes = Remotes(engine, name)
+        # Not a bound method, which the listener's thread would keep this agent alive by.
+        self._metadata = functools.partial(_metadata, name, engine.ticket(), self._memory)
+        if config.enable_listen:
+            parts.insert(0, _listener.Listener(config.port, self._metadata, self._remotes.add))
+
+    def get_plugin_list(self) -> list[str]:
+        return self.plugin_list
+
+    def create_backend(self, backend: str, initParams: dict[str, str] | None = None) -> None:
+        """Enables "UCX", for memory and other agents, or "POSIX", for files."""
+        if backend not in _PLUGINS:
+            raise nixl.nixlNotFoundError(f"there is no backend {backend!r}, only {list(_PLUGINS)}")
+        if backend in self.backends:
+            raise nixl.nixlInvalidParamError(f"the backend {backend!r} exists already")
+        self.backends[backend] = len(self.backends) + 1
+
+    def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> nixlXferDList | None:
+        """From tuples of 3, an N x 3 or N x 5 array, tensors, or either kind of list."""
+        return to_list(nixlXferDList, descs, mem_type)
+
+    def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> nixlRegDList | None:
+        """From tuples of 4, an N x 3 or N x 5 array, tensors, or either kind of list."""
+        return to_list(nixlRegDList, descs, mem_type)
+
+    def get_serialized_descs(self, descs: Any) -> bytes:
+        return _lists.serialize(descs)
+
+    def deserialize_descs(self, serialized_descs: bytes) -> Any:
+        """Unlike NIXL's, it unpickles nothing."""
+        return _lists.deserialize(serialized_descs)
+
+    def register_memory(
+        self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
+    ) -> nixlRegDList:
+        """Raw memory must outlive its registration. Tensors are kept alive."""
+        descs = required(nixlRegDList, self.get_reg_descs(reg_list, mem_type), "reg_list")
+        self._registrations(descs.getType(), backends).add(descs)
+        return descs
+
+    def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
+        """Waits for the transfers in flight."""
+        descs = required(nixlRegDList, dereg_list, "dereg_list")
+        self._registrations(descs.getType(), backends).remove(descs)
+
+    def query_memory(
+        self, reg_list: Any, backend: str, mem_type: str | None = None
+    ) -> list[dict[str, str] | None]:
+        """The size, mode and time of the file that each descriptor's meta names, or None."""
+        descs = required(nixlRegDList, self.get_reg_descs(reg_list, mem_type), "reg_list")
+        self._check_backends([backend])
+        if backend != "POSIX":
+            raise nixl.nixlNotSupportedError('only the backend "POSIX" answers queries')
+        return list(map(_describe_file, descs._columns().each_meta()))
+
+    def get_agent_metadata(self) -> bytes:
+        """It holds a secret: whoever has it may read and write all registered memory."""
+        return self._metadata()
+
+    def add_remote_agent(self, metadata: bytes) -> bytes:
+        return self._remotes.add(metadata).encode()
+
+    def remove_remote_agent(self, agent: str | bytes) -> None:
+        """Lets what has been posted to it finish, and disconnects."""
+        self._remotes.remove(agent)
+
+    def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
+        """Whether an agent is known, and has registered all of `descs`."""
+        try:
+            remote = self._remotes.get(agent)
+            if descs is not None and not required(nixlXferDList, descs, "descs").isEmpty():
+                self._coverage(remote, descs.getType(), ()).blocks(descs._columns())
+        except (nixl.nixlNotFoundError, nixl.nixlNotSupportedError):
+            return False
+        return True
+
+    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        """To an agent that listens. Returns once that one has added it."""
+        _listener.call(ip_addr, port, _listener.SEND, self._metadata())
+
+    def fetch_remote_metadata(
+        self, remote_agent: str, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
+    ) -> None:
+        """From an agent that listens. Returns once it has been added."""
+        self._remotes.add(_listener.call(ip_addr, port, _listener.FETCH), text_of(remote_agent))
+
+    def _check_backends(self, backends: Sequence[str]) -> None:
+        for backend in backends:
+            nixl.look_up("backend", self.backends, backend)
+
+    def _registrations(self, kind: nixl_mem_t, backends: Sequence[str]) -> Registrations:
+        self._check_backends(backends)
+        if kind == VRAM_SEG:
+            raise nixl.translated(refuse_device("a GPU"))
+        if not any(kind in _PLUGINS[backend] for backend in backends or self.backends):
+            raise nixl.nixlNotFoundError(f"no backend of {list(self.backends)} takes {kind.name}")
+        return self._files if kind == FILE_SEG else self._memory
+
+    def _coverage(
+        self, remote: Remote | None, kind: nixl_mem_t, backends: Sequence[str]
+    ) -> Coverage:
+        own = self._registrations(kind, backends)
+        if remote is None or remote is self._remotes.own:
+            return own.coverage
+        if kind == FILE_SEG:
+            raise nixl.nixlNotFoundError("files are local: name this agent itself as the remote")
+        return remote.coverage
+
+
+def _metadata(name: str, ticket: bytes, memory: Registrations) -> bytes:
+    return encode_metadata(name, ticket, memory.rows)
+
+
+def _describe_file(path: bytes) -> dict[str, str] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    numbers = {"size": status.st_size, "mode": status.st_mode, "mtime": int(status.st_mtime)}
+    return {name: str(number) for name, number in numbers.items()}
+
+
+def _close_soon(parts: list[Any], process: int) -> None:
+    """NIXL's agents have no `close`. A collection may hold any lock, so another thread does it."""
+
+    def close() -> None:
+        for part in parts:
+            with contextlib.suppress(Error):
+                part.close()
+        closed.release()
+
+    closed = threading.Lock()
+    closed.acquire()
+    if os.getpid() == process:
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and has closed it
+            _thread.start_new_thread(close, ())
+            closed.acquire(timeout=_CLOSING_SECONDS)
