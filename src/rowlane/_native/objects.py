@@ -19,12 +19,12 @@ from rowlane._native.syscalls import on_stack
 CAN_BORROW = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 _word = types.int64
-_TYPE_FIELD = object.__basicsize__ // 8 - 1  # the last word of an object's header
+# An object's header ends in its type. A tuple's goes on with its size, and ends before its items.
+_SIZE_FIELD, _ITEMS_FIELD = object.__basicsize__ // 8, tuple.__basicsize__ // 8
+_TYPE_FIELD = _SIZE_FIELD - 1
 
 list_size = types.ExternalFunction("PyList_Size", _word(_word))
 list_item = types.ExternalFunction("PyList_GetItem", _word(_word, _word))
-tuple_size = types.ExternalFunction("PyTuple_Size", _word(_word))
-tuple_item = types.ExternalFunction("PyTuple_GetItem", _word(_word, _word))
 _as_integer = types.ExternalFunction("PyLong_AsLongLongAndOverflow", _word(_word, _word))
 
 
@@ -39,6 +39,16 @@ def gil_kernel(function: Function) -> Function:
 @inline
 def type_of(thing: int) -> int:
     return item_at(thing, _TYPE_FIELD, _word(0))
+
+
+@inline
+def tuple_size(thing: int) -> int:
+    return item_at(thing, _SIZE_FIELD, _word(0))
+
+
+@inline
+def tuple_item(thing: int, index: int) -> int:
+    return item_at(thing, _ITEMS_FIELD + index, _word(0))
 
 
 @inline

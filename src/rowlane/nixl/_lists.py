@@ -10,11 +10,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError, whole_number
-from rowlane._native.memory import Array, frozen
+from rowlane._native.memory import Array
 from rowlane._transfer.limits import MAX_BLOCKS
-from rowlane._transfer.lists import cpu
 from rowlane._transfer.lists.blocks import Blocks
-from rowlane._transfer.lists.parse import tuple_rows
+from rowlane._transfer.lists.parse import starts_alone, tuple_rows
 from rowlane.nixl._constants import nixl_mem_t
 from rowlane.nixl._exceptions import CastError, nixlMismatchError, nixlNotFoundError
 
@@ -33,10 +32,9 @@ class Columns(NamedTuple):
 
     @staticmethod
     def of(table: Array, *, is_private: bool) -> Columns:
-        addresses = np.empty(len(table), np.int64)
-        if len(table) and cpu.take_starts(frozen(table), addresses):
-            lengths, devices = (np.broadcast_to(one, len(table)) for one in table[0, 1:])
-            return Columns(addresses, lengths, devices)
+        if uniform := starts_alone(table):
+            lengths, devices = (np.broadcast_to(one, len(table)) for one in uniform[1:])
+            return Columns(uniform[0], lengths, devices)
         return Columns(*(table if is_private else table.copy()).T)
 
     def table(self) -> Array:
@@ -174,8 +172,6 @@ def _parse(descs: Any, width: int) -> Columns:
         raise ArgumentTypeError(f"descriptors are a list or an array, not {type(descs).__name__}")
     try:
         table, end_alike = tuple_rows(descs, width, 3)
-        if len(table) and cpu.extremes(table.ravel())[0] < 0:
-            raise OverflowError("one is negative")
     except (TypeError, ValueError, OverflowError) as error:
         raise CastError(f"descriptors must be tuples of {width}, but {error}") from None
     columns = Columns.of(table, is_private=True)

@@ -11,6 +11,7 @@ from rowlane._native.memory import Array, frozen
 from rowlane._native.tensors import row_indices
 from rowlane._transfer.limits import MAX_OFFSET
 from rowlane._transfer.lists import cpu
+from rowlane._transfer.lists.parse import all_parts, new_table, starts_alone
 
 VARIOUS = -1
 
@@ -41,10 +42,8 @@ class Blocks:
     @staticmethod
     def of(rows: Array) -> Blocks:
         """From a caller's table of two or four columns, which is copied."""
-        if rows.shape[1] == 2 and len(rows):
-            starts = np.empty(len(rows), np.int64)
-            if cpu.take_starts(frozen(rows), starts):
-                return Blocks(starts[:, None], int(rows[0, 1])).compressed()
+        if rows.shape[1] == 2 and (uniform := starts_alone(rows)):
+            return Blocks(uniform[0][:, None], uniform[1]).compressed()
         return Blocks(rows.copy()).compressed()
 
     @staticmethod
@@ -62,8 +61,9 @@ class Blocks:
 
     def select(self, indices: Array, *, from_end: bool) -> Blocks:
         """The blocks at `indices`. With `from_end`, negative ones count as in NumPy."""
-        out = np.empty((len(indices), 2 if self.length == VARIOUS else 1), np.int64)
-        if cpu.select(self.table, self._firsts, self.count, frozen(indices), out):
+        out, indices = new_table(len(indices), 2 if self.length == VARIOUS else 1), frozen(indices)
+        whole = self.table, self._firsts, self.count
+        if all_parts(lambda part: cpu.select(*whole, indices[part], out[part]), len(indices)):
             return Blocks(out, self.length).compressed()
         low, high = int(indices.min()), int(indices.max())
         if from_end and -self.count <= low and high < self.count:

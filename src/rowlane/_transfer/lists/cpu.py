@@ -7,7 +7,7 @@ With one column, every block has the `common` length.
 from __future__ import annotations
 
 from rowlane._native.intrinsics import prefetch
-from rowlane._native.kernel import inline
+from rowlane._native.kernel import inline, kernel
 from rowlane._native.memory import Array
 from rowlane._native.objects import (
     gil_kernel,
@@ -24,7 +24,7 @@ ALL_GOOD = -1
 BLOCKS_PER_RUN = 8  # with fewer, runs save too little to make up for slower indexing
 
 _HEAD_START = 1024  # runs that a list may open with, before it is judged irregular
-_OBJECTS_AHEAD = 16
+_OBJECTS_AHEAD, _ROWS_AHEAD = 32, 64
 
 
 @inline
@@ -100,18 +100,20 @@ def find_runs(table: Array, common: int, runs: Array) -> int:
     return found
 
 
-@gil_kernel
+@kernel
 def select(table: Array, firsts: Array, blocks: int, indices: Array, out: Array) -> bool:
     """Writes the chosen blocks to `out`, unless an index is negative or too large.
 
     For a table of runs, `firsts` has the number of each one's first block, and then `blocks`.
     """
-    runs_per_block = len(table) / max(blocks, 1)
+    runs_per_block, last = len(table) / max(blocks, 1), len(indices) - 1
     for position in range(len(indices)):
         index = int(indices[position])
         if not 0 <= index < blocks:
             return False
         if table.shape[1] < 4:
+            upcoming = int(indices[min(position + _ROWS_AHEAD, last)]) & 0xFFFF_FFFF
+            prefetch(int(table.ctypes.data) + upcoming * table.strides[0])
             row, start = index, table[index, 0]
         else:
             row = min(int(index * runs_per_block), len(table) - 1)  # runs are often alike
@@ -143,16 +145,21 @@ def first_outside(table: Array, common: int, unit: int, starts: Array, reaches: 
     return ALL_GOOD
 
 
-@gil_kernel
-def take_starts(table: Array, starts: Array) -> bool:
-    """Copies the first of two or three columns, as long as each other one has a single value."""
-    last = table.shape[1] - 1
-    second, third = table[0, 1], table[0, last]
-    for row in range(len(table)):
-        if (table[row, 1] ^ second) | (table[row, last] ^ third):
-            return False
-        starts[row] = table[row, 0]
-    return True
+@inline
+def _take_starts(words: Array, width: int, second: int, last: int, starts: Array) -> int:
+    differences = 0
+    for row in range(len(starts)):
+        starts[row] = words[width * row]
+        differences |= (words[width * row + 1] ^ second) | (words[width * row + width - 1] ^ last)
+    return differences
+
+
+@kernel
+def take_starts(words: Array, second: int, last: int, starts: Array) -> bool:
+    """Copies the first of two or three columns. True if the others hold only these values."""
+    if len(words) == 2 * len(starts):  # a constant width lets the loop be vectorised
+        return _take_starts(words, 2, second, last, starts) == 0
+    return _take_starts(words, 3, second, last, starts) == 0
 
 
 @gil_kernel
@@ -172,23 +179,27 @@ def read_integers(items: int, int_type: int, out: Array) -> bool:
 def read_tuples(
     items: int, width: int, tuple_type: int, int_type: int, out: Array
 ) -> tuple[bool, bool]:
-    """Fills `out` from a list of tuples of `width` that begin with plain `int`s.
+    """Fills `out` from a list of tuples of `width` that begin with plain `int`s of no sign.
 
     Returns whether it is such a list, and whether all tuples end in the same object.
     """
     if list_size(items) != len(out):
         return False, False
-    ending, end_alike = 0, True
+    previous, end_alike = 0, True
     for row in range(len(out)):
         prefetch(list_item(items, min(row + _OBJECTS_AHEAD, len(out) - 1)))
         item = list_item(items, row)
         if type_of(item) != tuple_type or tuple_size(item) != width:
             return False, False
         for column in range(out.shape[1]):
-            is_plain, out[row, column] = integer_of(tuple_item(item, column), int_type)
-            if not is_plain:
-                return False, False
-        if width > out.shape[1]:
-            previous, ending = ending, tuple_item(item, width - 1)
-            end_alike &= row == 0 or ending == previous
+            number = tuple_item(item, column)
+            if row and number == tuple_item(previous, column):
+                out[row, column] = out[row - 1, column]
+            else:
+                is_plain, out[row, column] = integer_of(number, int_type)
+                if not is_plain or out[row, column] < 0:
+                    return False, False
+        if row:
+            end_alike &= tuple_item(item, width - 1) == tuple_item(previous, width - 1)
+        previous = item
     return True, end_alike

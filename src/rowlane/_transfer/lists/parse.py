@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
-from rowlane._native.memory import Array
+from rowlane._native.memory import Array, BufferPool, frozen
 from rowlane._native.objects import CAN_BORROW
 from rowlane._native.tensors import on_host
+from rowlane._queue import Steps, run_parts
 from rowlane._transfer.lists import cpu
 
 _KERNEL_TYPES = np.dtype(np.int32), np.dtype(np.int64)
+_ROWS_A_PART = 1 << 17
+_POOLED_WORDS = range(1 << 17, 1 << 22)
+
+
+@functools.cache
+def _pool(size_class: int) -> BufferPool:
+    return BufferPool((), np.dtype(np.int64), capacity=3)
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # another thread may have held its lock
 
 
 def integers(values: Any, what: str = "indices") -> Array:
     """A 1-D array of int32 or int64. It may be the caller's own."""
     if CAN_BORROW and type(values) is list:
-        array = np.empty(len(values), np.int64)
+        array = new_table(len(values), 1).ravel()
         if cpu.read_integers(id(values), id(int), array):
             return array
     try:
@@ -65,19 +79,55 @@ def integer_rows(rows: Any, widths: tuple[int, ...]) -> Array:
 
 
 def tuple_rows(rows: Any, width: int, columns: int) -> tuple[Array, bool]:
-    """The first `columns` of tuples of `width`, and whether the rest is known to be one object.
+    """The first `columns` of tuples of `width`, and whether all are known to end in one object.
 
-    Raises the builtin TypeError, ValueError or OverflowError.
+    Raises the builtin TypeError, ValueError or OverflowError, also for a negative number.
     """
     if CAN_BORROW and type(rows) is list:
-        table = np.empty((len(rows), columns), np.int64)
+        table = new_table(len(rows), columns)
         is_plain, end_alike = cpu.read_tuples(id(rows), width, id(tuple), id(int), table)
         if is_plain:
             return table, end_alike
     if others := set(map(len, rows)) - {width}:
         raise ValueError(f"one row has {width} items and another {others.pop()}")
     values = itertools.chain.from_iterable(map(operator.itemgetter(*range(columns)), rows))
-    return np.fromiter(map(operator.index, values), np.int64).reshape(-1, columns), False
+    table = np.fromiter(map(operator.index, values), np.int64).reshape(-1, columns)
+    if (negative := (table < 0).any(axis=1)).any():
+        raise ValueError(f"row {negative.argmax()} has a negative number")
+    return table, False
+
+
+def starts_alone(table: Array) -> tuple[Array, int, int] | None:
+    """A copy of the first of two or three columns, if the others have one value each; and those."""
+    if not len(table) or (table[0, 1:] != table[-1, 1:]).any():
+        return None
+    starts, second, last = new_table(len(table), 1).ravel(), table.item(0, 1), table.item(0, -1)
+
+    def take_starts(rows: slice) -> bool:
+        return cpu.take_starts(frozen(table[rows]).ravel(), second, last, starts[rows])
+
+    return (starts, second, last) if all_parts(take_starts, len(table)) else None
+
+
+def all_parts(succeeds: Callable[[slice], bool], count: int) -> bool:
+    """A long list is bound by how fast one core reads memory, so threads share it."""
+    if count < 2 * _ROWS_A_PART:
+        return succeeds(slice(None))
+    outcomes = set()
+
+    def descriptors(start: int) -> Steps:
+        outcomes.add(succeeds(slice(start, start + _ROWS_A_PART)))
+        yield 1
+
+    run_parts(descriptors, range(0, count, _ROWS_A_PART), label=None)
+    return all(outcomes)
+
+
+def new_table(rows: int, width: int) -> Array:
+    """Faulting in the pages of a long list takes longer than filling it, so a few are reused."""
+    if rows * width in _POOLED_WORDS:
+        return _pool((rows * width).bit_length()).lease(rows * width)[0].reshape(rows, width)
+    return np.empty((rows, width), np.int64)
 
 
 def _as_int64(array: Array) -> Array:

@@ -25,7 +25,8 @@ from rowlane._transfer.streaming import cpu, sockets
 
 RING_BYTES = cpu.RING_SLOTS * cpu.CHUNK_BYTES
 
-_DIRECT_FROM = 16 << 10  # smaller blocks cost the system more than a copy that prefetches
+# Smaller blocks cost the system more than a copy that prefetches. A sender has less time for one.
+_DIRECT_FROM = {True: 1 << 10, False: 16 << 10}
 _UNCLAIMED, _TRAFFIC, _ERROR = map(
     list(cpu.LINE.fields or ()).index, ("unclaimed", "traffic", "error")
 )
@@ -109,7 +110,7 @@ class Channel:
             walk = data.walk()
             if self.ring is not None:
                 route, buffer = cpu.RING, address(self.ring)
-            elif data.mean_piece >= _DIRECT_FROM and max(data.places).base < IN_FILE:
+            elif data.mean_piece >= _DIRECT_FROM[is_sending] and max(data.places).base < IN_FILE:
                 route = cpu.DIRECT
         self._reset(is_sending, route, buffer, nbytes, pending)
         self._run(cpu.pump, walk)

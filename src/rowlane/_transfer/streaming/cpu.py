@@ -70,10 +70,12 @@ def _move_pending(line: Any, pieces: Array, pause_at: int) -> int:
         elif moved != WOULD_BLOCK and moved != INTERRUPTED:
             return CLOSED
         else:
-            now = clock()
-            if now < sleep_at:
+            while clock() < sleep_at and not is_ready(line.socket, is_outgoing, 0):
                 yield_core()
-            elif now > pause_at or not is_ready(line.socket, is_outgoing, (pause_at - now) >> 20):
+            now = clock()
+            if now > pause_at or (
+                now >= sleep_at and not is_ready(line.socket, is_outgoing, (pause_at - now) >> 20)
+            ):
                 return PAUSED
     return DONE
 
