@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rowlane._errors import ArgumentTypeError, Error, PeerLostError
+from rowlane._errors import ArgumentTypeError, Error
 from rowlane._native.memory import Array
 from rowlane._queue import Event
 from rowlane._transfer import Agent
@@ -68,14 +68,13 @@ class Remote:
 
     def check(self) -> None:
         if self.is_removed:
-            raise nixlNotFoundError(f"the agent {self.name!r} has been removed or lost")
+            raise nixlNotFoundError(f"the agent {self.name!r} has been removed")
 
     def collect(self, event: Event) -> None:
-        """Waits for an event, and raises its error by NIXL's name. A lost agent is forgotten."""
+        """Waits for an event, and raises its error by NIXL's name."""
         try:
             event.wait()
         except Error as error:
-            self.is_removed |= isinstance(error, PeerLostError)
             raise translated(error) from None
 
     def notify(self, message: bytes) -> None:
@@ -112,7 +111,7 @@ class Remotes:
             raise nixlInvalidParamError(f"the metadata of {name!r} is {whose}")
         with self._lock:
             known = self._by_name.get(name)
-            if known is not None and not known.is_removed and known.lane.loss is None:
+            if known is not None and known.lane.loss is None:
                 if known.lane.ticket != ticket:
                     raise nixlNotAllowedError(f"another agent is known as {name!r}. Remove it.")
                 known.coverage = Coverage(registered, name)
@@ -133,5 +132,4 @@ class Remotes:
             return self.own
         if (remote := self._by_name.get(name)) is None:
             raise nixlNotFoundError(f"there is no agent {name!r}. Add its metadata first.")
-        remote.check()
         return remote

@@ -16,7 +16,7 @@ from rowlane._transfer import Agent
 from rowlane._transfer.buffers import refuse_device
 from rowlane._transfer.regions import Regions, checked_name
 from rowlane.nixl import _exceptions as nixl
-from rowlane.nixl import _listener, _lists
+from rowlane.nixl import _lists
 from rowlane.nixl._constants import (
     DEFAULT_COMM_PORT,
     DRAM_SEG,
@@ -29,6 +29,7 @@ from rowlane.nixl._constants import (
 )
 from rowlane.nixl._coverage import Coverage
 from rowlane.nixl._inputs import required, to_list
+from rowlane.nixl._listener import FETCH, SEND, Listener, call
 from rowlane.nixl._lists import nixlRegDList, nixlXferDList
 from rowlane.nixl._memory import Registrations
 from rowlane.nixl._remotes import Remote, Remotes, encode_metadata, text_of
@@ -73,8 +74,10 @@ class Setup:
         self._remotes = Remotes(engine, name)
         # Not a bound method, which the listener's thread would keep this agent alive by.
         self._metadata = functools.partial(_metadata, name, engine.ticket(), self._memory)
+        self._listener: Listener | None = None
         if config.enable_listen:
-            parts.insert(0, _listener.Listener(config.port, self._metadata, self._remotes.add))
+            self._listener = Listener(config.port, self._metadata, self._remotes.add)
+            parts.insert(0, self._listener)
 
     def get_plugin_list(self) -> list[str]:
         return self.plugin_list
@@ -148,13 +151,13 @@ class Setup:
 
     def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
         """To an agent that listens. Returns once that one has added it."""
-        _listener.call(ip_addr, port, _listener.SEND, self._metadata())
+        call(ip_addr, port, SEND, self._metadata())
 
     def fetch_remote_metadata(
         self, remote_agent: str, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
     ) -> None:
         """From an agent that listens. Returns once it has been added."""
-        self._remotes.add(_listener.call(ip_addr, port, _listener.FETCH), text_of(remote_agent))
+        self._remotes.add(call(ip_addr, port, FETCH), text_of(remote_agent))
 
     def _check_backends(self, backends: Sequence[str]) -> None:
         for backend in backends:
@@ -205,5 +208,6 @@ def _close_soon(parts: list[Any], process: int) -> None:
     closed.acquire()
     if os.getpid() == process:
         with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and has closed it
-            _thread.start_new_thread(close, ())
+            # Even starting a `Thread` waits for locks.
+            _thread.start_new_thread(threading.Thread(target=close, daemon=True).start, ())
             closed.acquire(timeout=_CLOSING_SECONDS)

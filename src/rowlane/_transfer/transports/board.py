@@ -41,6 +41,10 @@ class Board:
     def accept(channel: Channel) -> Board:
         return Board(receive_memory(channel, _BYTES, writable=True), channel)
 
+    def release(self) -> None:
+        """Lets go of the mapping, even if something still refers to this."""
+        self._words = self._words.copy()
+
     def show_tracing(self, is_tracing: bool) -> None:
         self._words[_IS_TRACING] = is_tracing
 

@@ -41,7 +41,7 @@ class SharedLink(Link):
     def close(self) -> None:
         super().close()
         self._mappings.clear()
-        del self._board
+        self._board.release()
 
     def _copy(self, plan: Plan) -> bool:
         """False, with nothing copied, if the owner has unregistered something meanwhile."""

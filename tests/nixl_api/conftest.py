@@ -1,0 +1,3 @@
+from transfer.conftest import collect_ignore_glob, on_loopback, spawn
+
+__all__ = ["collect_ignore_glob", "on_loopback", "spawn"]

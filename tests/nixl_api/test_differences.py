@@ -1,0 +1,236 @@
+"""Where rowlane.nixl goes beyond the wheel, or refuses what that allows."""
+
+import contextlib
+import gc
+import inspect
+import mmap
+import pickle
+import re
+import socket
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from nixl_api.programs import finish, notifications
+from support import ROOT, refused
+from transfer.processes import until
+
+from rowlane import nixl
+from rowlane._native.memory import address
+from rowlane.nixl import _memory, _remotes
+
+OWNER = """
+    from rowlane import nixl
+    agent, table = nixl.nixl_agent("owner"), np.zeros(1 << 20, np.uint8)
+    registered = agent.register_memory([(table.ctypes.data, table.nbytes, 0, "")], "DRAM")
+"""
+
+
+class Client:
+    def __init__(self, owner):
+        self.owner, self.agent, self.buffer = (
+            owner,
+            nixl.nixl_agent("client"),
+            np.ones(1 << 20, "u1"),
+        )
+        self.registered = self.agent.register_memory(
+            [(address(self.buffer), 1 << 20, 0, "")], "cpu"
+        )
+        metadata, self.remote = owner.run(OWNER, "agent.get_agent_metadata(), table.ctypes.data")
+        self.agent.add_remote_agent(metadata)
+
+    def handle(self, operation, times=1, **options):
+        near = self.agent.prep_xfer_dlist("", self.registered.trim())
+        far = self.agent.prep_xfer_dlist("owner", [(self.remote, 1 << 20, 0)], "DRAM")
+        zeros = np.zeros(times, np.int64)
+        return self.agent.make_prepped_xfer(operation, near, zeros, far, zeros, **options)
+
+
+@pytest.fixture
+def client(spawn):
+    return Client(spawn(bare=True))
+
+
+@pytest.fixture(scope="module")
+def agent():
+    return nixl.nixl_agent("alone", instantiate_all=True)
+
+
+def test_arguments_have_the_wheels_names_and_what_is_missing_is_listed(agent):
+    page = (ROOT / "docs" / "nixl.md").read_text().partition("## Not supported")[2].split("##")[0]
+    missing = {name for name in dir(agent) if getattr(agent, name).__doc__ == "Not supported."}
+    assert missing == set(re.findall(r"`([a-z_]+)`", page))
+    for name in missing:
+        with refused(nixl.nixlNotSupportedError, name):
+            getattr(agent, name)("any", arguments=1)
+    wheel = pytest.importorskip("nixl._api")
+    for kind in "nixl_agent", "nixl_agent_config":
+        for name, method in inspect.getmembers(getattr(wheel, kind), inspect.isfunction):
+            if name == "__init__" or not (name.startswith("_") or name in missing):
+                ours = getattr(getattr(nixl, kind), name)
+                assert list(inspect.signature(ours).parameters) == list(
+                    inspect.signature(method).parameters
+                )
+
+
+def test_lists_convert_both_ways_and_take_strides(agent):
+    descs = agent.get_xfer_descs(np.array([[64, 8, 1, 16, 3], [8, 4, 2, 4, 1]]), "DRAM")
+    assert list(descs) == [(64, 8, 1), (80, 8, 1), (96, 8, 1), (8, 4, 2)]
+    registration = agent.get_reg_descs(descs)
+    assert registration[3] == (8, 4, 2, b"")
+    assert registration._columns().addresses is descs._columns().addresses
+    assert agent.get_xfer_descs(registration) == registration.trim() == descs
+    registration.remDesc(0)
+    assert (descs.descCount(), pickle.loads(pickle.dumps(registration))) == (4, registration)
+    with refused(IndexError, "index 4 is out of range"):
+        descs[4]
+
+
+def test_nothing_is_unpickled(agent, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "sprung").touch, ()
+
+    for parse in agent.deserialize_descs, agent.add_remote_agent:
+        with refused(nixl.nixlMismatchError, "not"):
+            parse(pickle.dumps(Trap()))
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_no_index_wraps_or_is_rounded(client):
+    near = client.agent.prep_xfer_dlist("", client.registered.trim())
+    for indices in (
+        np.array([2**32]),
+        np.array([2**63], "u8"),
+        [2**32],
+        [2**64],
+        np.array([-(2**32)]),
+    ):
+        with refused(nixl.nixlInvalidParamError, "out of range"):
+            client.agent.make_prepped_xfer("READ", near, indices, near, [0])
+    with refused(TypeError, "must be integers"):
+        client.agent.make_prepped_xfer("READ", near, np.array([0.5]), near, [0])
+
+
+def test_a_stopped_peer_is_no_endless_proc(spawn, monkeypatch):
+    monkeypatch.setattr(_remotes, "SILENCE_SECONDS", 0.3)
+    client = Client(spawn(bare=True))
+    with client.owner.stopped(), refused(nixl.nixlRemoteDisconnectError, r"0\.3 seconds"):
+        finish(client.agent, client.handle("READ"))
+    with refused(nixl.nixlRemoteDisconnectError, r"0\.3 seconds"):
+        client.agent.send_notif("owner", b"")
+    client.agent.add_remote_agent(spawn(bare=True).run(OWNER, "agent.get_agent_metadata()"))
+    assert client.agent.check_remote_metadata("owner")
+
+
+def test_an_active_transfer_cannot_be_reposted_and_stops_when_released(client, agent):
+    handle = client.handle("READ", 200_000)
+    assert client.agent.transfer(handle) == "PROC"
+    until(lambda: not client.buffer.any())
+    with refused(nixl.nixlRepostActiveError, "under way"):
+        client.agent.transfer(handle)
+    with refused(nixl.nixlInvalidParamError, "another agent"):
+        agent.check_xfer_state(handle)
+    client.agent.release_xfer_handle(handle)
+    client.buffer.fill(3)
+    with refused(nixl.nixlInvalidParamError, "released"):
+        client.agent.check_xfer_state(handle)
+    assert finish(client.agent, client.handle("WRITE")) == "DONE"
+    assert client.owner.get("table.min(), table.max()") == (3, 3)
+
+
+def test_deregistered_memory_is_out_of_reach_of_older_handles(client):
+    read, write = client.handle("READ"), client.handle("WRITE")
+    client.owner.run("agent.deregister_memory(registered)")
+    with refused(nixl.nixlNotFoundError, "says: a block at 0x"):
+        finish(client.agent, write)
+    client.owner.run("agent.register_memory(registered)")
+    client.agent.deregister_memory(client.registered)
+    with refused(nixl.nixlNotFoundError, "a block at 0x"):
+        finish(client.agent, read)
+    assert client.buffer.all()
+    assert not client.owner.get("table.any()")
+
+
+def test_deregistering_waits_for_a_transfer_in_flight(client):
+    client.agent.transfer(handle := client.handle("READ", 200_000))
+    until(lambda: not client.buffer.any())
+    leaving = threading.Thread(target=client.agent.deregister_memory, args=[client.registered])
+    leaving.start()
+    leaving.join(0.1)
+    assert leaving.is_alive()
+    handle.release()
+    leaving.join()
+
+
+def test_unmapped_memory_is_refused_and_read_only_memory_is_never_written(agent):
+    pages = [mmap.mmap(-1, 4096, prot=rights) for rights in (0, mmap.PROT_READ)]
+    forbidden, read_only = (address(np.frombuffer(page, np.uint8)) for page in pages)
+    for start, size in (8, 8), (forbidden, 1), (read_only, 2**46), (2**63 - 1, 2):
+        with refused(nixl.nixlInvalidParamError, f"at {start:#x} are not mapped"):
+            agent.register_memory([(start, size, 0, "")], "DRAM")
+    with refused(nixl.nixlInvalidParamError, "device 99999 is no descriptor"):
+        agent.register_memory([(0, 8, 99_999, "")], "FILE")
+    with refused(nixl.nixlNotSupportedError, "CPU only"):
+        agent.register_memory([(8, 8, 0, "")], "VRAM")
+    plain = agent.register_memory(tensor := torch.ones(1024)).trim()
+    fixed = agent.register_memory([(read_only, 4096, 0, "")], "DRAM").trim()
+    for operation, near, far in ("READ", fixed, plain), ("WRITE", plain, fixed):
+        with refused(nixl.nixlNotAllowedError, "read-only"):
+            finish(agent, agent.initialize_xfer(operation, near, far, "alone"))
+    finish(agent, agent.initialize_xfer("READ", plain, fixed, "alone"))
+    assert not tensor.any()
+
+
+def test_a_registered_tensor_lives_until_it_is_deregistered(agent):
+    tensor = torch.ones(9)
+    alive, row = weakref.ref(tensor), agent.register_memory(tensor)[0]
+    del tensor
+    assert alive() is not None
+    agent.deregister_memory(agent.get_reg_descs([row], "DRAM"))
+    assert alive() is None
+
+
+rows = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 1), st.just(0)), max_size=8)
+
+
+@given(rows, rows)
+def test_each_deregistration_takes_one_registration(registered, leaving):
+    tables = [np.array(one, np.int64).reshape(-1, 3) for one in (registered, leaving)]
+    if any(leaving.count(row) > registered.count(row) for row in leaving):
+        with refused(nixl.nixlNotFoundError, "not registered"):
+            _memory._without(*tables)
+    else:
+        left = map(tuple, tables[0][_memory._without(*tables)].tolist())
+        assert sorted([*left, *leaving]) == sorted(registered)
+
+
+def test_metadata_is_sent_and_fetched_on_loopback_and_the_port_goes_with_its_agent():
+    threads = set(threading.enumerate())
+    listening = nixl.nixl_agent("target", nixl.nixl_agent_config(True, True, 0))
+    host, port = listening._listener._socket.getsockname()
+    assert host == "127.0.0.1"
+    with socket.create_connection((host, port)) as garbage, contextlib.suppress(ConnectionError):
+        garbage.sendall(b"GET / HTTP/1.1\r\n")
+        assert garbage.recv(1) == b""
+    caller = nixl.nixl_agent("initiator")
+    assert caller._listener is None
+    with refused(nixl.nixlInvalidParamError, "not that of 'other'"):
+        caller.fetch_remote_metadata("other", host, port)
+    caller.fetch_remote_metadata("target", host, port)
+    caller.send_local_metadata(host, port)
+    with refused(nixl.nixlBackendError, "another agent is known as"):
+        nixl.nixl_agent("initiator").send_local_metadata(host, port)
+    with refused(nixl.nixlBackendError, "in use"):
+        nixl.nixl_agent("second", nixl.nixl_agent_config(True, True, port))
+    listening.send_notif("initiator", "there")
+    caller.send_notif("target", b"back\0again")
+    assert notifications(caller, "target", 1) == [b"there"]
+    assert notifications(listening, "initiator", 1) == [b"back\0again"]
+    del listening, caller
+    gc.collect()
+    until(lambda: set(threading.enumerate()) <= threads)
