@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
+from rowlane._errors import ArgumentError, ArgumentTypeError, file_error, whole_number
 from rowlane._native.shared import CAN_SHARE, create_shared
 from rowlane._transfer.buffers import Buffer
 from rowlane._transfer.handshake import Ticket
@@ -60,7 +60,10 @@ class Agent:
         if nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             raise ArgumentError(f"the region {name!r} of {nbytes:,} bytes is larger than memory")
         if CAN_SHARE and nbytes:
-            memory, descriptor = create_shared(nbytes, others_may_write=writable)
+            try:
+                memory, descriptor = create_shared(nbytes, others_may_write=writable)
+            except OSError as error:
+                raise file_error("make shared memory for", name, error) from error
         else:
             memory = np.zeros(nbytes, np.uint8)
         if is_torch:
@@ -179,8 +182,8 @@ def _plain_dtype(dtype: Any) -> np.dtype[Any]:
         plain = np.dtype(dtype)
     except (TypeError, ValueError):
         raise ArgumentTypeError(f"{dtype!r} is neither a NumPy nor a torch dtype") from None
-    if plain.hasobject:
-        raise ArgumentTypeError("a region cannot hold Python objects")
+    if plain.hasobject or plain.shape:
+        raise ArgumentTypeError(f"a region cannot hold Python objects or subarrays, as {plain} has")
     return plain
 
 

@@ -6,10 +6,7 @@ With one column, every block has the `common` length.
 
 from __future__ import annotations
 
-from rowlane._native.intrinsics import prefetch
-from rowlane._native.kernel import inline, kernel
-from rowlane._native.memory import Array
-from rowlane._native.objects import (
+from rowlane._native.gil import (
     gil_kernel,
     integer_of,
     list_item,
@@ -18,6 +15,9 @@ from rowlane._native.objects import (
     tuple_size,
     type_of,
 )
+from rowlane._native.intrinsics import prefetch
+from rowlane._native.kernel import inline, kernel
+from rowlane._native.memory import Array
 from rowlane._transfer.limits import MAX_OFFSET
 
 ALL_GOOD = -1

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
+from rowlane._native.gil import CAN_BORROW
 from rowlane._native.memory import Array, BufferPool, frozen
-from rowlane._native.objects import CAN_BORROW
 from rowlane._native.tensors import on_host
 from rowlane._queue import Steps, run_parts
 from rowlane._transfer.lists import cpu
