@@ -15,7 +15,7 @@ NAMES = {OURS: "rowlane", WHEEL: "nixl"}
 
 
 def calls(client, rng):
-    """Each call's two forms. Prepared lists are scattered, so that choosing must look them up."""
+    """Each call's forms. The wheel chooses fastest from evenly spaced lists, so those count."""
     agent = client.agent
     tables = []
     for base in client.local, client.remote:
@@ -38,12 +38,15 @@ def calls(client, rng):
         assert descs.descCount() == COUNT
         assert all(descs[at][:3] == triples[at] for at in range(0, COUNT, 997))
 
-    def prepped(ours, theirs):
+    spaced = client.prepare(SIZE)
+
+    def prepped(near, far, ours, theirs):
         agent.make_prepped_xfer("READ", near, ours, far, theirs).release()
 
     return made | {
-        "make_prepped_xfer.array": functools.partial(prepped, *indices),
-        "make_prepped_xfer.list": functools.partial(prepped, *listed),
+        "make_prepped_xfer.array": functools.partial(prepped, *spaced, *indices),
+        "make_prepped_xfer.scattered": functools.partial(prepped, near, far, *indices),
+        "make_prepped_xfer.list": functools.partial(prepped, *spaced, *listed),
     }
 
 
@@ -71,6 +74,9 @@ def run(preset):
                 )
             lists, arrays = seconds["list", "rowlane"], seconds["array", "rowlane"]
             yield ratio(f"nixl_api.{call}.array_against_list", lists, arrays)
+
+        scattered = {name: each[name]["make_prepped_xfer.scattered"] for name in clients}
+        yield from results("make_prepped_xfer.scattered", take_turns(scattered, 3))
 
         rng = np.random.default_rng(1)
         at, indices = (rng.permutation(COUNT)[:MOVED].astype(np.int32) for _ in range(2))

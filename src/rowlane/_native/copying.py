@@ -28,15 +28,17 @@ def copy_bytes(typing: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(_word, _word, _word), generate
 
 
-@intrinsic
-def _stream_vector(typing: Any, target: Any, source: Any) -> Any:
+def _streamer(size: int) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = ir.VectorType(ir.IntType(64), _VECTOR // 8).as_pointer()
+        pointer = ir.VectorType(ir.IntType(64), size // 8).as_pointer()
         target, source = (builder.inttoptr(address, pointer) for address in arguments)
-        store = builder.store(builder.load(source, align=1), target, align=_VECTOR)
+        store = builder.store(builder.load(source, align=1), target, align=size)
         store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
-    return types.void(_word, _word), generate
+    return intrinsic(lambda typing, target, source: (types.void(_word, _word), generate))
+
+
+_stream_vector, _stream_line = _streamer(_VECTOR), _streamer(CACHE_LINE)
 
 
 @inline
@@ -48,15 +50,17 @@ def stream_bytes(target: int, source: int, size: int, upcoming: int) -> None:
     done = min(-target & (_VECTOR - 1), size)
     if done:
         copy_bytes(target, source, done)
-    while done + CACHE_LINE <= size:
-        prefetch(upcoming + done)
-        for offset in range(0, CACHE_LINE, _VECTOR):
-            _stream_vector(target + done + offset, source + done + offset)
-        done += CACHE_LINE
-    prefetch(upcoming + size - 1)
+    prefetch(upcoming)
     while done + _VECTOR <= size:
-        _stream_vector(target + done, source + done)
-        done += _VECTOR
+        if (target + done) & (CACHE_LINE - 1) or done + CACHE_LINE > size:
+            _stream_vector(target + done, source + done)
+            done += _VECTOR
+            continue
+        while done + CACHE_LINE <= size:
+            prefetch(upcoming + done)
+            _stream_line(target + done, source + done)
+            done += CACHE_LINE
+    prefetch(upcoming + size - 1)
     if done < size:
         copy_bytes(target + done, source + done, size - done)
 
