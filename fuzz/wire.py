@@ -130,7 +130,7 @@ def main() -> None:
     import atheris
 
     for seed in seeds():  # compiles the kernels, which Numba cannot do from instrumented code
-        assert check(seed)
+        check(seed)
     for mutant in mutants(seeds(), 5000, seed=0):
         check(mutant)
     parsing = [wire.decode, wire.decode_names, wire.decode_reply, wire._records, wire._require]

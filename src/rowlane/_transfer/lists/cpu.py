@@ -6,9 +6,6 @@ With one column, every block has the `common` length.
 
 from __future__ import annotations
 
-import numpy as np
-
-from rowlane._native.copying import fence, stream_bytes
 from rowlane._native.gil import (
     gil_kernel,
     integer_of,
@@ -21,15 +18,13 @@ from rowlane._native.gil import (
 from rowlane._native.intrinsics import prefetch
 from rowlane._native.kernel import inline, kernel
 from rowlane._native.memory import Array
-from rowlane._native.vector import CACHE_LINE
 from rowlane._transfer.limits import MAX_OFFSET
 
 ALL_GOOD = -1
 BLOCKS_PER_RUN = 8  # with fewer, runs save too little to make up for slower indexing
 
 _HEAD_START = 1024  # runs that a list may open with, before it is judged irregular
-_OBJECTS_AHEAD, _ROWS_AHEAD, _BYTES_AHEAD = 32, 64, 4096
-_TILE_ROWS = 64
+_OBJECTS_AHEAD, _ROWS_AHEAD = 32, 64
 
 
 @inline
@@ -162,19 +157,9 @@ def _take_starts(words: Array, width: int, second: int, last: int, starts: Array
 @kernel
 def take_starts(words: Array, second: int, last: int, starts: Array) -> bool:
     """Copies the first of two or three columns. True if the others hold only these values."""
-    width, differences, tile = len(words) // len(starts), 0, np.empty(_TILE_ROWS, np.int64)
-    for first in range(0, len(starts), _TILE_ROWS):
-        rows, source = tile[: len(starts) - first], words[width * first :]
-        for offset in range(0, 8 * width * _TILE_ROWS, CACHE_LINE):
-            prefetch(np.int64(source.ctypes.data) + _BYTES_AHEAD + offset)
-        if width == 2:  # a constant width lets the loop be vectorised
-            differences |= _take_starts(source, 2, second, last, rows)
-        else:
-            differences |= _take_starts(source, 3, second, last, rows)
-        at = np.int64(rows.ctypes.data).item()
-        stream_bytes(np.int64(starts.ctypes.data).item() + 8 * first, at, rows.nbytes, at)
-    fence()
-    return differences == 0
+    if len(words) == 2 * len(starts):  # a constant width lets the loop be vectorised
+        return _take_starts(words, 2, second, last, starts) == 0
+    return _take_starts(words, 3, second, last, starts) == 0
 
 
 @gil_kernel

@@ -9,11 +9,13 @@ from collections.abc import Callable
 
 from rowlane._errors import Error, PeerLostError, ProtocolError
 from rowlane._native.syscalls import NO_SIGPIPE
+from rowlane._native.vector import CACHE_LINE
 from rowlane._transfer import limits, wire
 from rowlane._transfer.moving.walk import IN_FILE, Data, Place
 from rowlane._transfer.regions import Region, Regions, file_failure
 from rowlane._transfer.serving.inbox import Inbox
 from rowlane._transfer.streaming.channel import Channel
+from rowlane._transfer.streaming.cpu import SIZE_BYTES
 from rowlane._transfer.transports.board import Board
 from rowlane._transfer.transports.nixl import Exporter
 from rowlane._transfer.wire import Request, Storage, Verb
@@ -103,7 +105,7 @@ class Session:
                     self._channel.send(wire.OK)
                     error = self._channel.move(data, is_sending=False)
                 else:
-                    error = self._channel.send(wire.OK, data=data)
+                    error = self._channel.send(wire.OK + _padding(data), data=data)
         if error:
             raise file_failure(error)
         # Only a file can fail in the middle of a read, so only then does one need a second reply.
@@ -166,6 +168,12 @@ _HANDLERS: dict[Verb, Callable[[Session, Request], bytes | None]] = {
     Verb.RENEW: Session._out_of_turn,
     Verb.RELEASE: Session._out_of_turn,
 }
+
+
+def _padding(data: Data) -> bytes:
+    """Lines the data up in the socket's buffers as it lies in memory, or copies run far slower."""
+    base, unit = data.places[0]
+    return bytes((base + data.blocks.low * unit - SIZE_BYTES - len(wire.OK)) % CACHE_LINE)
 
 
 def _details(regions: list[Region], nbytes: int | None) -> dict[str, object]:
