@@ -21,6 +21,8 @@ FULL = (
     "file_loaders",
     "queues",
     "tracing",
+    "transfers",
+    "nixl_api",
 )
 PRESETS = {
     "quick": Preset(QUICK, 9, 200_000, None),
