@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import sys
 from typing import Any
 
@@ -21,6 +23,13 @@ def storage_dtype(name: str) -> np.dtype[Any]:
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def require_torch(subject: str) -> None:
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise MissingPackageError(f"{subject} needs PyTorch. Install rowlane[torch].") from error
 
 
 def resolve_device(device: object) -> Any:
@@ -62,6 +71,43 @@ def host_view(tensor: Any) -> Array:
     torch = sys.modules["torch"]
     tensor = tensor.detach()
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+class _Loan:
+    """Keeps a tensor alive for as long as an array looks at its memory."""
+
+    def __init__(self, tensor: Any) -> None:
+        size, start = tensor.element_size(), tensor.data_ptr()
+        if start == 0:
+            raise RuntimeError("it has no memory")
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (start, False),
+            "typestr": array_dtype(tensor.dtype).str,
+            "shape": tuple(tensor.shape),
+            "strides": tuple([stride * size for stride in tensor.stride()]),
+        }
+
+
+def borrowed_view(tensor: Any) -> Array:
+    """As `host_view`, for any type. Unlike `.numpy()`, it leaves the storage resizable."""
+    if tensor.numel() == 0:
+        return np.empty(tensor.shape, array_dtype(tensor.dtype))
+    return np.asarray(_Loan(tensor))
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    """One name for a type of NumPy's and for the same type of torch's."""
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def array_dtype(dtype: Any) -> np.dtype[Any]:
+    """NumPy's type for a torch type. Where it has none, the bits stand in."""
+    name = dtype_name(dtype)
+    return np.dtype(name if name != BFLOAT16 and hasattr(np, name) else f"u{dtype.itemsize}")
 
 
 def mark_written(tensor: Any) -> None:

@@ -1,0 +1,15 @@
+"""The CPU's kernels. They check the values of indices and offsets; callers check all the rest."""
+
+from rowlane._index.cpu.bags import bag_items, dense_gradient, sparse_gradient, sum_bags
+from rowlane._index.cpu.results import allocate
+from rowlane._index.cpu.rows import gather, scatter_add
+
+__all__ = [
+    "allocate",
+    "bag_items",
+    "dense_gradient",
+    "gather",
+    "scatter_add",
+    "sparse_gradient",
+    "sum_bags",
+]

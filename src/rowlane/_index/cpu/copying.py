@@ -1,0 +1,61 @@
+"""The kernel of `gather`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rowlane._index.cpu.indices import TILE, Indices, list_rows, without_negatives
+from rowlane._index.cpu.layout import Layout, planes_together
+from rowlane._native.addresses import stack_words
+from rowlane._native.intrinsics import call_program
+from rowlane._native.kernel import inline, kernel
+from rowlane._native.team import Team, share_of, shared, useful_threads
+
+UNCACHED = 16 << 20
+ROW_COST = 32
+"""Finding a row takes about as long as moving this many bytes."""
+
+
+class _Job(NamedTuple):
+    loop: int
+    layout: Layout
+    indices: Indices
+
+
+@inline
+def work_of(count: int, size: int, planes: int) -> int:
+    """A job's cost in bytes, by which it gets threads."""
+    return count * planes * (size + ROW_COST)
+
+
+@kernel
+def copy_rows(loop: int, layout: Layout, indices: Indices, team: Team) -> int:
+    """Fills the batch from the table. Gives 1, with the batch unfinished, if an index is bad."""
+    parts = useful_threads(team, work_of(indices.length, layout.size, layout.planes))
+    for attempt in without_negatives(indices), indices:
+        if not _copy_parts(_Job(loop, layout, attempt), parts, team):
+            return 0
+    return 1
+
+
+@shared
+def _copy_parts(job: _Job, part: int, parts: int) -> int:
+    loop, layout, indices = job
+    together, buffer = planes_together(layout), stack_words(TILE)
+    is_large = int(indices.length * layout.planes * layout.size >= UNCACHED)
+    (start, stop), (low, high) = (0, indices.length), (0, layout.planes)
+    if together == 1 and layout.planes > indices.length:
+        low, high = share_of(layout.planes, part, parts)
+    else:
+        start, stop = share_of(indices.length, part, parts)
+    for first_plane in range(low, high, together):
+        for first in range(start, stop, TILE):
+            count = min(TILE, stop - first)
+            listed = list_rows(indices, first, count, buffer)
+            for plane in range(first_plane, first_plane + together):
+                table = layout.table + plane * layout.table_plane
+                out = layout.batch + plane * layout.batch_plane + first * layout.batch_stride
+                source = table, layout.table_stride, indices.rows, listed, count
+                if call_program(loop, (*source, out, layout.batch_stride, layout.size, is_large)):
+                    return 1
+    return 0

@@ -1,0 +1,144 @@
+"""The shortcut's kernels, which take arrays and tensors as Python objects.
+
+Each makes sure that they are contiguous, of one type, of matching shapes and apart in memory, and
+then runs the same code as the long way. Otherwise, or at a bad index, it declines.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rowlane._index.cpu.adding import BAD_INDEX, Terms, add_rows
+from rowlane._index.cpu.copying import copy_rows, work_of
+from rowlane._index.cpu.indices import Indices, are_in_range
+from rowlane._index.cpu.layout import Layout
+from rowlane._index.cpu.loops import LONGEST_FIXED, fixed_size
+from rowlane._native import cpython
+from rowlane._native.addresses import stack_words, words_at
+from rowlane._native.cpython import address_of, new_integer
+from rowlane._native.kernel import inline
+from rowlane._native.objects import SIGNED, UNKNOWN, Dense, dense, new_like
+from rowlane._native.team import TEAM_WORK
+
+DONE, DECLINED = 0, -1
+"""A kernel that was given NO_TEAM may instead give how much work there is, to be called again."""
+NO_TEAM = 0
+NEW_OUT, FROM_END, CHECKS_FIRST = 1, 2, 4
+"""`copy`'s options. With the first, it makes and gives the result."""
+MAX_RANK = 32
+ADD_LOOPS = UNKNOWN, 33, LONGEST_FIXED + 1
+"""The shape of `add`'s loops: by family, item size and row size. `copy`'s go by row size alone."""
+BRIEF_WORK = 32 << 10
+"""Less is done with the GIL held: getting it back from a busy thread takes far longer."""
+
+
+def add(
+    table: Any, indices: Any, values: Any, known: int, loops: int, threads: int, openmp: int
+) -> int:
+    target, listed = dense(address_of(table), known), dense(address_of(indices), known)
+    batch, shape = dense(address_of(values), known), stack_words(MAX_RANK)
+    rank = _batch_shape(target, listed, shape)
+    if not (rank and _is_like(batch, target, rank, shape) and _can_write(target, listed, batch)):
+        return DECLINED
+    layout, rows = _describe(target, listed, batch.start, FROM_END)
+    loop = _loop(loops, target.family * ADD_LOOPS[1] + target.item_size, layout.size)
+    if loop == 0:
+        return DECLINED
+    work = work_of(rows.length, layout.size, 1)
+    if threads == NO_TEAM and work >= TEAM_WORK:
+        return work
+    thread = cpython.release_gil() if work > BRIEF_WORK else 0
+    strategy = add_rows(Terms(loop, target.item_size, 0, 0), layout, rows, (threads, openmp))
+    if thread:
+        cpython.acquire_gil(thread)
+    return DECLINED if strategy == BAD_INDEX else DONE
+
+
+def copy(
+    table: Any,
+    indices: Any,
+    out: Any,
+    known: int,
+    loops: int,
+    options: int,
+    threads: int,
+    openmp: int,
+) -> Any:
+    source, listed = dense(address_of(table), known), dense(address_of(indices), known)
+    shape, made = stack_words(MAX_RANK), 0
+    rank = _batch_shape(source, listed, shape)
+    if rank == 0:
+        return new_integer(DECLINED)
+    size = source.size // words_at(source.shape)[0]
+    loop, work = _loop(loops, 0, size), work_of(listed.size // listed.item_size, size, 1)
+    if loop == 0:
+        return new_integer(DECLINED)
+    if threads == NO_TEAM and work >= TEAM_WORK:
+        return new_integer(work)
+    if options & NEW_OUT:
+        made, start = new_like(address_of(table), source, rank, shape, known)
+    else:
+        batch = dense(address_of(out), known)
+        is_usable = _is_like(batch, source, rank, shape) and _can_write(batch, source, listed)
+        start = batch.start if is_usable else 0
+    if start == 0:
+        return new_integer(DECLINED)
+
+    layout, rows = _describe(source, listed, start, options)
+    thread = cpython.release_gil() if work > BRIEF_WORK else 0
+    is_bad = options & CHECKS_FIRST != 0 and not are_in_range(rows)
+    is_bad = is_bad or copy_rows(loop, layout, rows, (threads, openmp)) != 0
+    if thread:
+        cpython.acquire_gil(thread)
+    if is_bad:
+        cpython.drop_reference(made)
+        return new_integer(DECLINED)
+    return cpython.object_at(made) if made else new_integer(DONE)
+
+
+@inline
+def _loop(loops: int, kind: int, size: int) -> int:
+    """The address of a loop, or 0 if it has not been compiled yet."""
+    return words_at(loops)[kind * ADD_LOOPS[2] + fixed_size(size)]
+
+
+@inline
+def _batch_shape(table: Dense, indices: Dense, shape: int) -> int:
+    """Writes the shape of `table[indices]` and gives its rank, or 0 if these two will not do."""
+    rank = indices.rank + table.rank - 1
+    if min(table.size, table.rank, indices.size, indices.rank) == 0 or rank > MAX_RANK:
+        return 0
+    if indices.family != SIGNED or indices.item_size < 4:
+        return 0
+    for axis in range(indices.rank):
+        words_at(shape)[axis] = words_at(indices.shape)[axis]
+    for axis in range(1, table.rank):
+        words_at(shape)[indices.rank + axis - 1] = words_at(table.shape)[axis]
+    return rank
+
+
+@inline
+def _is_like(batch: Dense, table: Dense, rank: int, shape: int) -> bool:
+    if batch.size == 0 or batch.rank != rank:
+        return False
+    is_alike = batch.family == table.family and batch.item_size == table.item_size
+    for axis in range(rank):
+        is_alike &= words_at(batch.shape)[axis] == words_at(shape)[axis]
+    return is_alike
+
+
+@inline
+def _can_write(target: Dense, first: Dense, second: Dense) -> bool:
+    is_apart = target.is_writable != 0
+    for source in first, second:
+        end = min(source.start + source.size, target.start + target.size)
+        is_apart &= max(source.start, target.start) >= end
+    return is_apart
+
+
+@inline
+def _describe(table: Dense, indices: Dense, batch: int, options: int) -> tuple[Layout, Indices]:
+    rows, count = words_at(table.shape)[0], indices.size // indices.item_size
+    size, wrap = table.size // rows, rows if options & FROM_END else 0
+    layout = Layout(table.start, size, batch, size, size, 1, 0, 0)
+    return layout, Indices(indices.start, count, indices.item_size, rows, wrap)

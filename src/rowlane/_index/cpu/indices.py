@@ -1,0 +1,81 @@
+"""Lists of indices in kernels: their range, and the rows that they name."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rowlane._errors import RowIndexError
+from rowlane._native.addresses import words_at
+from rowlane._native.intrinsics import item_at
+from rowlane._native.kernel import inline, kernel
+from rowlane._native.memory import Array, address
+
+TILE = 2048
+"""How many indices a kernel lists on its stack at once."""
+
+
+class Indices(NamedTuple):
+    """Contiguous int32 or int64 values, which are in range from `-wrap` to `rows - 1`."""
+
+    start: int
+    length: int
+    item_size: int
+    rows: int
+    wrap: int
+
+    @classmethod
+    def of(cls, array: Array, rows: int, *, from_end: bool = True) -> Indices:
+        return cls(address(array), array.size, array.itemsize, rows, rows if from_end else 0)
+
+
+@inline
+def index_at(indices: Indices, at: int) -> int:
+    if indices.item_size == 8:
+        return item_at(indices.start, at, np.int64(0))
+    return np.int64(item_at(indices.start, at, np.int32(0)))  # type: ignore[return-value]
+
+
+@kernel
+def are_in_range(indices: Indices) -> bool:
+    # Unsigned, so that one comparison covers both ends.
+    highest, wrap = np.uint64(0), np.uint64(indices.wrap)
+    for at in range(indices.length):
+        highest = max(highest, np.uint64(index_at(indices, at)) + wrap)
+    return indices.length == 0 or bool(highest < np.uint64(indices.rows) + wrap)
+
+
+@inline
+def without_negatives(indices: Indices) -> Indices:
+    """Most lists have none, and int64 ones can then be used where they lie."""
+    return Indices(indices.start, indices.length, indices.item_size, indices.rows, 0)
+
+
+@inline
+def row_at(indices: Indices, at: int) -> int:
+    index = index_at(indices, at)
+    return index + (index >> 63 & indices.wrap)
+
+
+@inline
+def list_rows(indices: Indices, first: int, count: int, buffer: int) -> int:
+    """The address of `count` rows as int64, from index `first` on: in place, or in `buffer`."""
+    if indices.item_size == 8 and indices.wrap == 0:
+        return indices.start + 8 * first
+    for at in range(count):
+        words_at(buffer)[at] = row_at(indices, first + at)
+    return buffer
+
+
+def out_of_range(array: Array, rows: int) -> RowIndexError:
+    """The error for indices that a kernel has refused."""
+    low, high = int(array.min()), int(array.max())
+    remedy = ": an embedding has no negative indices" if -rows <= low and high < rows else ""
+    bad = high if high >= rows else low
+    return RowIndexError(f"index {bad} is out of range for {rows} rows{remedy}")
+
+
+def check_range(array: Array, rows: int, *, from_end: bool = True) -> None:
+    if not are_in_range(Indices.of(array, rows, from_end=from_end)):
+        raise out_of_range(array, rows)

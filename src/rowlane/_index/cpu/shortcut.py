@@ -1,0 +1,125 @@
+"""The common call, without the ten microseconds that Python takes to check and describe it.
+
+Each function says whether it has done the job. If not, nothing of the caller's has changed, and the
+long way takes over, also to word an error. It is shut until the long way has compiled what it needs,
+and while a trace is recorded. What DLPack does not tell about a tensor is asked here.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rowlane._index.cpu import dense
+from rowlane._index.cpu.dense import CHECKS_FIRST, DECLINED, DONE, FROM_END, NEW_OUT, NO_TEAM
+from rowlane._index.cpu.results import allocate
+from rowlane._index.operands import batch_shape
+from rowlane._native import objects
+from rowlane._native.cpython import compile_for_objects
+from rowlane._native.memory import address
+from rowlane._native.objects import KNOWN_TYPES, tensor_types
+from rowlane._native.team import team_for
+from rowlane._native.tensors import is_tensor
+from rowlane.trace import _recorder
+
+RECYCLED_WORK = 8 << 20
+"""For less, malloc usually has a warm block at hand, and finding one of ours takes too long."""
+
+_add_loops, _copy_loops = (
+    np.zeros(dense.ADD_LOOPS, np.int64),
+    np.zeros(dense.ADD_LOOPS[-1], np.int64),
+)
+_ADD_LOOPS, _COPY_LOOPS = address(_add_loops), address(_copy_loops)
+_NEW = NEW_OUT | FROM_END
+_compile = functools.cache(compile_for_objects)
+
+
+def _decline(*arguments: object) -> Any:
+    return DECLINED
+
+
+_add = _copy = _decline
+_is_grad_enabled: Callable[[], bool]
+_increment_version: Callable[[Any], None]
+
+
+def scatter_add(table: Any, indices: Any, values: Any) -> bool:
+    if has_tensors := type(table) in tensor_types:
+        if type(values) not in tensor_types or table.is_neg() or values.is_neg():
+            return False
+        if (table.requires_grad or values.requires_grad) and _is_grad_enabled():
+            return False
+    elif type(values) is not np.ndarray:
+        return False
+    if _recorder.active is not None:
+        return False
+    outcome = _add(table, indices, values, KNOWN_TYPES, _ADD_LOOPS, NO_TEAM, 0)
+    if outcome > 0:
+        outcome = _add(table, indices, values, KNOWN_TYPES, _ADD_LOOPS, *team_for(outcome))
+    if outcome == DECLINED:
+        return False
+    if has_tensors:
+        _increment_version((table,))
+    return True
+
+
+def gather(table: Any, indices: Any) -> Any:
+    """Gives the result, or None."""
+    if _recorder.active is not None or (type(table) in tensor_types and _is_special(table)):
+        return None
+    result = _copy(table, indices, None, KNOWN_TYPES, _COPY_LOOPS, _NEW, NO_TEAM, 0)
+    if type(result) is not int:
+        return result
+    if result == DECLINED:
+        return None
+    if result < RECYCLED_WORK:
+        result = _copy(table, indices, None, KNOWN_TYPES, _COPY_LOOPS, _NEW, *team_for(result))
+        return None if type(result) is int else result
+    out = allocate(table, batch_shape(table, indices))
+    return out if gather_into(table, indices, out, FROM_END) else None
+
+
+def gather_into(table: Any, indices: Any, out: Any, options: int = FROM_END | CHECKS_FIRST) -> bool:
+    if _recorder.active is not None or (type(table) in tensor_types and _is_special(table)):
+        return False
+    if (has_tensor := type(out) in tensor_types) and _is_special(out):
+        return False
+    outcome = _copy(table, indices, out, KNOWN_TYPES, _COPY_LOOPS, options, NO_TEAM, 0)
+    if outcome > 0:
+        outcome = _copy(table, indices, out, KNOWN_TYPES, _COPY_LOOPS, options, *team_for(outcome))
+    if outcome == DONE and has_tensor and options & CHECKS_FIRST:
+        _increment_version((out,))
+    return outcome == DONE
+
+
+def _is_special(tensor: Any) -> bool:
+    return tensor.is_neg() or (tensor.requires_grad and _is_grad_enabled())
+
+
+def open_for_add(table: Any, dtype: np.dtype[Any], fixed: int, loop: int) -> None:
+    """Lets later calls on such tables take the shortcut."""
+    global _add
+    _meet(table)
+    _add_loops[objects.FAMILIES[dtype.kind], dtype.itemsize, fixed] = loop
+    _add = _compile(dense.add, 3, 4)
+
+
+def open_for_gather(table: Any, fixed: int, loop: int) -> None:
+    global _copy
+    _meet(table)
+    _copy_loops[fixed] = loop
+    _copy = _compile(dense.copy, 3, 5)
+
+
+def _meet(table: Any) -> None:
+    global _is_grad_enabled, _increment_version
+    if _add is _copy is _decline:
+        objects.learn_arrays()
+    if not tensor_types and is_tensor(table):
+        torch = sys.modules["torch"]
+        _is_grad_enabled, _increment_version = torch.is_grad_enabled, torch._C._increment_version
+        objects.learn_tensors(torch)

@@ -1,0 +1,169 @@
+"""What kernels are given, and the checks and conversions that are the same on every device."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, DeviceError
+from rowlane._native.memory import Array
+from rowlane._native.tensors import (
+    BFLOAT16,
+    array_dtype,
+    borrowed_view,
+    dtype_name,
+    is_tensor,
+    row_indices,
+)
+
+FLOATS = "float16", BFLOAT16, "float32", "float64"
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+ADDABLE = frozenset((*FLOATS, *INTEGERS, "complex64", "complex128", "bool"))
+INDEX_TYPES = "int32", "int64"
+NO_PADDING = -1
+
+
+class Bags(NamedTuple):
+    """Bag `b` holds `indices[bounds[b]:bounds[b + 1]]`, less any that equal `padding`.
+
+    Indices after the last bound are in no bag. With no bounds, each index is a bag of its own.
+    """
+
+    indices: Any
+    bounds: Any
+    weights: Any
+    padding: int
+    is_mean: bool
+
+
+def batch_shape(table: Any, indices: Any, axis: int = 0) -> tuple[int, ...]:
+    """The shape of `np.take(table, indices, axis)`."""
+    shape = tuple(table.shape)
+    return (*shape[:axis], *indices.shape, *shape[axis + 1 :])
+
+
+def memory_of(name: str, operand: Any) -> Array:
+    """A view of an array or a tensor that kernels can work on."""
+    if isinstance(operand, np.ndarray):
+        if operand.dtype.hasobject or hasattr(operand, "mask"):
+            raise ArgumentTypeError(f"{name} must hold plain values, not objects or a mask")
+        return np.asarray(operand)
+    if not is_tensor(operand):
+        raise ArgumentTypeError(
+            f"{name} must be an array or a tensor, not {type(operand).__name__}"
+        )
+    if not operand.is_cpu:
+        raise DeviceError(f"{name} is on {operand.device}, and only the CPU is supported")
+    torch = sys.modules["torch"]
+    if operand.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            f"{name} requires a gradient, which this call would not record. Use rl.nn.index, "
+            "or pass its detach(), or work under torch.no_grad()."
+        )
+    if operand.layout != torch.strided or operand.is_nested or operand.is_quantized:
+        raise ArgumentTypeError(f"{name} must be a dense tensor, not sparse, nested or quantized")
+    try:
+        return borrowed_view(operand)
+    except RuntimeError as error:
+        raise ArgumentTypeError(f"the values of {name} cannot be reached: {error}") from error
+
+
+def check_table(table: Any) -> None:
+    if memory_of("table", table).ndim == 0:
+        raise ArgumentError("table must have at least one dimension")
+
+
+def check_writable(name: str, operand: Any) -> None:
+    array = memory_of(name, operand)
+    if not array.flags.writeable:
+        raise ArgumentError(f"{name} is read-only")
+    if is_tensor(operand) and (operand.is_neg() or operand.is_conj()):
+        raise ArgumentError(f"{name} is a lazily negated or conjugated view. Pass its clone().")
+    if repeats_memory(array):
+        raise ArgumentError(f"{name} repeats its memory, as a broadcast does. Pass a copy.")
+
+
+def repeats_memory(array: Array) -> bool:
+    """Whether two elements overlap."""
+    if array.size == 0 or array.flags.forc:
+        return False
+    # Two such elements first differ along some axis, and can be moved to its start.
+    corners = (array[(0,) * axis] for axis in range(array.ndim))
+    return any(np.shares_memory(corner[:1], corner[1:]) for corner in corners)
+
+
+def as_indices(indices: Any, rows: int) -> Any:
+    """int32 or int64 indices as they are, and any other integers as int64."""
+    if is_tensor(indices) or isinstance(indices, np.ndarray):
+        array = memory_of("indices", indices)
+        if dtype_name(indices.dtype) in INDEX_TYPES:
+            return indices
+        if is_tensor(indices) and indices.is_floating_point():  # its bits may look like integers
+            raise ArgumentTypeError(f"indices must be integers, not {dtype_name(indices.dtype)}")
+    else:
+        array = _as_array("indices", indices)
+    return row_indices(array.reshape(-1), rows).reshape(array.shape)
+
+
+def as_values(values: Any, table: Any, shape: tuple[int, ...]) -> Any:
+    """Values of the table's type that broadcast to `shape`."""
+    dtype = dtype_name(table.dtype)
+    if dtype not in ADDABLE:
+        raise ArgumentTypeError(
+            f"cannot add to a table of {dtype}. It must hold floats of up to 64 bits, complex "
+            "numbers, integers or booleans, in this machine's byte order."
+        )
+    if not (is_tensor(values) or isinstance(values, np.ndarray)):
+        values = _from_python(values, dtype)
+    given = memory_of("values", values).shape
+    if len(given) > len(shape) or any(
+        have not in (1, want) for have, want in zip(given[::-1], shape[::-1], strict=False)
+    ):
+        raise ArgumentError(
+            f"values of shape {given} do not broadcast to {shape}, the shape of table[indices]"
+        )
+    return values if dtype_name(values.dtype) == dtype else _cast(values, table)
+
+
+def _as_array(name: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentTypeError(f"{name} cannot be made an array: {error}") from error
+
+
+def _from_python(values: Any, dtype: str) -> Array:
+    """Python's integers have no width, so they take the table's if they fit it."""
+    array = _as_array("values", values)
+    if dtype not in INTEGERS or isinstance(values, np.generic):
+        return array
+    if array.dtype.kind in "iu" and array.size:
+        items: Any = int(array.min()), int(array.max())
+    else:  # NumPy makes floats or objects of integers that none of its types holds
+        array = np.asarray(values, object)
+        items = array.ravel().tolist()
+        if not all(isinstance(item, int) for item in items):
+            return np.asarray(values)
+    limits = np.iinfo(dtype)
+    for item in items:
+        if not limits.min <= item <= limits.max:
+            raise DataError(f"the value {item} does not fit a table of {dtype}")
+    return array.astype(dtype)
+
+
+def _cast(values: Any, table: Any) -> Any:
+    have, want = dtype_name(values.dtype), dtype_name(table.dtype)
+    if is_tensor(values):
+        if have not in ADDABLE:
+            raise ArgumentTypeError(f"cannot add values of {have}")
+        plain = values.float() if have == BFLOAT16 else values.resolve_conj().resolve_neg()
+        values = borrowed_view(plain)
+    if not np.can_cast(values.dtype, "float32" if want == BFLOAT16 else want, "same_kind"):
+        raise ArgumentTypeError(
+            f"values of {have} cannot be added to a table of {want}. Cast one of them first."
+        )
+    if want == BFLOAT16:
+        return sys.modules["torch"].from_numpy(values.astype(np.float32)).to(table.dtype)
+    return values.astype(array_dtype(table.dtype) if is_tensor(table) else table.dtype)
