@@ -137,8 +137,8 @@ def test_a_bad_argument_is_named(table, out, builtin, message):
 
 
 def test_a_tensor_whose_storage_was_released_is_refused():
-    table = torch.ones(4)
-    rl.gather(table, [0])
-    table.untyped_storage().resize_(0)
-    with refused(TypeError, "has no memory"):
-        rl.gather(table, torch.tensor([0]))
+    for table in torch.ones(4), torch.ones(9000)[5000:]:
+        rl.gather(table, [0])
+        table.untyped_storage().resize_(0)
+        with refused(TypeError, "has no memory"):
+            rl.gather(table, torch.tensor([0]))

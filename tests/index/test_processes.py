@@ -75,10 +75,11 @@ def test_forked_children_work_whoever_used_threads_before():
     assert run_python(code) == "True True True\nTrue 2\n"
 
 
-def test_arrays_need_no_torch():
+def test_kernels_load_on_first_use_and_arrays_need_no_torch():
     code = """
         import sys
         import numpy as np, rowlane as rl
+        assert "rowlane._index.cpu" not in sys.modules
         table = np.zeros((2, 16), "f4")
         for _ in range(2):
             rl.scatter_add(table, np.arange(100_000) % 2, np.ones((100_000, 16), "f4"))

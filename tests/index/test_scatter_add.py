@@ -54,8 +54,8 @@ def test_any_rank_stride_and_broadcast_equals_numpy(data, dtype):
         (90_000, 16, 0.1, "rows"),
         (9000, 131, 0, "rows"),
         (90_000, 16, 1, "direct"),
-        (2000, 1028, 0.95, "columns"),
-        (600, 4001, 0, "columns"),
+        (1100, 2051, 0.95, "columns"),
+        (300, 15_001, 0, "columns"),
     ],
 )
 def test_every_strategy_gives_the_same_bits(

@@ -5,10 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from rowlane._errors import ArgumentError, ArgumentTypeError
-from rowlane._index import cpu
-from rowlane._index.cpu import shortcut
 from rowlane._index.operands import as_indices, as_values, batch_shape, check_table, check_writable
 from rowlane._native.tensors import dtype_name
+
+_shortcut: Any = None
+
+
+def _kernels() -> Any:
+    """Imported on first use, which keeps `import rowlane` quick."""
+    global _shortcut
+    from rowlane._index import cpu
+
+    _shortcut = cpu.shortcut
+    return cpu
 
 
 def gather(table: Any, indices: Any, *, out: Any = None) -> Any:
@@ -17,11 +26,11 @@ def gather(table: Any, indices: Any, *, out: Any = None) -> Any:
     Negative indices count from the end. The result is of the table's kind, or is `out`, which must
     have its shape and type. After an error, `out` is untouched.
     """
-    if out is None:
-        if (result := shortcut.gather(table, indices)) is not None:
+    if _shortcut is not None:
+        if out is None and (result := _shortcut.gather(table, indices)) is not None:
             return result
-    elif shortcut.gather_into(table, indices, out):
-        return out
+        if out is not None and _shortcut.gather_into(table, indices, out):
+            return out
     check_table(table)
     indices = as_indices(indices, len(table))
     if out is not None:
@@ -31,7 +40,7 @@ def gather(table: Any, indices: Any, *, out: Any = None) -> Any:
             raise ArgumentTypeError(f"out must be {dtype}, not {dtype_name(out.dtype)}")
         if out.shape != shape:
             raise ArgumentError(f"out must have the shape {shape}, not {tuple(out.shape)}")
-    return cpu.gather(table, indices, out)
+    return _kernels().gather(table, indices, out)
 
 
 def scatter_add(table: Any, indices: Any, values: Any) -> None:
@@ -41,9 +50,9 @@ def scatter_add(table: Any, indices: Any, values: Any) -> None:
     bit, on any number of threads, except that float16 and bfloat16 add up in float32 and round
     once. After an error, the table is untouched.
     """
-    if shortcut.scatter_add(table, indices, values):
+    if _shortcut is not None and _shortcut.scatter_add(table, indices, values):
         return
     check_table(table)
     check_writable("table", table)
     indices = as_indices(indices, len(table))
-    cpu.scatter_add(table, indices, as_values(values, table, batch_shape(table, indices)))
+    _kernels().scatter_add(table, indices, as_values(values, table, batch_shape(table, indices)))

@@ -128,7 +128,7 @@ class RowProgram(Program):
     def prefetch_lines(self, address: Value, size: int) -> None:
         """Asks for a piece of a row. Its last line, if unaligned, comes with the next piece."""
         for offset in range(0, size, CACHE_LINE):
-            self.prefetch(address + offset, level=1)
+            self.prefetch(address + offset)
 
     def stream(self, target: Value, source: Value, size: int) -> None:
         """Copies around the cache, to a target that is aligned to STREAMED. End with `fence`."""

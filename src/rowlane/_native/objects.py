@@ -35,8 +35,8 @@ _C_CONTIGUOUS, _WRITABLE, _DL_CPU, _NATIVE_ORDERS = 0x1, 0x400, 1, (ord("="), or
 _MANAGED_WORDS, _DELETER, _DL_TENSOR, _DL_VERSION = 10, 16, 32, 1  # a DLManagedTensorVersioned
 _EMPTY_SLOT = 184  # `PyArray_Empty`, in NumPy's table of functions
 
-_ARRAY, _TENSOR, _PARAMETER, _EXPORT, _IMPORT, _EMPTY, _MALLOC, _FREE = range(8)
-_known = np.zeros(8, np.int64)
+_ARRAY, _TENSOR, _PARAMETER, _EXPORT, _IMPORT, _EMPTY, _MALLOC, _FREE, _LOWEST = range(9)
+_known = np.zeros(9, np.int64)
 KNOWN_TYPES = address(_known)
 """For `dense`. Addresses differ between processes, so a cached kernel cannot hold them."""
 tensor_types: set[type] = set()
@@ -67,18 +67,18 @@ def learn_arrays() -> None:
 
 def learn_tensors(torch: Any) -> None:
     """Makes tensors known to `dense`, if this torch offers version 1 of DLPack's C interface."""
-    libc = ctypes.CDLL(None)
-    _known[[_MALLOC, _FREE]] = [
-        ctypes.cast(one, ctypes.c_void_p).value for one in (libc.malloc, libc.free)
-    ]
+    with contextlib.suppress(OSError), open("/proc/self/maps") as mappings:
+        _known[_LOWEST] = int(mappings.readline().partition("-")[0], 16)
     with contextlib.suppress(AttributeError, ValueError):
         api = _contents(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api", _Exchange)[
             0
         ]
         if api.major == 1 and api.describe:
-            _known[[_EXPORT, _IMPORT]] = api.describe, api.wrap
-            _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
             tensor_types.update((torch.Tensor, torch.nn.Parameter))
+            _known[[_EXPORT, _IMPORT]] = api.describe, api.wrap
+            for slot, name in (_MALLOC, "malloc"), (_FREE, "free"):
+                _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value
+            _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
 
 
 class Dense(NamedTuple):
@@ -103,9 +103,10 @@ def dense(at: int, known_types: int) -> Dense:
         return _dense_array(at)
     if kind == known[_TENSOR] or kind == known[_PARAMETER]:
         tensor = stack_words(_DL_WORDS)
-        if np.int32(call_program(known[_EXPORT], (at, tensor))) == 0:
+        if np.int32(call_program(known[_EXPORT], (at, tensor))) != 0:
+            clear_error()
+        elif _word(tensor) > known[_LOWEST]:  # a released storage leaves just an offset from null
             return _dense_tensor(tensor)
-        clear_error()
     return Dense(0, 0, 0, 0, UNKNOWN, 0, 0)
 
 
@@ -197,5 +198,5 @@ def _dense_tensor(at: int) -> Dense:
         count *= length if length == 1 or words_at(strides)[axis] == count else 0
     # A complex tensor may be conjugated lazily, which DLPack does not show.
     is_real = family < UNKNOWN and family != COMPLEX and _byte(at + _DL_LANES) == 1
-    size = count * item_size if is_real and _int(at + _DL_DEVICE) == _DL_CPU and _word(at) else 0
+    size = count * item_size if is_real and _int(at + _DL_DEVICE) == _DL_CPU else 0
     return Dense(_word(at) + _word(at + _DL_OFFSET), size, rank, shape, family, item_size, 1)

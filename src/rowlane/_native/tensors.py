@@ -76,25 +76,30 @@ def host_view(tensor: Any) -> Array:
 class _Loan:
     """Keeps a tensor alive for as long as an array looks at its memory."""
 
-    def __init__(self, tensor: Any) -> None:
-        size, start = tensor.element_size(), tensor.data_ptr()
-        if start == 0:
-            raise RuntimeError("it has no memory")
+    __slots__ = ("__array_interface__", "tensor")
+
+    def __init__(self, tensor: Any, start: int, dtype: np.dtype[Any]) -> None:
         self.tensor = tensor
-        self.__array_interface__ = {
+        self.__array_interface__: dict[str, Any] = {
             "version": 3,
             "data": (start, False),
-            "typestr": array_dtype(tensor.dtype).str,
-            "shape": tuple(tensor.shape),
-            "strides": tuple([stride * size for stride in tensor.stride()]),
+            "typestr": dtype.str,
+            "shape": tensor.shape,
         }
+        if not tensor.is_contiguous():
+            self.__array_interface__["strides"] = tuple(dtype.itemsize * n for n in tensor.stride())
 
 
 def borrowed_view(tensor: Any) -> Array:
     """As `host_view`, for any type. Unlike `.numpy()`, it leaves the storage resizable."""
-    if tensor.numel() == 0:
-        return np.empty(tensor.shape, array_dtype(tensor.dtype))
-    return np.asarray(_Loan(tensor))
+    start, dtype = tensor.data_ptr(), array_dtype(tensor.dtype)
+    if start > tensor.storage_offset() * dtype.itemsize:
+        return np.asarray(_Loan(tensor, start, dtype))
+    if tensor.numel():
+        raise ArgumentTypeError(
+            "a tensor has no memory: its storage is released, or lies elsewhere"
+        )
+    return np.empty(tensor.shape, dtype)
 
 
 @functools.cache

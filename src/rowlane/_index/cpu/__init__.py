@@ -1,5 +1,6 @@
 """The CPU's kernels. They check the values of indices and offsets; callers check all the rest."""
 
+from rowlane._index.cpu import shortcut
 from rowlane._index.cpu.bags import bag_items, dense_gradient, sparse_gradient, sum_bags
 from rowlane._index.cpu.results import allocate
 from rowlane._index.cpu.rows import gather, scatter_add
@@ -10,6 +11,7 @@ __all__ = [
     "dense_gradient",
     "gather",
     "scatter_add",
+    "shortcut",
     "sparse_gradient",
     "sum_bags",
 ]

@@ -32,10 +32,10 @@ DIRECT, SCALAR, ROWS, COLUMNS = range(4)
 BAD_INDEX = -1
 
 SAMPLE = 64
-WIDE_COLUMN = 2048
+WIDE_COLUMN = 8192
 """Threads share out rows that give each this many bytes by columns, whatever the indices."""
-HOT_COLUMN, HOT_CACHED_COLUMN, CACHED_BATCH = 1024, 256, 4 << 20
-"""The same for hot rows. From memory, the processor would fetch a neighbour's columns as well."""
+HOT_COLUMN, HOT_CACHED_COLUMN, CACHED_BATCH = 4096, 256, 4 << 20
+"""The same for hot rows. From memory, less than a page brings a neighbour's columns with it."""
 _LISTS = 3 * TILE
 _GOLDEN = np.uint32(0x9E3779B1)
 
@@ -131,7 +131,7 @@ def _list_own(job: _Job, first: int, count: int, part: int, parts: int, lists: i
             is_own = _owner(row_at(job.indices, start + bit), shift, parts) == part
             marks |= np.uint64(is_own) << np.uint64(bit)
         while marks:
-            at = start + np.int64(trailing_zeros(marks))
+            at = start + int(np.int64(trailing_zeros(marks)))
             rows[own], picks[own] = row_at(job.indices, at), at
             own, marks = own + 1, marks & (marks - np.uint64(1))
     for at in range(own if job.terms.scales else 0):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._index.cpu.copying import work_of
+from rowlane._index.cpu.indices import Indices, row_at
 from rowlane._index.cpu.layout import Layout, layouts
 from rowlane._index.cpu.loops import fixed_size, sum_loop
 from rowlane._native.addresses import words_at
@@ -18,8 +19,6 @@ from rowlane._native.intrinsics import call_program
 from rowlane._native.kernel import inline, kernel
 from rowlane._native.memory import Array, address
 from rowlane._native.team import Team, share_of, shared, team_for, useful_threads
-
-DIGIT_BITS = 11
 
 
 class Groups(NamedTuple):
@@ -110,55 +109,41 @@ def by_row(
     indices: Array, rows: int, picks: Array | None = None, scales: Array | None = None
 ) -> tuple[Array, Groups]:
     """The distinct rows that checked indices name, ascending, and each one's items in order."""
-    keys, order = indices.astype(np.int64), np.arange(len(indices))
-    spare_keys, spare_order = np.empty_like(keys), np.empty_like(order)
-    _count_from_start(keys, rows)
-    # As few passes of a radix sort as will do, with no more buckets than there are indices.
-    bits = (rows - 1).bit_length()
-    passes = -(-bits // max(4, min(DIGIT_BITS, len(keys).bit_length())))
-    for number in range(passes):
-        width = -(-bits // passes)
-        starts = np.zeros(1 << width, np.int64)
-        _sort_by_digit(keys, order, number * width, starts, spare_keys, spare_order)
-        keys, order, spare_keys, spare_order = spare_keys, spare_order, keys, order
-    bounds = np.empty(len(keys) + 1, np.int64)
-    count = _find_runs(keys, spare_keys, bounds)
-    return spare_keys[:count].copy(), Groups(
+    count, place_bits = len(indices), len(indices).bit_length()
+    keys = np.empty(count, np.int64)
+    if rows.bit_length() + place_bits < 64:
+        # With its place in its low bits, a key needs no stable sort, and NumPy's other is fast.
+        _make_keys(Indices.of(indices, rows), place_bits, keys)
+        keys.sort()
+        order = keys & (1 << place_bits) - 1
+    else:
+        _make_keys(Indices.of(indices, rows), place_bits := 0, keys)
+        order = keys.argsort(kind="stable")
+        keys = keys[order]
+    bounds = np.empty(count + 1, np.int64)
+    distinct = _find_runs(keys, place_bits, bounds)
+    return keys[:distinct].copy(), Groups(
         order if picks is None else picks.take(order),
-        bounds[: count + 1],
+        bounds[: distinct + 1],
         None if scales is None else scales.take(order),
     )
 
 
 @kernel
-def _count_from_start(keys: Array, rows: int) -> None:
-    """Also keeps them in range: another thread may have changed the indices since their check."""
+def _make_keys(indices: Indices, place_bits: int, keys: Array) -> None:
     for at in range(len(keys)):
-        keys[at] = max(0, min(rows - 1, keys[at] + (keys[at] >> 63 & rows)))
+        row = max(0, min(indices.rows - 1, row_at(indices, at)))  # as the loops do
+        keys[at] = row << place_bits | at & (1 << place_bits) - 1
 
 
 @kernel
-def _sort_by_digit(
-    keys: Array, order: Array, shift: int, starts: Array, new_keys: Array, new_order: Array
-) -> None:
-    mask, total = len(starts) - 1, 0
-    for key in keys:
-        starts[key >> shift & mask] += 1
-    for digit in range(len(starts)):
-        starts[digit], total = total, total + starts[digit]
-    for at in range(len(keys)):
-        digit = keys[at] >> shift & mask
-        place = np.uint64(starts[digit])
-        new_keys[place], new_order[place] = keys[at], order[at]
-        starts[digit] += 1
-
-
-@kernel
-def _find_runs(keys: Array, distinct: Array, bounds: Array) -> int:
+def _find_runs(keys: Array, place_bits: int, bounds: Array) -> int:
+    """Moves the distinct rows to the front of the sorted `keys`, and counts them."""
     count, previous = 0, -1
     for at in range(len(keys)):
-        distinct[count], bounds[count] = keys[at], at
-        count += keys[at] != previous
-        previous = keys[at]
+        row = keys[at] >> place_bits
+        if row != previous:
+            keys[count], bounds[count] = row, at
+            count, previous = count + 1, row
     bounds[count] = len(keys)
     return count

@@ -36,8 +36,15 @@ class _Axis(NamedTuple):
 
 def layouts(table: Array, batch: Array) -> Iterator[Layout]:
     """Covers two arrays that differ only in their first axis. Nearly always, one layout does."""
+    size = table.itemsize
+    if table.ndim == 2 and table.strides[1] == batch.strides[1] == size:  # the usual case, quickly
+        size *= table.shape[1]
+        yield Layout(
+            address(table), table.strides[0], address(batch), batch.strides[0], size, 1, 0, 0
+        )
+        return
     given = zip(table.shape[1:], table.strides[1:], batch.strides[1:], strict=True)
-    axes = [_Axis(table.itemsize, 1, 1)]
+    axes = [_Axis(size, 1, 1)]
     for axis in sorted(map(_Axis._make, given), key=lambda axis: abs(axis.in_table)):
         length, in_table, in_batch = axes[-1]
         if (axis.in_table, axis.in_batch) == (length * in_table, length * in_batch):

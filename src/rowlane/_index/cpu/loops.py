@@ -1,8 +1,8 @@
 """The inner loops, generated in milliseconds for each type, and for each size of a short row.
 
 The kernels that plan a job and share it out call these by address, and so are compiled only once.
-Indices are int64 and count from the start. Strides and sizes are in bytes. Each loop keeps an index within the table
-even after the check, because another thread may have changed it since.
+Indices are int64 and count from the start. Strides and sizes are in bytes. Each loop keeps an index
+within the table even after the check, because another thread may have changed it since.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ ANY_SIZE, LONGEST_FIXED = 0, 256
 RUN = 16
 """This many equal indices in a row are added in registers, without a trip through memory each."""
 ROWS_AHEAD, BYTES_AHEAD = 32, 4 << 10
-TINY_ROW, NEAR_TABLE = 16, 4 << 20
-"""Prefetching a row of at most these bytes, in a table of at most these, costs more than it saves."""
+TINY_ROW, NEAR_TABLE = 16, 1 << 20
+"""Rows of at most these bytes get unrolled loops, which prefetch only in a larger table."""
 
 _programs: list[Compiled] = []  # owns the code, also if two threads race to compile it
 
@@ -53,14 +53,6 @@ def _lead(code: RowProgram, size: Value) -> Value:
     return lead
 
 
-def _is_compact(code: RowProgram, size: int, rows: Value, *strides: Value) -> Value:
-    """Whether rows lie end to end, in a table that is near."""
-    is_compact = code.integer(NEAR_TABLE // size + 1).exceeds(rows)
-    for stride in strides:
-        is_compact &= stride.equals(size)
-    return is_compact
-
-
 @_generated
 def copy_loop(fixed: int) -> RowProgram:
     """`out[at] = table[indices[at]]`. Stops and gives 1 at an index that is out of range."""
@@ -81,7 +73,7 @@ def copy_loop(fixed: int) -> RowProgram:
             for offset, piece in code.pieces(fixed or size):
                 code.prefetch_lines(ahead + offset, piece)
                 copy(target + offset, row + offset, piece)
-            code.prefetch(ahead + size - 1, level=1)
+            code.prefetch(ahead + size - 1)
 
     if fixed % STREAMED == 0:
         # A result that outgrows the cache is better written around it, which saves reading it.
@@ -90,7 +82,8 @@ def copy_loop(fixed: int) -> RowProgram:
             copy_rows(code.stream)
             code.fence()
     if 0 < fixed <= TINY_ROW:
-        with code.case(_is_compact(code, fixed, rows, stride, out_stride)):
+        is_near = code.integer(8 * NEAR_TABLE // fixed).exceeds(rows)
+        with code.case(stride.equals(fixed) & out_stride.equals(fixed) & is_near):
             for at in code.unrolled(count, 8):
                 code.copy(out + at * fixed, source(at, fixed), fixed)
     copy_rows(code.copy)
@@ -119,9 +112,13 @@ def add_loop(dtype: str, fixed: int, *, is_scaled: bool) -> RowProgram:
             for offset, piece in code.pieces(fixed or size):
                 code.prefetch_lines(ahead + offset, piece)
                 add_piece(at, row + offset, value + offset, piece)
-            code.prefetch(ahead + size - 1, level=1)
+            code.prefetch(ahead + size - 1)
 
     def add_compact_block(first: Value) -> None:
+        with code.when(rows.exceeds(NEAR_TABLE // fixed)):
+            later = (first + ROWS_AHEAD).at_most(count - RUN)
+            for step in range(RUN):
+                code.prefetch(table + code.load(indices + later * 8 + step * 8) * fixed)
         for at in (first + step for step in range(RUN)):
             row, value = target(at, fixed), values + at * fixed
             for offset, piece in code.pieces(fixed):
@@ -150,7 +147,7 @@ def add_loop(dtype: str, fixed: int, *, is_scaled: bool) -> RowProgram:
         add_rows(0, count)
         return code
     if fixed <= TINY_ROW:
-        with code.case(_is_compact(code, fixed, rows, stride, value_stride)):
+        with code.case(stride.equals(fixed) & value_stride.equals(fixed)):
             add_blocks(add_compact_block)
     add_blocks(lambda first: add_rows(first, first + RUN))
     return code

@@ -13,7 +13,7 @@ from rowlane._native import recycling
 from rowlane._native.addresses import fill_bytes
 from rowlane._native.kernel import kernel
 from rowlane._native.memory import address
-from rowlane._native.team import Team, share_of, shared, team_for, useful_threads
+from rowlane._native.team import ALONE, Team, share_of, shared, team_for, useful_threads
 from rowlane._native.tensors import array_dtype
 
 
@@ -23,9 +23,10 @@ def allocate(like: Any, shape: Sequence[int], *, is_zeroed: bool = False) -> Any
     if size < recycling.SMALLEST:
         if is_array:
             return (np.zeros if is_zeroed else np.empty)(shape, like.dtype)
-        # Not `new_zeros`, which `accelerate` sends here.
-        tensor = like.new_empty(shape)
-        return tensor.zero_() if is_zeroed else tensor
+        tensor = like.new_empty(*shape) if shape else like.new_empty(())  # a tuple parses slowly
+        if is_zeroed and size:
+            _clear(tensor.data_ptr(), size, ALONE)  # torch would wake its threads
+        return tensor
     memory, is_zero = recycling.recycled(size)
     if is_zeroed and not is_zero:
         _clear(address(memory), size, team_for(size))

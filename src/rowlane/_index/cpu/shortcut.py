@@ -1,8 +1,8 @@
 """The common call, without the ten microseconds that Python takes to check and describe it.
 
-Each function says whether it has done the job. If not, nothing of the caller's has changed, and the
-long way takes over, also to word an error. It is shut until the long way has compiled what it needs,
-and while a trace is recorded. What DLPack does not tell about a tensor is asked here.
+Each function says whether it has done the job. If not, nothing of the caller's has changed, and
+the long way takes over, also to word an error. The shortcut is shut until the long way has compiled
+its loop, and while a trace is recorded. What DLPack does not tell about a tensor is asked here.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ def gather_into(table: Any, indices: Any, out: Any, options: int = FROM_END | CH
     outcome = _copy(table, indices, out, KNOWN_TYPES, _COPY_LOOPS, options, NO_TEAM, 0)
     if outcome > 0:
         outcome = _copy(table, indices, out, KNOWN_TYPES, _COPY_LOOPS, options, *team_for(outcome))
-    if outcome == DONE and has_tensor and options & CHECKS_FIRST:
+    if outcome == DONE and has_tensor and options & CHECKS_FIRST:  # or else `out` is new
         _increment_version((out,))
     return outcome == DONE
 
