@@ -1,0 +1,122 @@
+"""Puts rowlane's kernels in the place of torch's own, below autograd."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowlane._index import cpu
+from rowlane._index.operands import ADDABLE, repeats_memory
+from rowlane._native.tensors import borrowed_view
+from rowlane.nn._library import INDEX_TYPES
+
+_TYPES = frozenset(getattr(torch, name) for name in ADDABLE if not name[1:].startswith("int"))
+_TYPES |= {torch.uint8}  # torch cannot add its wider unsigned types, and should go on saying so
+
+_lock = threading.Lock()
+_depth = 0
+_overrides: Any = None
+_retired: collections.deque[Any] = collections.deque(maxlen=4096)
+"""Our latest kernels. Removing one would free it under any thread that is about to enter it."""
+
+
+@contextlib.contextmanager
+def accelerate() -> Iterator[None]:
+    """Speeds up `x[indices]`, its backward pass, and `index_put_(accumulate=True)` on the CPU.
+
+    It covers one tensor of indices, in any dimension, and leaves the rest to torch. It holds for
+    every thread of the process until the last such block ends.
+    """
+    global _depth, _overrides
+    with _lock:
+        if _depth == 0:
+            _overrides = _override()
+        _depth += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _depth -= 1
+            if _depth == 0:
+                _overrides._destroy()
+
+
+def _override() -> Any:
+    library = torch.library.Library("aten", "IMPL")
+    kernels: dict[str, Any] = {
+        "index.Tensor": _index,
+        "_index_put_impl_": _index_put,
+        "new_zeros": _new_zeros,
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, ours in kernels.items():
+            theirs = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(name, functools.partial(_try, ours, theirs), "CPU", with_keyset=True)
+            _retired.append(torch.library.get_kernel(f"aten::{name}", "CPU"))
+    return library
+
+
+def _try(ours: Callable[..., Any], theirs: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+    try:
+        result = ours(*arguments, **options)
+    except (IndexError, ValueError):  # nothing has been written, so torch can raise its own error
+        result = None
+    return theirs.call_boxed(keys, *arguments, **options) if result is None else result
+
+
+def _lone_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    """The last of `indices`, if the others are all `:` and our kernels can take it."""
+    if not 0 < len(indices) <= x.ndim or x.dtype not in _TYPES:
+        return None
+    *before, last = indices
+    if last is None or last.dtype not in INDEX_TYPES or any(one is not None for one in before):
+        return None
+    return last
+
+
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    listed = _lone_index(x, indices)
+    # torch's result takes after the strides of both, and ours is contiguous.
+    if listed is None or not (x.is_contiguous() and listed.is_contiguous()):
+        return None
+    return cpu.gather(x.detach(), listed, axis=len(indices) - 1)
+
+
+def _index_put(
+    x: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> Tensor | None:
+    listed = _lone_index(x, indices) if accumulate and values.dtype == x.dtype else None
+    if listed is None or (not x.is_contiguous() and repeats_memory(borrowed_view(x))):
+        return None
+    cpu.scatter_add(x, listed, values, axis=len(indices) - 1)
+    return x
+
+
+def _new_zeros(like: Tensor, size: Sequence[int], **options: Any) -> Tensor | None:
+    """The backward pass of indexing starts from these, and their page faults can be most of it."""
+    node = torch._C._current_autograd_node()
+    if node is None or node.name() != "IndexBackward0" or options.get("dtype") != like.dtype:
+        return None
+    return cpu.allocate(like, size, is_zeroed=True)
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
