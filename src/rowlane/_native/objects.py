@@ -77,7 +77,7 @@ def learn_tensors(torch: Any) -> None:
             tensor_types.update((torch.Tensor, torch.nn.Parameter))
             _known[[_EXPORT, _IMPORT]] = api.describe, api.wrap
             for slot, name in (_MALLOC, "malloc"), (_FREE, "free"):
-                _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value
+                _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
             _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
 
 

@@ -123,16 +123,17 @@ def _owner(row: int, shift: int, parts: int) -> int:
 def _list_own(job: _Job, first: int, count: int, part: int, parts: int, lists: int) -> int:
     """Lists the rows, picks and scales of a tile that are one part's, and counts them."""
     rows, picks, scales = words_at(lists), words_at(lists + 8 * TILE), words_at(lists + 16 * TILE)
+    listed = words_at(list_rows(job.indices, first, count, lists + 16 * TILE))
     shift, own = _block_shift(job.layout), 0
-    for start in range(first, first + count, 64):
+    for start in range(0, count, 64):
         # Whose row comes next cannot be predicted, so it is marked in vector code, not branched on.
         marks = np.uint64(0)
-        for bit in range(min(64, first + count - start)):
-            is_own = _owner(row_at(job.indices, start + bit), shift, parts) == part
+        for bit in range(min(64, count - start)):
+            is_own = _owner(listed[start + bit], shift, parts) == part
             marks |= np.uint64(is_own) << np.uint64(bit)
         while marks:
             at = start + int(np.int64(trailing_zeros(marks)))
-            rows[own], picks[own] = row_at(job.indices, at), at
+            rows[own], picks[own] = listed[at], first + at
             own, marks = own + 1, marks & (marks - np.uint64(1))
     for at in range(own if job.terms.scales else 0):
         scales[at] = words_at(job.terms.scales)[picks[at]]

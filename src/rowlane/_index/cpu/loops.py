@@ -19,9 +19,8 @@ ANY_SIZE, LONGEST_FIXED = 0, 256
 RUN = 16
 """This many equal indices in a row are added in registers, without a trip through memory each."""
 ROWS_AHEAD, BYTES_AHEAD = 32, 4 << 10
-TINY_ROW, NEAR_TABLE = 16, 1 << 20
+TINY_ROW, NEAR_TABLE = 16, 2 << 20
 """Rows of at most these bytes get unrolled loops, which prefetch only in a larger table."""
-
 _programs: list[Compiled] = []  # owns the code, also if two threads race to compile it
 
 
@@ -70,10 +69,9 @@ def copy_loop(fixed: int) -> RowProgram:
         with code.loop(0, count) as at:
             row, target = source(at, stride), out + at * out_stride
             ahead = table + code.load(indices + (at + lead).at_most(count - 1) * 8) * stride
+            code.prefetch(ahead, fixed or LONGEST_FIXED)  # the processor follows a long row itself
             for offset, piece in code.pieces(fixed or size):
-                code.prefetch_lines(ahead + offset, piece)
                 copy(target + offset, row + offset, piece)
-            code.prefetch(ahead + size - 1)
 
     if fixed % STREAMED == 0:
         # A result that outgrows the cache is better written around it, which saves reading it.
@@ -82,7 +80,7 @@ def copy_loop(fixed: int) -> RowProgram:
             copy_rows(code.stream)
             code.fence()
     if 0 < fixed <= TINY_ROW:
-        is_near = code.integer(8 * NEAR_TABLE // fixed).exceeds(rows)
+        is_near = code.integer(NEAR_TABLE // fixed + 1).exceeds(rows)
         with code.case(stride.equals(fixed) & out_stride.equals(fixed) & is_near):
             for at in code.unrolled(count, 8):
                 code.copy(out + at * fixed, source(at, fixed), fixed)

@@ -69,7 +69,11 @@ def scatter_add(table: Any, indices: Any, values: Any) -> bool:
 
 def gather(table: Any, indices: Any) -> Any:
     """Gives the result, or None."""
-    if _recorder.active is not None or (type(table) in tensor_types and _is_special(table)):
+    if type(table) in tensor_types and (
+        table.is_neg() or (table.requires_grad and _is_grad_enabled())
+    ):
+        return None  # `_is_special`, without the time of a call
+    if _recorder.active is not None:
         return None
     result = _copy(table, indices, None, KNOWN_TYPES, _COPY_LOOPS, _NEW, NO_TEAM, 0)
     if type(result) is not int:
