@@ -15,7 +15,6 @@ from rowlane._native.vector import CACHE_LINE, Program, Value
 
 LARGEST_PIECE = 256
 """The bytes of a row that stay in registers at once: half of AVX2's."""
-STREAMED = 16
 
 _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 _I32 = ir.IntType(32)
@@ -130,12 +129,13 @@ class RowProgram(Program):
         for offset in range(0, size, CACHE_LINE):
             self.prefetch(address + offset)
 
-    def stream(self, target: Value, source: Value, size: int) -> None:
-        """Copies around the cache, to a target that is aligned to STREAMED. End with `fence`."""
-        builder, kind = self._builder, ir.VectorType(_I32, STREAMED // 4)
-        for offset in range(0, size, STREAMED):
+    def stream(self, target: Value, source: Value, size: int, *, unit: int) -> None:
+        """Copies around the cache, to a target that is aligned to `unit`. End with `fence`."""
+        builder, unit = self._builder, min(unit, size)
+        kind = ir.VectorType(ir.IntType(8), unit)
+        for offset in range(0, size, unit):
             value = builder.load(self._pointer(source + offset), typ=kind, align=1)
-            store = builder.store(value, self._pointer(target + offset), align=STREAMED)
+            store = builder.store(value, self._pointer(target + offset), align=unit)
             store.set_metadata("nontemporal", self._module.add_metadata([_I32(1)]))
 
     def fence(self) -> None:

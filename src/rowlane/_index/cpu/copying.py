@@ -12,6 +12,7 @@ from rowlane._native.kernel import inline, kernel
 from rowlane._native.team import Team, share_of, shared, useful_threads
 
 UNCACHED = 16 << 20
+"""A result of this many bytes would not stay in the cache anyway."""
 ROW_COST = 32
 """Finding a row takes about as long as moving this many bytes."""
 

@@ -11,8 +11,8 @@ import functools
 from collections.abc import Callable
 
 from rowlane._native.kernel import inline
-from rowlane._native.lanes import STREAMED, Numbers, RowProgram
-from rowlane._native.vector import Compiled, Value
+from rowlane._native.lanes import Numbers, RowProgram
+from rowlane._native.vector import CACHE_LINE, Compiled, Value
 from rowlane.trace._spans import stage
 
 ANY_SIZE, LONGEST_FIXED = 0, 256
@@ -73,11 +73,11 @@ def copy_loop(fixed: int) -> RowProgram:
             for offset, piece in code.pieces(fixed or size):
                 copy(target + offset, row + offset, piece)
 
-    if fixed % STREAMED == 0:
-        # A result that outgrows the cache is better written around it, which saves reading it.
-        is_aligned = ((out & STREAMED - 1) + (size & STREAMED - 1)).equals(0)
+    # A result that outgrows the cache is better written around it, which saves reading it first.
+    for unit in (unit for unit in (CACHE_LINE, 16) if fixed % unit == 0):
+        is_aligned = ((out & unit - 1) + (size & unit - 1)).equals(0)
         with code.case(is_large.exceeds(0) & is_aligned & out_stride.equals(size)):
-            copy_rows(code.stream)
+            copy_rows(functools.partial(code.stream, unit=unit))
             code.fence()
     if 0 < fixed <= TINY_ROW:
         is_near = code.integer(NEAR_TABLE // fixed + 1).exceeds(rows)
