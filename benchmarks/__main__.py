@@ -1,14 +1,15 @@
-"""python -m benchmarks run | compare | report | chart"""
+"""python -m benchmarks run | compare | report | chart | heat-map"""
 
 import argparse
 import datetime
+import functools
 import importlib
 import os
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart
+from benchmarks import chart, heat_map
 from benchmarks.gate import compare, report
 from benchmarks.gate.history import GateError, Run, load_history
 from benchmarks.suites import PRESETS
@@ -54,6 +55,10 @@ def write_report(options) -> None:
     print(options.output)
 
 
+def draw(picture, options) -> None:
+    picture.draw(Run.load(options.run), options.output)
+
+
 def date(text: str) -> datetime.datetime:
     moment = datetime.datetime.fromisoformat(text)
     return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
@@ -94,13 +99,13 @@ def parser() -> argparse.ArgumentParser:
     add("--history", type=Path, default=HISTORY)
     add("--output", type=Path, default=HISTORY / "report.html")
 
-    add = command(
-        "chart",
-        lambda given: chart.draw(Run.load(given.run), given.output),
-        "Draw the README's chart.",
-    )
-    add("run", type=Path, nargs="?", default=LATEST)
-    add("--output", type=Path, default=HERE.parent / "docs" / "shuffle.svg")
+    for name, picture, about, file in (
+        ("chart", chart, "Draw the README's chart.", "shuffle.svg"),
+        ("heat-map", heat_map, "Draw the grid of the index suite.", "indexing.svg"),
+    ):
+        add = command(name, functools.partial(draw, picture), about)
+        add("run", type=Path, nargs="?", default=LATEST)
+        add("--output", type=Path, default=HERE.parent / "docs" / file)
     return root
 
 

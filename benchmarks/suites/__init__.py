@@ -12,6 +12,7 @@ class Preset(NamedTuple):
 
 QUICK = ("instructions", "in_cache")
 FULL = (*QUICK, "shuffle", "tables", "packing", "startup", "file_loaders", "queues", "tracing")
+FULL += ("index", "embedding")
 PRESETS = {
     "quick": Preset(QUICK, 9, 200_000, None),
     "full": Preset(FULL, 11, 2_000_000, 20_000_000),
