@@ -205,7 +205,7 @@ def test_a_bad_argument_is_named_and_changes_nothing(indices, values, builtin, m
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_bad_last_index_stops_a_large_call_before_it_writes(dtype):
-    table, indices = np.zeros((99, 16), dtype), np.arange(100_000) % 99
+    table, indices = np.zeros((99, 16), dtype), np.arange(600_000) % 99
     indices[-1] = 99
     with refused(IndexError, "index 99"):
         rl.scatter_add(table, indices, np.ones((len(indices), 16), dtype))

@@ -59,7 +59,8 @@ class _Job(NamedTuple):
 @kernel
 def add_rows(terms: Terms, layout: Layout, indices: Indices, team: Team) -> int:
     """Adds the batch to the table and gives the strategy, or BAD_INDEX with nothing written."""
-    if are_in_range(without_negatives(indices)):
+    checkers = useful_threads(team, indices.length * indices.item_size)
+    if not _check_parts(without_negatives(indices), checkers, team):
         indices = without_negatives(indices)
     elif not are_in_range(indices):
         return BAD_INDEX
@@ -69,6 +70,14 @@ def add_rows(terms: Terms, layout: Layout, indices: Indices, team: Team) -> int:
         strategy = SCALAR if layout.size == terms.item_size else DIRECT
     _add_parts(_Job(terms, layout, indices, strategy), parts, team)
     return strategy
+
+
+@shared
+def _check_parts(indices: Indices, part: int, parts: int) -> int:
+    """Gives 1 if an index is out of range."""
+    first, last = share_of(indices.length, part, parts)
+    start, size = indices.start + first * indices.item_size, indices.item_size
+    return 0 if are_in_range(Indices(start, last - first, size, indices.rows, indices.wrap)) else 1
 
 
 @inline
