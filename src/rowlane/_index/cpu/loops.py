@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 
 from rowlane._native.kernel import inline
-from rowlane._native.lanes import Numbers, RowProgram
+from rowlane._native.row_programs import Numbers, RowProgram
 from rowlane._native.vector import CACHE_LINE, Compiled, Value
 from rowlane.trace._spans import stage
 
