@@ -6,9 +6,8 @@ from support import numbered, run_python
 
 import rowlane as rl
 
-NAMES = """Agent Descriptors
-Error Event Features Loader Queue Ragged column hashed open open_packed ragged row_index
-stack trace valid vocab"""
+NAMES = """Agent Descriptors Error Event Features Loader Queue Ragged column gather hashed open
+open_packed ragged row_index scatter_add stack trace valid vocab"""
 
 
 def public(thing):

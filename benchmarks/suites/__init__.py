@@ -21,6 +21,8 @@ FULL = (
     "file_loaders",
     "queues",
     "tracing",
+    "index",
+    "embedding",
     "transfers",
     "nixl_api",
 )

@@ -1,0 +1,149 @@
+"""Sums over groups of rows, held in registers and rounded once.
+
+A bag is such a group. So are all the values for one row of a table, once the indices are sorted:
+that gives coalesced gradients, and the float32 sums of the 16-bit floats.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rowlane._index.cpu.copying import work_of
+from rowlane._index.cpu.indices import Indices, row_at
+from rowlane._index.cpu.layout import Layout, layouts
+from rowlane._index.cpu.loops import fixed_size, sum_loop
+from rowlane._native.addresses import words_at
+from rowlane._native.intrinsics import call_program
+from rowlane._native.kernel import inline, kernel
+from rowlane._native.memory import Array, address
+from rowlane._native.team import Team, share_of, shared, team_for, useful_threads
+
+
+class Groups(NamedTuple):
+    """Group `g` sums `source[picks[at]] * scales[at]`, for `at` from `bounds[g]` to the next.
+
+    `picks` and `bounds` are contiguous int64, and `scales` is contiguous float64.
+    """
+
+    picks: Array
+    bounds: Array
+    scales: Array | None = None
+
+
+class _Job(NamedTuple):
+    loop: int
+    layout: Layout
+    source_rows: int
+    picks: int
+    scales: int
+    bounds: int
+    groups: int
+    rows: int
+
+
+def sum_groups(
+    target: Array,
+    source: Array,
+    groups: Groups,
+    dtype: str,
+    *,
+    onto_rows: Array | None = None,
+    is_mean: bool = False,
+) -> None:
+    """Writes each group's sum to its row of `target`, or adds it to the distinct `onto_rows`."""
+    picks, bounds, scales = groups
+    if target.size == 0:
+        return
+    kind = {
+        "is_scaled": scales is not None,
+        "is_mean": is_mean,
+        "is_onto_rows": onto_rows is not None,
+    }
+    lists = address(picks), optional_address(scales), address(bounds), len(bounds) - 1
+    for layout in layouts(target, source):
+        loop = sum_loop(dtype, fixed_size(layout.size), **kind)
+        job = _Job(loop, layout, len(source), *lists, optional_address(onto_rows))
+        work = work_of(len(picks) + len(bounds), layout.size, layout.planes)
+        _sum(job, work, team_for(work))
+
+
+def optional_address(array: Array | None) -> int:
+    return 0 if array is None else address(array)
+
+
+@kernel
+def _sum(job: _Job, work: int, team: Team) -> None:
+    _sum_parts(job, useful_threads(team, work), team)
+
+
+@inline
+def _first_group(job: _Job, cost: int) -> int:
+    """The first group that has at least `cost` items and groups before it."""
+    low, high = 0, job.groups
+    while low < high:
+        middle = (low + high) // 2
+        if words_at(job.bounds)[middle] + middle < cost:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@shared
+def _sum_parts(job: _Job, part: int, parts: int) -> int:
+    layout = job.layout
+    start, stop = share_of(words_at(job.bounds)[job.groups] + job.groups, part, parts)
+    first, last = _first_group(job, start), _first_group(job, stop)
+    table = layout.table + (0 if job.rows else first * layout.table_stride)
+    items = job.picks, job.scales, job.bounds + 8 * first, last - first
+    for plane in range(layout.planes):
+        source = layout.batch + plane * layout.batch_plane, layout.batch_stride, job.source_rows
+        target = table + plane * layout.table_plane, layout.table_stride, job.rows + 8 * first
+        call_program(job.loop, (*source, *items, *target, layout.size))
+    return 0
+
+
+def by_row(
+    indices: Array, rows: int, picks: Array | None = None, scales: Array | None = None
+) -> tuple[Array, Groups]:
+    """The distinct rows that checked indices name, ascending, and each one's items in order."""
+    count, place_bits = len(indices), len(indices).bit_length()
+    keys = np.empty(count, np.int64)
+    if rows.bit_length() + place_bits < 64:
+        # With its place in its low bits, a key needs no stable sort, and NumPy's other is fast.
+        _make_keys(Indices.of(indices, rows), place_bits, keys)
+        keys.sort()
+        order = keys & (1 << place_bits) - 1
+    else:
+        _make_keys(Indices.of(indices, rows), place_bits := 0, keys)
+        order = keys.argsort(kind="stable")
+        keys = keys[order]
+    bounds = np.empty(count + 1, np.int64)
+    distinct = _find_runs(keys, place_bits, bounds)
+    return keys[:distinct].copy(), Groups(
+        order if picks is None else picks.take(order),
+        bounds[: distinct + 1],
+        None if scales is None else scales.take(order),
+    )
+
+
+@kernel
+def _make_keys(indices: Indices, place_bits: int, keys: Array) -> None:
+    for at in range(len(keys)):
+        row = max(0, min(indices.rows - 1, row_at(indices, at)))  # as the loops do
+        keys[at] = row << place_bits | at & (1 << place_bits) - 1
+
+
+@kernel
+def _find_runs(keys: Array, place_bits: int, bounds: Array) -> int:
+    """Moves the distinct rows to the front of the sorted `keys`, and counts them."""
+    count, previous = 0, -1
+    for at in range(len(keys)):
+        row = keys[at] >> place_bits
+        if row != previous:
+            keys[count], bounds[count] = row, at
+            count, previous = count + 1, row
+    bounds[count] = len(keys)
+    return count
