@@ -1,6 +1,8 @@
 PYTHON ?= python3
 PRESET ?= full
 BIN := .venv/bin
+# The reference for rowlane.nixl. It runs on a CPU without the CUDA packages that it asks for.
+NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 
 .PHONY: test demo bench
 
@@ -24,4 +26,5 @@ $(BIN)/python:
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(if $(filter demo,$*),,$(BIN)/python -m pip install --quiet --no-deps $(NIXL))
 	touch $@

@@ -9,6 +9,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+if os.environ.get("ROWLANE_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 
 @pytest.fixture(autouse=True)

@@ -51,6 +51,10 @@ class FormatError(FileError, ValueError):
     """A file is damaged, foreign or from a later release."""
 
 
+class NoMemoryError(Error, MemoryError):
+    """A result does not fit in memory."""
+
+
 class DeviceError(Error, RuntimeError, ValueError):
     """A device is unknown or absent."""
 

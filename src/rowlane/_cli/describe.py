@@ -15,7 +15,7 @@ from rowlane._formats import FileReader
 from rowlane._formats.vortex import VortexReader
 from rowlane._formats.vortex.survey import survey
 from rowlane._packed.layout import RECORDS
-from rowlane._packed.rows import Rows, open_packed
+from rowlane._packed.rows import PackedRows, open_packed
 from rowlane._packed.store import MappedStore
 from rowlane._progress import progress
 
@@ -51,7 +51,7 @@ def _encodings(readers: list[VortexReader], columns: list[str]) -> Iterator[list
             advance(1)
 
 
-def pack(rows: Rows) -> None:
+def pack(rows: PackedRows) -> None:
     store = rows._store
     say(f"Packed rows: {rows_and_bytes(len(rows), rows.nbytes)}")
     say(f"A record has {store.layout[RECORDS].size:,} bytes, and unpacks to {store.row_bytes:,}.")

@@ -16,7 +16,7 @@ from pathlib import Path
 from rowlane._errors import Error, ExistingFileError, FileError, file_error
 from rowlane._native.files import remove_dead_drafts, replacing
 from rowlane._packed import container
-from rowlane._packed.rows import Rows, open_packed
+from rowlane._packed.rows import PackedRows, open_packed
 
 SUFFIX = ".rowlane"
 _CACHED = re.compile(rf"[0-9a-f]{{32}}{re.escape(SUFFIX)}")
@@ -51,12 +51,12 @@ def key_of(*facts: object) -> str:
 
 def find_or_write(
     key: str | None, path: str | os.PathLike[str] | None, write: Callable[[int], None]
-) -> Rows:
+) -> PackedRows:
     """The pack with this key, which `write(descriptor)` makes if there is none yet."""
     if path is None and key is None:
         with _writing(tempfile.gettempdir(), "TMPDIR"), tempfile.TemporaryFile() as file:
             write(file.fileno())
-            return Rows(container.Container(file.fileno(), None))
+            return PackedRows(container.Container(file.fileno(), None))
     # A link is followed, so that the pack lands on the disk that it points to.
     target = cache_folder() / f"{key}{SUFFIX}" if path is None else Path(path).expanduser()
     target = Path(os.path.realpath(target))
@@ -74,10 +74,10 @@ def find_or_write(
                 if path is not None:
                     _refuse_to_destroy(target)
                 # Not opened by name: another process may put other rows there at any time.
-                return Rows(container.Container(descriptor, target))
+                return PackedRows(container.Container(descriptor, target))
 
 
-def _reusable(path: Path, key: str | None) -> Rows | None:
+def _reusable(path: Path, key: str | None) -> PackedRows | None:
     if key is None:
         return None
     try:

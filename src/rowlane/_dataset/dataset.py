@@ -28,7 +28,7 @@ from rowlane._formats import FileReader, open_file
 from rowlane._formats.memory import open_memory
 from rowlane._native.tensors import row_indices
 from rowlane._packed.plan import Source
-from rowlane._packed.rows import Rows
+from rowlane._packed.rows import PackedRows
 from rowlane._packed.writer import write_pack
 from rowlane._queue import Steps, run_parts
 from rowlane.trace._spans import stage
@@ -182,7 +182,7 @@ class Dataset:
             fit_sizes(fit_vocabularies(resolved, parts, self._names), parts, self._names)
         )
 
-    def pack(self, features: Any, *, path: str | os.PathLike[str] | None = None) -> Rows:
+    def pack(self, features: Any, *, path: str | os.PathLike[str] | None = None) -> PackedRows:
         """Fits the features and packs the rows, in the cache or at `path`. A pack is reused."""
         if not isinstance(path, str | os.PathLike | None):
             raise ArgumentTypeError(f"path must be a path, not {path!r}")

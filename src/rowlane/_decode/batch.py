@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rowlane._decode.columns import Planned
 from rowlane._decode.run import Rows
-from rowlane._queue.mapping import map_parts
+from rowlane._queue.parallel import map_parts
 
 Blame: TypeAlias = Callable[[str], AbstractContextManager[None]]
 """Takes a column's name, and words what goes wrong with it."""

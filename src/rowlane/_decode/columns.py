@@ -13,7 +13,7 @@ from rowlane._decode import plan
 from rowlane._decode.plan import DamagedError, Plan
 from rowlane._decode.run import Piece, Rows, evaluate
 from rowlane._native.memory import Array
-from rowlane._queue.mapping import map_parts
+from rowlane._queue.parallel import map_parts
 
 TEXTS = pa.string(), pa.binary()
 

@@ -15,7 +15,7 @@ from rowlane._decode.cpu_steps import SLACK, STEP, STEP_FIELDS
 from rowlane._decode.plan import DamagedError, Plan, Step
 from rowlane._native.memory import ALIGNMENT, Array, address, frozen, recycled
 from rowlane._queue import Steps, run_parts
-from rowlane._queue.mapping import idle_threads
+from rowlane._queue.parallel import idle_threads
 from rowlane.trace._spans import stage
 
 Rows: TypeAlias = range | Array

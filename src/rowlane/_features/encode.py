@@ -33,7 +33,7 @@ from rowlane._features.specs import (
 )
 from rowlane._native.memory import Array, bits, recycled
 from rowlane._native.tensors import storage_dtype
-from rowlane._queue.mapping import map_parts
+from rowlane._queue.parallel import map_parts
 from rowlane.trace._spans import stage
 
 

@@ -34,7 +34,7 @@ class Loader:
 
     def __init__(
         self,
-        rows: Rows,
+        rows: Rows[Any],
         batch_size: int,
         *,
         shuffle: bool | Literal["block"] = True,

@@ -14,6 +14,7 @@ import numpy as np
 from rowlane._loader.order import Permutation
 from rowlane._loader.ring import Ring
 from rowlane._loader.runs import Pass, Run
+from rowlane._packed.store import MappedStore
 from rowlane.trace import _recorder
 from rowlane.trace._spans import stage
 
@@ -30,8 +31,9 @@ def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]
     on_host = work.device is None or work.device.type == "cpu"
     needs_no_python = on_host and transform is None and not work.store.heaps
     try:
-        if needs_no_python and isinstance(work.order.rows, Permutation):
-            yield from Ring(work, work.order.rows)
+        store, rows = work.store, work.order.rows
+        if needs_no_python and isinstance(store, MappedStore) and isinstance(rows, Permutation):
+            yield from Ring(work, store, rows)
         else:
             yield from _as_commands(work, transform, entropy)
     finally:

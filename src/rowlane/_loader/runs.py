@@ -15,7 +15,7 @@ from rowlane._native.memory import Array, BufferPool
 from rowlane._native.tensors import storage_dtype
 from rowlane._native.threads import thread_count
 from rowlane._packed.layout import Group
-from rowlane._packed.store import MappedStore
+from rowlane._packed.store import Store
 from rowlane._queue import Queue
 
 MAX_WORKERS = 15  # the caller's own Python cannot take batches any faster
@@ -38,7 +38,7 @@ class Pass:
 
     def __init__(
         self,
-        store: MappedStore,
+        store: Store,
         order: Order,
         schedule: Schedule,
         device: Any,

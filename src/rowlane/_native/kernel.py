@@ -14,6 +14,16 @@ from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+KERNEL_SOURCES = (
+    "_native/*.py",
+    "**/cpu*.py",
+    "**/cpu/*.py",
+    "_decode/plan.py",
+    "_transfer/limits.py",
+    "_transfer/moving/walk.py",
+)
+"""The files whose code or constants end up inside kernels."""
+
 
 class _KernelCache(FunctionCache):  # type: ignore[misc]
     """Numba's cache, which only ever saves work: a full disk or a torn entry costs a compile."""
@@ -35,8 +45,8 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
 @functools.cache
 def _kernel_sources() -> int:
-    here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *here.parent.rglob("cpu*.py")])
+    package = Path(__file__).parents[1]
+    files = sorted(file for pattern in KERNEL_SOURCES for file in package.glob(pattern))
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rowlane._errors import Error
+from rowlane._errors import NoMemoryError
 
 Array: TypeAlias = NDArray[Any]
 
@@ -38,10 +38,6 @@ def map_file(descriptor: int, size: int) -> Array:
         with contextlib.suppress(OSError):  # the kernel may be built without them
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
-
-
-class NoMemoryError(Error, MemoryError):
-    """A result does not fit in memory."""
 
 
 def recycled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

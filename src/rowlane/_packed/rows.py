@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -27,13 +27,15 @@ from rowlane._native.memory import Array, address
 from rowlane._native.tensors import row_indices
 from rowlane._packed.container import Container
 from rowlane._packed.layout import Group
-from rowlane._packed.store import MappedStore
+from rowlane._packed.store import MappedStore, Store
 from rowlane._queue import Steps, run_parts
 
 PART_BYTES = 2 << 20  # of output; less is not worth waking a thread for
 
+Held = TypeVar("Held", bound=Store)
 
-def open_packed(path: str | os.PathLike[str]) -> Rows:
+
+def open_packed(path: str | os.PathLike[str]) -> PackedRows:
     """Maps a file that `Dataset.pack` wrote. Each block's checksum is checked at its first use."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"rl.open_packed takes a path, not {path!r}")
@@ -42,23 +44,22 @@ def open_packed(path: str | os.PathLike[str]) -> Rows:
         if where.exists() and not where.is_file():
             raise FormatError(f"{str(where)!r} is not a file, so it is not a pack")
         with where.open("rb") as file:
-            return Rows(Container(file.fileno(), where))
+            return PackedRows(Container(file.fileno(), where))
     except Error:
         raise
     except OSError as error:
         raise file_error("open the pack", path, error) from error
 
 
-class Rows:
+class Rows(Generic[Held]):
     """Rows in fixed-width records, to be taken in any order. Also a torch map-style dataset."""
 
-    def __init__(self, container: Container) -> None:
-        store = MappedStore(container)
-        self._open_store: MappedStore | None = store
-        self._count, self._features, self._nbytes = store.rows, store.features, len(container.bytes)
+    def __init__(self, store: Held) -> None:
+        self._open_store: Held | None = store
+        self._count, self._features, self._nbytes = store.rows, store.features, store.nbytes
 
     @property
-    def _store(self) -> MappedStore:
+    def _store(self) -> Held:
         if (store := self._open_store) is None:
             raise ArgumentError("the rows are closed")
         return store
@@ -129,6 +130,13 @@ class Rows:
     def __exit__(self, *details: object) -> None:
         self.close()
 
+
+class PackedRows(Rows[MappedStore]):
+    """The rows of one pack."""
+
+    def __init__(self, container: Container) -> None:
+        super().__init__(MappedStore(container))
+
     def __reduce__(self) -> tuple[Any, ...]:
         container = self._store.container
         if container.path is None:
@@ -136,14 +144,14 @@ class Rows:
         return _reopen, (str(container.path), container.fingerprint)
 
 
-def _reopen(path: str, fingerprint: int) -> Rows:
+def _reopen(path: str, fingerprint: int) -> PackedRows:
     rows = open_packed(path)
     if rows._store.container.fingerprint != fingerprint:
         raise FileError(f"{path!r} now holds other rows than those that were pickled. Pack again.")
     return rows
 
 
-def _from_bytes(data: bytes) -> Rows:
+def _from_bytes(data: bytes) -> PackedRows:
     with tempfile.TemporaryFile() as file:
         write_at(file.fileno(), data, 0)
-        return Rows(Container(file.fileno(), None))
+        return PackedRows(Container(file.fileno(), None))

@@ -1,9 +1,10 @@
-"""Reads rows by index from a mapped pack."""
+"""What every holder of records offers, and the one that reads them from a mapped pack."""
 
 from __future__ import annotations
 
+import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,38 @@ def allocate_new(group: Group, rows: int) -> tuple[Array, int]:
     return array, address(array)
 
 
-class MappedStore:
+class Store(abc.ABC):
+    """Records, wherever they lie. Indices are checked, contiguous and int64."""
+
+    features: fitted.Features
+    rows: int
+    nbytes: int
+    groups: list[Group]
+    """The arrays that `take_records` fills. Callers may not rely on their fields."""
+    heaps: Collection[str]
+    """The ragged features."""
+
+    @property
+    @abc.abstractmethod
+    def row_bytes(self) -> int:
+        """The mean size of an unpacked row."""
+
+    def take(self, indices: Array, allocate: Allocate = allocate_new) -> dict[str, Any]:
+        arrays = self.take_records(indices, allocate)
+        for name in self.heaps:
+            arrays[name] = self.take_lists(name, arrays[name])
+        return arrays
+
+    @abc.abstractmethod
+    def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
+        """As `take`, but a ragged feature is still (start, length)."""
+
+    @abc.abstractmethod
+    def take_lists(self, feature: str, spans: Array) -> Ragged:
+        """The items of the lists that `take_records` gave."""
+
+
+class MappedStore(Store):
     """Everything that a kernel relies on is checked here, when the pack is opened."""
 
     def __init__(self, container: Container) -> None:
@@ -63,7 +95,8 @@ class MappedStore:
         self._records = sections[RECORDS]
         self.rows: int = self._records.shape[0]
         self.groups = self.layout[RECORDS].groups
-        self.heaps = {
+        self.nbytes = len(container.bytes)
+        self.heaps: dict[str, str] = {
             record.groups[0].feature: name
             for name, record in self.layout.items()
             if name != RECORDS
@@ -77,7 +110,6 @@ class MappedStore:
 
     @functools.cached_property
     def row_bytes(self) -> int:
-        """The mean size of an unpacked row."""
         lists = sum(
             self.container.sections[heap].shape[0] * self.layout[heap].groups[0].row_bytes
             for heap in self.heaps.values()
@@ -90,15 +122,7 @@ class MappedStore:
             self.container.verify()
         return NativeTake(*self._unpackers[RECORDS].entry, self._records.address)
 
-    def take(self, indices: Array, allocate: Allocate = allocate_new) -> dict[str, Any]:
-        """The rows at checked, contiguous int64 `indices`."""
-        arrays = self.take_records(indices, allocate)
-        for name in self.heaps:
-            arrays[name] = self.take_lists(name, arrays[name])
-        return arrays
-
     def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
-        """As `take`, but a ragged feature is still (start, length)."""
         if not self._records.is_verified:
             self._records.verify_rows(indices)
         arrays, addresses = {}, np.empty(len(self.groups), np.int64)

@@ -6,13 +6,14 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from rowlane._native.threads import MAX_THREADS, thread_count
 from rowlane._progress import progress
 from rowlane._queue.queue import Queue
 
 Part = TypeVar("Part")
+Result = TypeVar("Result")
 Steps: TypeAlias = Iterator[int]
 """Work in progress. Each step yields how much it did, which is also where it can be stopped."""
 
@@ -23,6 +24,11 @@ os.register_at_fork(after_in_child=_busy.clear)
 @functools.cache
 def _shared_queue() -> Queue:
     return Queue._internal("kernels", workers=MAX_THREADS)  # each job limits itself
+
+
+def idle_threads() -> int:
+    """How many could help this thread. Within a part of a job, only those that it leaves idle."""
+    return max(0, thread_count() - (len(_busy) if threading.get_ident() in _busy else 1))
 
 
 def run_parts(
@@ -61,9 +67,7 @@ def run_parts(
     with progress(label, total) as advance:
         helpers = []
         try:
-            # Within a part of another job, only cores that this one has left idle can help.
-            taken = len(_busy) if threading.get_ident() in _busy else 1
-            for _ in range(min(thread_count() - taken, len(parts) - 1)):
+            for _ in range(min(idle_threads(), len(parts) - 1)):
                 helpers.append(_shared_queue().submit(take_turns))
             take_turns()
             for helper in helpers:
@@ -76,3 +80,18 @@ def run_parts(
                 if helper._outcome is not None:
                     helper._outcome.collect()
             raise
+
+
+def map_parts(function: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
+    """`list(map(function, parts))`, with the help of idle threads."""
+    if len(parts) < 2 or not idle_threads():
+        return list(map(function, parts))
+    results: list[Any] = [None] * len(parts)
+
+    def work(number: int) -> Steps:
+        results[number] = function(parts[number])
+        yield 1
+
+    work.__name__ = function.__name__
+    run_parts(work, range(len(parts)), label=None)
+    return results

@@ -14,7 +14,7 @@ from rowlane._formats.reader import Ranges, SourceFile, trace_read
 from rowlane._formats.vortex.layout import Chunk
 from rowlane._native.reads import read_ranges
 from rowlane._queue import Queue
-from rowlane._queue.mapping import idle_threads
+from rowlane._queue.parallel import idle_threads
 from rowlane.trace._events import now
 
 # Neighbours are read as one, over a gap that costs less than another request would.

@@ -19,7 +19,7 @@ from rowlane._formats.vortex.planner import Context, as_numbers
 from rowlane._formats.vortex.segment import Serialized
 from rowlane._formats.vortex.shelf import Shelf, Slot
 from rowlane._formats.vortex.wire import UnsupportedError
-from rowlane._queue.mapping import map_parts
+from rowlane._queue.parallel import map_parts
 from rowlane.trace._spans import stage
 
 RULES = numeric.RULES | generic.RULES | foreign.RULES | zstd.RULES

@@ -16,7 +16,7 @@ from rowlane._formats.vortex import cpu, foreign
 from rowlane._formats.vortex.planner import Rule, Site
 from rowlane._formats.vortex.wire import UnsupportedError
 from rowlane._native.memory import frozen
-from rowlane._queue.mapping import map_parts
+from rowlane._queue.parallel import map_parts
 from rowlane.trace._spans import stage
 
 MAX_BYTES = 2**31 - 1
