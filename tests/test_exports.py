@@ -15,7 +15,7 @@ def public(thing):
 
 
 def test_only_the_documented_names_are_exported():
-    assert public(rl) - {"nn", "nixl"} == set(rl.__all__) == set(NAMES.split())
+    assert public(rl) - {"nn", "nixl", "distributed"} == set(rl.__all__) == set(NAMES.split())
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,7 @@ def test_only_the_documented_names_are_exported():
         (lambda: rl.Loader(numbered(1), 1), "load_state_dict sampler set_epoch state_dict stats"),
         (lambda: numbered(1).features, "get items keys load save values"),
         (lambda: rl.trace, "record span"),
+        (lambda: rl.distributed, "pack"),
         (rl.Queue, "close submit"),
         (lambda: rl.Event, "cancel done result wait"),
     ],

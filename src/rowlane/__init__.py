@@ -39,6 +39,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "nn":  # it imports torch
-        return _importlib.import_module("rowlane.nn")
+    if name in ("nn", "distributed"):  # they import torch
+        return _importlib.import_module(f"rowlane.{name}")
     raise AttributeError(f"module 'rowlane' has no attribute {name!r}")

@@ -77,6 +77,25 @@ def find_or_write(
                 return PackedRows(container.Container(descriptor, target))
 
 
+def find(key: str) -> PackedRows | None:
+    return _reusable(_path_of(key), key)
+
+
+def adopt(key: str, descriptor: int, draft: Path) -> None:
+    """Makes a finished draft the pack with this key, unless there is one by now.
+
+    On NFS, replacing a pack would take it from under the other hosts that have it mapped.
+    """
+    os.fsync(descriptor)
+    with _taking_turns(_path_of(key)):
+        if find(key) is None:
+            draft.replace(_path_of(key))
+
+
+def _path_of(key: str) -> Path:
+    return Path(os.path.realpath(cache_folder() / f"{key}{SUFFIX}"))
+
+
 def _reusable(path: Path, key: str | None) -> PackedRows | None:
     if key is None:
         return None

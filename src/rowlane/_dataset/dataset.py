@@ -31,6 +31,7 @@ from rowlane._packed.plan import Source
 from rowlane._packed.rows import PackedRows
 from rowlane._packed.writer import write_pack
 from rowlane._queue import Steps, run_parts
+from rowlane._queue.crew import ALONE, Crew
 from rowlane.trace._spans import stage
 
 
@@ -81,9 +82,16 @@ class Dataset:
 
     @functools.cached_property
     def _selection(self) -> Selection:
-        if self._parent is None:
-            return Selection(self._union)
-        return self._parent._selection.narrowed(self._steps[-1])
+        return self._select(ALONE)
+
+    def _select(self, crew: Crew) -> Selection:
+        """A crew evaluates the steps together, unless all of its members have done so."""
+        if not all(crew.gather("_selection" in vars(self))):
+            if self._parent is None:
+                self._selection = Selection(self._union)
+            else:
+                self._selection = self._parent._select(crew).narrowed(self._steps[-1], crew)
+        return self._selection
 
     @property
     def schema(self) -> pa.Schema:
@@ -187,17 +195,17 @@ class Dataset:
         if not isinstance(path, str | os.PathLike | None):
             raise ArgumentTypeError(f"path must be a path, not {path!r}")
         resolved = resolve(features, self._names)
-        files = self._union.identity()
-        steps = [step.key for step in self._steps]
-        key = None if files is None else cache.key_of(files, steps, describe(resolved))
+        key = self._key(resolved)
 
         def write(descriptor: int) -> None:
-            write_pack(
-                descriptor,
-                resolved,
-                Source(self._selection.parts(), self._names, self._union.bounds),
-                key,
-            )
+            write_pack(descriptor, resolved, self._source(ALONE), key)
 
         with stage("pack", lambda: {"features": list(resolved)}):
             return cache.find_or_write(key, path, write)
+
+    def _key(self, resolved: Mapping[str, Feature]) -> str | None:
+        files, steps = self._union.identity(), [step.key for step in self._steps]
+        return None if files is None else cache.key_of(files, steps, describe(resolved))
+
+    def _source(self, crew: Crew) -> Source:
+        return Source(self._select(crew).parts(), self._names, self._union.bounds, crew)

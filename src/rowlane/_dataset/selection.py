@@ -15,7 +15,8 @@ from rowlane._features.encode import Chunk, Part
 from rowlane._formats.reader import BATCH_ROWS, Request
 from rowlane._native.memory import Array
 from rowlane._native.threads import thread_count
-from rowlane._queue import Steps, run_parts
+from rowlane._queue import Steps
+from rowlane._queue.crew import Crew
 from rowlane.trace import _recorder
 
 
@@ -110,7 +111,7 @@ class Selection:
                 positions = range(start, start := start + batch.num_rows)
                 yield Chunk(batch, positions, f"in {piece.reader.name!r}")
 
-    def narrowed(self, step: Step) -> Selection:
+    def narrowed(self, step: Step, crew: Crew) -> Selection:
         parts, result = self.parts(encoded=False), list(self._kept)
 
         def decide(number: int) -> Steps:
@@ -120,8 +121,10 @@ class Selection:
                 yield len(chunk.positions)
             result[number] = result[number].narrowed(np.concatenate(verdicts))
 
-        run_parts(decide, range(len(parts)), label="Selecting rows", total=self.rows)
-        return Selection(self._union, result)
+        own = crew.run(decide, [one.rows for one in self._kept], label="Selecting rows")
+        outcomes = crew.join([(one.rows, one.bitmap) for one in result], own)
+        pairs = zip(self._kept, outcomes, strict=True)
+        return Selection(self._union, [Kept(one.piece, *outcome) for one, outcome in pairs])
 
 
 def _has_spare_cores(parts: int) -> bool:

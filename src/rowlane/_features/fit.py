@@ -14,13 +14,15 @@ from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._features.arrow import Columns
 from rowlane._features.encode import Chunk, Part, encode, list_items, source_columns
-from rowlane._features.keys import Vocabulary, key_family
+from rowlane._features.keys import Vocabulary, hash_keys, key_family
 from rowlane._features.specs import Column, Feature, Lists, RowIndex, Vocab, leaves, with_leaves
 from rowlane._features.widen import widen
 from rowlane._native.memory import Array
 from rowlane._queue import Steps, run_parts
+from rowlane._queue.crew import ALONE, Crew
 
 MIN_MERGE_KEYS = 1 << 18
+_RANKING = [("count", "descending"), ("key", "ascending")]
 
 Place: TypeAlias = tuple[str, int]
 """A leaf: its feature's name, and its number there."""
@@ -75,23 +77,44 @@ class _Counts:
         self._pending = [(keys.dictionary, totals)]
         self._pending_keys = self._merged_keys = len(totals)
 
-    def vocabulary(self, leaf: Vocab) -> Vocabulary:
-        """The keys by falling count, with ties in order of value."""
+    def _totals(self) -> tuple[pa.Array, Array]:
         if not self._pending:
-            return Vocabulary(pa.nulls(0, self.type))
+            return self._roomy(pa.nulls(0, self.type)), np.empty(0, np.int64)
         self._merge()
-        keys, counts = self._pending[0]
+        return self._pending[0]
+
+    def _deal_out(self, crew: Crew) -> None:
+        """Each member takes all counts of some keys, so that none has to hold every key."""
+        keys, counts = self._totals()
+        owners = (hash_keys(keys) % crew.size).astype(np.min_scalar_type(crew.size))
+        order = np.argsort(owners, kind="stable")
+        hands = np.split(order, np.bincount(owners, minlength=crew.size).cumsum()[:-1])
+        self._pending = crew.exchange(
+            [(keys.take(arrow.from_numpy(hand)), counts[hand]) for hand in hands]
+        )
+
+    def vocabulary(self, leaf: Vocab, crew: Crew) -> Vocabulary:
+        """The keys that the whole crew has seen, by falling count, with ties in order of value."""
+        if not any(crew.gather(bool(self._pending))):
+            return Vocabulary(pa.nulls(0, self.type))
+        if crew.size > 1:
+            self._deal_out(crew)
+        keys, counts = self._totals()
         table = pa.record_batch({"key": keys, "count": arrow.from_numpy(counts)})
         table = table.filter(arrow.from_numpy(counts >= leaf.min_count))
-        ranked = table.sort_by([("count", "descending"), ("key", "ascending")]).column("key")
-        ranked = pa.concat_arrays([ranked[: leaf.max_size]])
+        if crew.size > 1:
+            best = table if leaf.max_size is None else table.sort_by(_RANKING)[: leaf.max_size]
+            table = pa.concat_batches(
+                [pa.record_batch(one, table.schema.names) for one in crew.gather(best.columns)]
+            )
+        ranked = pa.concat_arrays([table.sort_by(_RANKING).column("key")[: leaf.max_size]])
         if ranked.nbytes >= 2**31 and self.type in (pa.string(), pa.binary()):
             return Vocabulary(ranked.cast(widen(self.type, pa.large_string())))
         return Vocabulary(ranked.cast(self.type))
 
 
 def fit_vocabularies(
-    features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns
+    features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns, crew: Crew = ALONE
 ) -> dict[str, Feature]:
     """Fits the vocabularies that have no values, in one pass over their columns alone."""
     counters: dict[str | Place, _Counts] = {}
@@ -114,15 +137,15 @@ def fit_vocabularies(
         return dict(features)
     wanted = source_columns({str(place): leaf for place, (_, leaf, _) in unfitted.items()}, columns)
 
-    def count(part: Part) -> Steps:
-        for chunk in part.read(wanted):
+    def count(number: int) -> Steps:
+        for chunk in parts[number].read(wanted):
             for source, leaf, counts in unfitted.values():
                 counts.add(arrow.elements(_keys(source, chunk, columns), leaf.shape or ()))
             yield len(chunk.positions)
 
-    run_parts(count, parts, label="Fitting vocabularies", total=row_count(parts))
+    crew.run(count, row_counts(parts), label="Fitting vocabularies")
     rules = {counts: leaf for _, leaf, counts in unfitted.values()}
-    fitted = {counts: counts.vocabulary(leaf) for counts, leaf in rules.items()}
+    fitted = {counts: counts.vocabulary(leaf, crew) for counts, leaf in rules.items()}
     changes = {
         place: replace(leaf, vocabulary=fitted[counts])
         for place, (_, leaf, counts) in unfitted.items()
@@ -200,3 +223,7 @@ def _replace_leaves(
 
 def row_count(parts: Sequence[Part]) -> int:
     return parts[-1].stop if parts else 0
+
+
+def row_counts(parts: Sequence[Part]) -> list[int]:
+    return [part.stop - part.start for part in parts]

@@ -26,15 +26,22 @@ def _host() -> str:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[int]:
     """Yields the descriptor of a draft, which takes the place of `path` if the block succeeds."""
-    remove_dead_drafts(path.parent)
-    draft = path.with_name(f".rowlane-{_host()}-{os.urandom(8).hex()}.tmp")
-    descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-    try:
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with drafting(path.parent) as (descriptor, draft):
         yield descriptor
         os.fsync(descriptor)
         draft.replace(path)
+
+
+@contextlib.contextmanager
+def drafting(folder: Path, mode: int = 0o666) -> Iterator[tuple[int, Path]]:
+    """Yields a new file's descriptor and path. It is removed unless the block renames it."""
+    remove_dead_drafts(folder)
+    draft = folder / f".rowlane-{_host()}-{os.urandom(8).hex()}.tmp"
+    descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor, draft
     finally:
         os.close(descriptor)
         draft.unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from rowlane._native.files import write_at
 from rowlane._native.memory import HUGE_PAGE, Array, address, map_file
 from rowlane._native.vector import OVERREAD
 from rowlane._queue import Steps, run_parts
+from rowlane._queue.crew import ALONE, Crew
 from rowlane.trace._spans import stage
 
 VERSION = 1
@@ -85,18 +86,25 @@ class Draft:
         )
         return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
-    def stream(self, section: str, offset: int = 0) -> Stream:
-        return Stream(self._descriptor, self._spans[section].start + offset)
+    def start_of(self, section: str) -> int:
+        return self._spans[section].start
 
-    def seal(self, side_sections: Mapping[str, bytes]) -> None:
-        """Appends sections and checksums. The header comes last: without it this is not a pack."""
+    def stream(self, section: str, offset: int = 0) -> Stream:
+        return Stream(self._descriptor, self.start_of(section) + offset)
+
+    def seal(self, side_sections: Mapping[str, bytes], crew: Crew = ALONE) -> int:
+        """Appends sections and checksums. The header comes last: without it this is not a pack.
+
+        The crew's members have one file open. Returns a checksum of all sections.
+        """
         side_sections = {**side_sections, "slack": bytes(OVERREAD)}
         self._shapes |= {name: (len(data),) for name, data in side_sections.items()}
         count = sum(_block_count(math.prod(shape)) for shape in self._shapes.values())
         self._shapes["checksums"] = (1 + count, 8)
         header = self._lay_out(self._header_size)
-        for name, data in side_sections.items():
+        for name, data in side_sections.items() if crew.rank == 0 else ():
             write_at(self._descriptor, data, self._spans[name].start)
+        crew.barrier()
         blocks = [
             span[start : start + BLOCK_BYTES]
             for name, span in self._spans.items()
@@ -109,11 +117,14 @@ class Draft:
         def hash_block(number: int) -> Steps:
             block = blocks[number]
             sums[1 + number] = _checksum(os.pread(self._descriptor, len(block), block.start))
-            yield 1
+            yield len(block)
 
-        run_parts(hash_block, range(len(blocks)), label="Checksumming", total=len(blocks))
-        write_at(self._descriptor, sums.tobytes(), self._spans["checksums"].start)
-        write_at(self._descriptor, header, 0)
+        own = crew.run(hash_block, [len(block) for block in blocks], label="Checksumming")
+        sums[1:] = np.concatenate(crew.gather(sums[1:][own.start : own.stop]))
+        if crew.rank == 0:
+            write_at(self._descriptor, sums.tobytes(), self._spans["checksums"].start)
+            write_at(self._descriptor, header, 0)
+        return _checksum(sums[1:])
 
 
 class Stream:

@@ -12,7 +12,7 @@ import numpy as np
 from rowlane._features.arrow import Columns
 from rowlane._features.cast import cast, is_float
 from rowlane._features.encode import Chunk, Part, encode, source_columns
-from rowlane._features.fit import Place, row_count, with_sizes
+from rowlane._features.fit import Place, row_counts, with_sizes
 from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Vocab, leaves, with_leaves
 from rowlane._native.memory import Array, bits
 from rowlane._native.tensors import storage_dtype
@@ -20,6 +20,7 @@ from rowlane._packed import layout
 from rowlane._packed.layout import MAX_WIDTH, RECORDS, Field, Group, Record, width_for
 from rowlane._packed.survey import Survey
 from rowlane._queue import Steps, run_parts
+from rowlane._queue.crew import ALONE, Crew
 from rowlane.trace._spans import stage
 
 SAMPLED_PARTS = 4
@@ -31,6 +32,8 @@ class Source(NamedTuple):
     columns: Columns
     bounds: Callable[[str], tuple[int, int] | None]
     """What the files claim of an integer column's range."""
+    crew: Crew = ALONE
+    """Each member reads its share of the parts, and all come to the same plan."""
 
 
 class Plan:
@@ -38,6 +41,7 @@ class Plan:
 
     def __init__(self, features: Mapping[str, Feature], source: Source) -> None:
         self.features, self._parts, self._columns = features, source.parts, source.columns
+        self._crew, self._part_rows = source.crew, row_counts(source.parts)
         self._fields: dict[Place, Field] = {}
         self._sources: dict[Place, Feature] = {}
         """A feature of just that leaf, for each leaf whose values must be seen."""
@@ -63,9 +67,13 @@ class Plan:
         """For each section, the first record of each part, and then the number of records."""
         for section, groups in layout.groups_of(features).items():
             self.sections[section] = Record([self._with_fields(section, group) for group in groups])
-            rows = [part.stop - part.start for part in self._parts]
-            counts = rows if section == RECORDS else self._list_items[groups[0].feature]
+            counts = self._part_rows if section == RECORDS else self._list_items[groups[0].feature]
             self.firsts[section] = [0, *itertools.accumulate(counts)]
+
+    def member_firsts(self, section: str) -> list[int]:
+        """The first record that each member of the crew writes, and then the number of records."""
+        firsts = self.firsts[section]
+        return [*(firsts[own.start] for own in self._crew.shares(self._part_rows)), firsts[-1]]
 
     def _claim(self, source: Source) -> dict[str, list[int]]:
         claimed: dict[str, list[int]] = {}
@@ -95,8 +103,16 @@ class Plan:
 
     def fitted_features(self) -> dict[str, Feature]:
         """Once every row has been observed."""
+        self._merge([(name, at) for name, numbers in self.claimed.items() for at in numbers])
         ranges = {place: one.extremes for place, one in self._surveys.items() if one.extremes}
         return with_sizes(self.features, ranges)
+
+    def _merge(self, places: Sequence[Place]) -> None:
+        if self._crew.size > 1:
+            surveys = [self._surveys[place] for place in sorted(places)]
+            for theirs in self._crew.others([survey.findings() for survey in surveys]):
+                for survey, findings in zip(surveys, theirs, strict=True):
+                    survey.absorb(findings)
 
     def _chunks(self, part: Part, places: Sequence[Place], **hints: int) -> Iterator[Chunk]:
         wanted = {str(place): self._sources[place] for place in places}
@@ -106,7 +122,7 @@ class Plan:
         """Starts a survey for each field, from the first rows of a few evenly spaced parts."""
         places = [place for place in self._sources if place not in self._fields]
         count = min(SAMPLED_PARTS, len(self._parts)) if places else 0
-        samples: list[dict[Place, Array]] = [{} for _ in range(count)]
+        samples: list[list[Array]] = [[] for _ in range(count)]
 
         def sample(number: int) -> Steps:
             part, rows = self._parts[number * len(self._parts) // count], SAMPLE_VALUES // count
@@ -115,22 +131,24 @@ class Plan:
             for place in places:
                 values = encode(self._sources[place], chunk, self._columns).columns[0].reshape(-1)
                 # An odd stride reaches every position of the usual, even-sized rows.
-                samples[number][place] = values[:: len(values) // rows | 1].copy()
+                samples[number].append(values[:: len(values) // rows | 1].copy())
             yield 1
 
         surveys: dict[Place, Survey] = {}
 
-        def start(place: Place) -> Steps:
-            source = self._sources[place]
+        def start(at: int) -> Steps:
+            source = self._sources[places[at]]
             dtype = storage_dtype(str(source.dtype))
-            values = np.concatenate([np.empty(0, dtype), *(one[place] for one in samples)])
-            surveys[place] = Survey(
+            values = np.concatenate([np.empty(0, dtype), *(one[at] for one in samples)])
+            surveys[places[at]] = Survey(
                 dtype, values, _fill_bits(source), math.prod(source.shape or ())
             )
             yield 1
 
-        run_parts(sample, range(count), label="Sampling", total=count)
-        run_parts(start, places, label="Sampling", total=len(places))
+        own = self._crew.run(sample, [1] * count, label="Sampling")
+        samples = self._crew.join(samples, own)
+        label = "Sampling" if self._crew.rank == 0 else None
+        run_parts(start, range(len(places)), label=label, total=len(places))
         return surveys
 
     def _survey(self, surveys: Mapping[Place, Survey]) -> None:
@@ -156,9 +174,11 @@ class Plan:
                 yield len(chunk.positions)
 
         if places:
-            run_parts(
-                observe, range(len(self._parts)), label="Surveying", total=row_count(self._parts)
-            )
+            own = self._crew.run(observe, self._part_rows, label="Surveying")
+            self._merge(list(surveys))
+            for by_feature in self._list_items, self._list_longest:
+                for name, by_part in by_feature.items():
+                    by_feature[name] = self._crew.join(by_part, own)
 
 
 def _known_field(feature: Feature, leaf: Leaf) -> Field | None:

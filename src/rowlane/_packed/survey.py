@@ -1,13 +1,16 @@
 """Chooses each field's codec: a sample proposes, and a pass over every value decides.
 
 Whatever is kept depends on the set of values alone, and not on the order in which threads bring
-them, so a pack has the same bytes at any thread count. A misleading sample costs only bits.
+them, so a pack has the same bytes from any number of threads and ranks. A misleading sample costs
+only bits.
 """
 
 from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +63,14 @@ class _Distinct:
         self.overflowed |= len(merged) > MAX_TABLE
         self._arrays, self._held = [NO_TABLE if self.overflowed else merged], len(merged)
         return self._arrays[0]
+
+    def findings(self) -> list[Any]:
+        return [self.sorted(), self.added, self.overflowed]
+
+    def absorb(self, values: Array, added: int, overflowed: bool) -> None:
+        self.add(values)
+        self.added += added - len(values)
+        self.overflowed |= overflowed
 
 
 class Survey:
@@ -152,6 +163,25 @@ class Survey:
                 self._index = IntegerIndex(dictionary.sorted())
             if dictionary.overflowed:
                 self._index = None
+
+    def findings(self) -> list[Any]:
+        """What has been observed, for a survey that began with the same sample."""
+        sets = [one.findings() for one in self._sets()]
+        return [self._seen, self.extremes, self._hull, self._has_marker, sets]
+
+    def absorb(self, findings: Sequence[Any]) -> None:
+        """As if this had observed the other survey's values too."""
+        seen, extremes, hull, has_marker, sets = findings
+        self._seen += seen
+        self._has_marker |= has_marker
+        self._hull = _hull(self._hull, hull)
+        if extremes is not None:
+            self.extremes = _hull(self.extremes or extremes, extremes)
+        for own, theirs in zip(self._sets(), sets, strict=True):
+            own.absorb(*theirs)
+
+    def _sets(self) -> list[_Distinct]:
+        return [one for one in (self._outliers, self._misfits, self._dictionary) if one is not None]
 
     def choose(self) -> Field:
         """The narrowest field that restores every observed value, with its table counted."""

@@ -3,47 +3,85 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
 
 from rowlane._features import fitted
-from rowlane._features.arrow import Columns
-from rowlane._features.encode import Part, encode, source_columns
-from rowlane._features.fit import fit_vocabularies, row_count
+from rowlane._features.encode import encode, source_columns
+from rowlane._features.fit import fit_vocabularies, row_counts
 from rowlane._features.specs import Feature
+from rowlane._native.memory import Array
 from rowlane._packed import layout
 from rowlane._packed.container import Draft
 from rowlane._packed.layout import RECORDS
 from rowlane._packed.pack import MisfitError, Packer
 from rowlane._packed.plan import Plan, Source
-from rowlane._queue import Steps, run_parts
+from rowlane._queue import Steps
+
+
+class Stream(Protocol):
+    def write(self, data: Array) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class Target(Protocol):
+    """Where records go."""
+
+    def stream(self, section: str, offset: int) -> Stream:
+        """For consecutive writes, from a byte of a section on."""
+
+
+Filled = TypeVar("Filled", bound=Target)
 
 
 def write_pack(
     descriptor: int, features: Mapping[str, Feature], source: Source, key: str | None
 ) -> None:
     """Fits what is unfitted of resolved features, and writes the whole file."""
-    features = fit_vocabularies(features, source.parts, source.columns)
-    plan = Plan(features, source)
-    try:
-        _write(descriptor, plan, source, key)
-    except MisfitError:
-        if not plan.claimed:
-            raise
-        # Writers have been known to get their statistics wrong.
+
+    def begin(plan: Plan) -> Draft:
         os.ftruncate(descriptor, 0)
-        _write(descriptor, Plan(features, source._replace(bounds=lambda column: None)), source, key)
+        return draft_for(plan, descriptor, key)
+
+    plan, draft = write_records(features, source, begin)
+    draft.seal(side_sections(plan))
 
 
-def _write(descriptor: int, plan: Plan, source: Source, key: str | None) -> None:
-    fields, tables = layout.serialize(plan.sections)
+def draft_for(plan: Plan, descriptor: int, key: str | None) -> Draft:
+    fields, _ = layout.serialize(plan.sections)
     shapes = {name: (plan.firsts[name][-1], record.size) for name, record in plan.sections.items()}
     metadata = {"fields": fields} if key is None else {"key": key, "fields": fields}
-    draft = Draft(descriptor, metadata, shapes)
-    _write_records(draft, plan, source.parts, source.columns)
-    draft.seal({"tables": tables, "features": fitted.to_bytes(plan.fitted_features())})
+    return Draft(descriptor, metadata, shapes)
 
 
-def _write_records(draft: Draft, plan: Plan, parts: Sequence[Part], columns: Columns) -> None:
+def side_sections(plan: Plan) -> dict[str, bytes]:
+    _, tables = layout.serialize(plan.sections)
+    return {"tables": tables, "features": fitted.to_bytes(plan.fitted_features())}
+
+
+def write_records(
+    features: Mapping[str, Feature], source: Source, begin: Callable[[Plan], Filled]
+) -> tuple[Plan, Filled]:
+    """Fits, plans, and writes this member's parts to a target. It may begin a second time."""
+    features = fit_vocabularies(features, source.parts, source.columns, source.crew)
+    while True:
+        plan = Plan(features, source)
+        target, fits = begin(plan), True
+        try:
+            _write(target, plan, source)
+        except MisfitError:
+            if not plan.claimed:
+                raise
+            fits = False
+        if all(source.crew.gather(fits)):
+            return plan, target
+        # Writers have been known to get their statistics wrong.
+        source = source._replace(bounds=lambda column: None)
+
+
+def _write(target: Target, plan: Plan, source: Source) -> None:
+    parts, columns = source.parts, source.columns
     packers = {section: Packer(record) for section, record in plan.sections.items()}
     heaps = {
         record.groups[0].feature: section
@@ -55,7 +93,7 @@ def _write_records(draft: Draft, plan: Plan, parts: Sequence[Part], columns: Col
     def write(number: int) -> Steps:
         written = {section: firsts[number] for section, firsts in plan.firsts.items()}
         streams = {
-            section: draft.stream(section, written[section] * record.size)
+            section: target.stream(section, written[section] * record.size)
             for section, record in plan.sections.items()
         }
         for chunk in parts[number].read(wanted):
@@ -76,4 +114,4 @@ def _write_records(draft: Draft, plan: Plan, parts: Sequence[Part], columns: Col
         for stream in streams.values():
             stream.flush()
 
-    run_parts(write, range(len(parts)), label="Packing", total=row_count(parts))
+    source.crew.run(write, row_counts(parts), label="Packing")

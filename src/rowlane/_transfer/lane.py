@@ -15,7 +15,7 @@ from rowlane._queue.queue import NO_EVENTS
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.limits import MAX_NOTIFICATION_BYTES
 from rowlane._transfer.serving.door import Door
-from rowlane._transfer.transfer import Transfer
+from rowlane._transfer.transfer import Mapping, Transfer
 from rowlane._transfer.transports.dial import dial
 from rowlane._transfer.transports.stream import Link
 
@@ -67,7 +67,7 @@ class Lane(Queue):
     def enqueue(
         self,
         verb: str,
-        transfer: Transfer | None,
+        transfer: Transfer | Mapping | None,
         notification: Any = None,
         after: Iterable[Any] = NO_EVENTS,
         result: Any = None,
@@ -118,7 +118,9 @@ class Lane(Queue):
             self._link or self._unfinished or self._failures
         )
 
-    def _run(self, transfer: Transfer | None, notification: bytes | None, result: Any) -> Any:
+    def _run(
+        self, transfer: Transfer | Mapping | None, notification: bytes | None, result: Any
+    ) -> Any:
         is_in_step = False
         try:
             with self._lock:

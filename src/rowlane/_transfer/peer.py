@@ -18,7 +18,7 @@ from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.lists.descriptors import blocks_of
 from rowlane._transfer.lists.parse import integers
 from rowlane._transfer.regions import checked_name
-from rowlane._transfer.transfer import Buffers, Transfer
+from rowlane._transfer.transfer import Buffers, Mapping, Transfer
 
 
 class Peer:
@@ -89,6 +89,12 @@ class Peer:
     def notify(self, message: bytes, *, after: Iterable[Any] = ()) -> Event:
         """Sends a notification, behind the transfers before it."""
         return self._lane.enqueue("notify", None, checked_notification(message), after)
+
+    def _map(self, name: str) -> Array | None:
+        """The bytes of a region from `Agent.empty` on this host. They outlive the connection."""
+        mapping = Mapping(checked_name(name))
+        self._lane.enqueue("map", mapping).wait()
+        return mapping.memory
 
     def close(self) -> None:
         """Waits for every transfer, and raises the first failure that nobody collected."""

@@ -118,3 +118,14 @@ class Transfer:
         if len(set(sizes)) > 1:
             raise DataError("negative indices need regions with equal numbers of rows")
         return Blocks(rows[:, None], 1).compressed()
+
+
+class Mapping:
+    """Takes a transfer's turn on a link, to map a region if the transport can."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.memory: Array | None = None
+
+    def run(self, link: Link) -> None:
+        self.memory = link.mapping(*link.describe([self._name]))

@@ -57,6 +57,12 @@ class SharedLink(Link):
         finally:
             self._board.leave()
 
+    def mapping(self, region: Description) -> Array | None:
+        if region.storage is not Storage.SHARED:
+            return None
+        self._base(region)
+        return self._mappings[region]
+
     def _base(self, region: Description) -> int:
         # By the whole description: a mapping has the size and rights that a plan was checked for.
         if region not in self._mappings:

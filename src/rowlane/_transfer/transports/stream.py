@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rowlane._native.memory import Array
 from rowlane._transfer import wire
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving.walk import Data, Place
@@ -69,6 +70,10 @@ class Link:
             self._reply()
         if error:
             raise file_failure(error)
+
+    def mapping(self, region: Description) -> Array | None:
+        """A region's memory, if this process can map it."""
+        return None
 
     def notify(self, message: bytes) -> None:
         self.ask(Request(Verb.NOTIFY, payload=message))

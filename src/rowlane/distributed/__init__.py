@@ -1,0 +1,9 @@
+"""Packing and reading one table across `torch.distributed` ranks."""
+
+from rowlane._native.tensors import require_torch as _require_torch
+
+_require_torch("rowlane.distributed")
+
+from rowlane.distributed._pack import pack  # noqa: E402
+
+__all__ = ["pack"]

@@ -1,0 +1,66 @@
+"""Kernels that find runs of records among the ranks' shards."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rowlane._native.copying import copy_bytes
+from rowlane._native.intrinsics import prefetch
+from rowlane._native.kernel import kernel
+from rowlane._native.memory import Array
+from rowlane._native.vector import CACHE_LINE
+
+SHARD = np.dtype([("first", "i8"), ("stop", "i8"), ("address", "i8"), ("is_remote", "i8")])
+"""A rank's records. The address of a remote shard is 0, so what is added to it is an offset."""
+SHARE = np.dtype([("runs", "i8"), ("bytes", "i8")])
+"""What one take needs of a shard."""
+
+_ROWS_AHEAD, _BYTES_AHEAD = 24, 512
+
+
+@kernel
+def locate(starts: Array, shards: Array, size: int, owners: Array, addresses: Array) -> None:
+    """The shard of each start, and its address there. The last shard takes what lies beyond."""
+    for row in range(len(starts)):
+        start, owner, candidates = starts[row], np.uint64(0), np.uint64(len(shards))
+        while candidates > np.uint64(1):  # a binary search whose steps depend on no value
+            half = candidates >> np.uint64(1)
+            owner += half * np.uint64(shards[owner + half].first <= start)
+            candidates -= half
+        shard = shards[owner]
+        owners[row], addresses[row] = owner, shard.address + (start - shard.first) * size
+
+
+@kernel
+def tally(owners: Array, sizes: Array, shares: Array) -> None:
+    for row in range(len(owners)):
+        share = shares[owners[row]]
+        share.runs += 1
+        share.bytes += sizes[row]
+
+
+@kernel
+def stage_remote(
+    owners: Array, sizes: Array, shards: Array, cursors: Array, addresses: Array, wanted: Array
+) -> None:
+    """Lists each run's (offset, size) by shard, and points the remote ones to where they will land.
+
+    For each shard, `cursors` holds its next row of `wanted` and its next address to land at.
+    """
+    for row in range(len(owners)):
+        owner, size, address = owners[row], sizes[row], addresses[row]
+        cursor = cursors[owner]
+        slot, landing = np.uint64(cursor.runs), cursor.bytes
+        wanted[slot, 0], wanted[slot, 1] = address, size
+        addresses[row] = address + (landing - address) * shards[owner].is_remote
+        cursor.runs, cursor.bytes = cursor.runs + 1, landing + size
+
+
+@kernel
+def copy_records(addresses: Array, size: int, target: int) -> None:
+    for row in range(len(addresses)):
+        later = addresses[min(row + _ROWS_AHEAD, len(addresses) - 1)]
+        for offset in range(0, min(size, _BYTES_AHEAD), CACHE_LINE):
+            prefetch(later + offset)
+        prefetch(later + min(size, _BYTES_AHEAD) - 1)
+        copy_bytes(target + row * size, addresses[row], size)
