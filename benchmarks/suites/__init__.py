@@ -25,6 +25,7 @@ FULL = (
     "embedding",
     "transfers",
     "nixl_api",
+    "ranks",
 )
 PRESETS = {
     "quick": Preset(QUICK, 9, 200_000, None),

@@ -1,0 +1,101 @@
+"""Packing on two ranks against one, and reading sharded rows against local ones.
+
+Every rank has one thread. Functions that take no preset run on the ranks.
+"""
+
+import collections
+import sys
+
+import torch.distributed as dist
+
+import rowlane as rl
+from benchmarks import data, hosts
+from benchmarks.launcher import Launcher, join_group
+from benchmarks.results import duration, rate, ratio
+from benchmarks.suites.packing import assert_same
+from rowlane._bench.clicks import FEATURES
+from rowlane._bench.timing import take_turns
+from rowlane._dataset.cache import cached_packs, clear_cache
+
+BATCH_SIZE = 4096
+WITH_VOCABULARIES = FEATURES | {"ids": rl.stack([rl.vocab(f"c{number}") for number in range(26)])}
+
+
+def run(preset):
+    path = data.clicks_parquet(preset.rows)
+    with Launcher(__name__) as launcher:
+        yield from compare_packing(launcher, "clicks", path, FEATURES, preset.rounds)
+        yield from compare_packing(launcher, "vocabularies", path, WITH_VOCABULARIES, 3)
+        yield from compare_reading(launcher, "shm", path, preset, None)
+        if not hosts.can_make_hosts():
+            print("TCP is left out: network namespaces need Linux and root", file=sys.stderr)
+            return
+        with hosts.two_hosts() as pair:
+            yield from compare_reading(launcher, "tcp", path, preset, pair)
+
+
+def compare_packing(launcher, name, path, features, rounds):
+    seconds, _ = launcher.run("time_packing", 2, path, features, rounds)
+    for placement in "local", "sharded":
+        yield ratio(f"ranks.pack.{name}.{placement}.speedup", seconds["alone"], seconds[placement])
+    yield from (duration(f"ranks.pack.{name}.{who}", times) for who, times in seconds.items())
+
+
+def compare_reading(launcher, via, path, preset, pair):
+    seconds, _ = launcher.run("time_reading", 2, path, preset.rounds, hosts=pair)
+    yield ratio(f"ranks.read.{via}.sharded_over_local", seconds["local"], seconds["sharded"])
+    for placement, times in seconds.items():
+        yield rate(f"ranks.read.{via}.{placement}", preset.rows, times)
+
+
+def prepare():
+    """Nothing but the imports."""
+
+
+def together(work):
+    """The time of a turn is then that of the slower rank."""
+    return lambda: (work(), dist.barrier())
+
+
+def time_packing(path, features, rounds):
+    rank, contents = join_group(), set()
+
+    def alone():
+        if rank == 0:
+            rl.open(path).pack(features)
+
+    def on_both(placement):
+        rl.distributed.pack(rl.open(path), features, placement=placement).close()
+
+    turns = {
+        "alone": alone,
+        "local": lambda: on_both("local"),
+        "sharded": lambda: on_both("sharded"),
+    }
+
+    def clear():
+        if rank == 0:
+            contents.update(hash(pack.read_bytes()) for pack in cached_packs())
+            clear_cache()
+
+    contenders = {}
+    for name, turn in turns.items():
+        contenders |= {f"before {name}": together(clear), name: together(turn)}
+    seconds = take_turns(contenders, rounds)
+    together(clear)()
+    assert len(contents) == (rank == 0), "the packs differ"
+    return {name: seconds[name] for name in turns}
+
+
+def time_reading(path, rounds):
+    join_group()
+    local = rl.distributed.pack(rl.open(path), FEATURES)
+    with rl.distributed.pack(rl.open(path), FEATURES, placement="sharded") as sharded:
+        loaders = {"local": rl.Loader(local, BATCH_SIZE), "sharded": rl.Loader(sharded, BATCH_SIZE)}
+        for ours, theirs in zip(*loaders.values(), strict=True):
+            assert_same(ours, theirs)
+        epochs = {
+            name: together(lambda loader=loader: collections.deque(loader, maxlen=1))
+            for name, loader in loaders.items()
+        }
+        return take_turns(epochs, rounds, warm_each_turn=True)

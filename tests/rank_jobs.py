@@ -1,0 +1,273 @@
+"""What runs on the ranks in the tests of `rowlane.distributed`."""
+
+import contextlib
+import os
+import pickle
+import runpy
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch.distributed as dist
+from support import ROOT, assert_same, refused
+
+import rowlane as rl
+from benchmarks.launcher import join_group
+from rowlane._dataset.union import Union
+from rowlane._packed.layout import RECORDS
+from rowlane._transfer.handshake import Ticket
+from rowlane.distributed import _local, _shards, _team
+
+PLACEMENTS = "local", "sharded"
+FEATURES = {
+    "numbers": rl.stack(["price", "spiky", "count"], dtype="float64"),
+    "plain": "plain",
+    "sparse": "sparse",
+    "vector": "vector",
+    "city": rl.vocab("city", min_count=3),
+    "rare": rl.vocab("rare", min_count=2, max_size=2500),
+    "when": rl.vocab("when"),
+    "flag": rl.vocab("flag"),
+    "nothing": rl.vocab("nothing"),
+    "item": rl.vocab("item", shared="items"),
+    "history": rl.ragged(rl.vocab("seen", shared="items"), max_len=6, keep="last"),
+    "amounts": rl.ragged(rl.column("seen", dtype="float32")),
+    "row": rl.row_index(),
+}
+
+
+def table(rows, day):
+    """Later days bring values, outliers and nulls that a sample of the first rows misses."""
+    rng = np.random.default_rng(day)
+    late = np.arange(rows) > 0.9 * rows
+    offsets = np.append(0, rng.poisson(2 + day, rows).cumsum()).astype(np.int32)
+    outliers = np.where(late & (rng.random(rows) < 0.01), rng.integers(2**40, size=rows), 0)
+    columns = {
+        "price": pa.array(rng.normal(0, 100 + day, rows).round(2), mask=late * (day == 2)),
+        "spiky": rng.integers(1000, size=rows) + outliers,
+        "stock": pa.array(rng.integers(9, size=rows), mask=late * (day == 2)),
+        "count": rng.integers(10 + day, size=rows),
+        "plain": rng.integers(900 + day, size=rows),
+        "sparse": (rng.integers(20, size=rows) + late * 20 * day) ** 7 * 1009 % 2**50,
+        "vector": pa.FixedSizeListArray.from_arrays(rng.random(rows * 9, np.float32), 9),
+        "city": pa.array([f"city {n}" for n in rng.zipf(1.3, rows)], pa.string()),
+        "rare": rng.integers(-9000, 9000, rows),
+        "when": pa.array(rng.integers(50, size=rows), pa.timestamp("ms")),
+        "flag": rng.random(rows) < 0.3,
+        "nothing": pa.nulls(rows, pa.string()),
+        "item": rng.integers(500, size=rows).astype(np.int32),
+        "seen": pa.ListArray.from_arrays(offsets, rng.integers(100 * (day + 3), size=offsets[-1])),
+    }
+    return pa.table(columns | {"day": np.full(rows, day)})
+
+
+def datasets(folder):
+    whole = rl.open(folder)
+    yield "files", whole, FEATURES
+    yield "narrowed", whole.filter(pc.field("day") != 1).split([0.7, 0.3])[0], FEATURES
+    yield "one row group", rl.open(Path(folder, "0.parquet")), ["plain", "vector"]
+    yield "no rows", whole.filter(pc.field("day") < 0), FEATURES
+    yield "no bytes", rl.open({"same": np.full(70_000, 7)}), ["same"]
+    yield "memory", rl.open({"i": np.arange(190_000)}), ["i"]
+
+
+def prepare():
+    """Loads the kernels once for all ranks."""
+    rl.Agent().close()
+    assert list(rl.Loader(rl.open(table(5000, 2)).pack(FEATURES), 100))
+
+
+@contextlib.contextmanager
+def cache_in(name):
+    before = os.environ["ROWLANE_CACHE"]
+    os.environ["ROWLANE_CACHE"] = str(Path(before, name))
+    try:
+        yield
+    finally:
+        os.environ["ROWLANE_CACHE"] = before
+
+
+def assert_same_rows(rows, expected, **ranks):
+    assert len(rows) == len(expected)
+    assert rows.features == expected.features
+    loaders = (rl.Loader(one, 999, **ranks) for one in (rows, expected))
+    for batch, reference in zip(*loaders, strict=True):
+        assert_same(batch, reference)
+    indices = np.random.default_rng(0).integers(-len(rows), len(rows), min(len(rows), 900))
+    assert_same(rows.take(indices), expected.take(indices))
+    if hasattr(store := rows._store, "fetch"):
+        records = expected._store.container.sections[RECORDS]
+        out = np.empty((len(indices), store.layout[RECORDS].size), np.uint8)
+        store.fetch(indices % max(len(rows), 1), out)
+        assert_same(out, records.read().reshape(records.shape)[indices])
+    else:
+        assert store.container.bytes.tobytes() == expected._store.container.bytes.tobytes()
+
+
+def pack_as_one_process_does(folder, caches):
+    """Returns the address that this rank listened on, and how many shards it could not map."""
+    rank = join_group()
+    _local.COPY_BYTES, _shards.MAX_ROWS = 50_000, 3000
+    for name, dataset, features in datasets(folder):
+        print(name)
+        if rank == 1:
+            len(dataset)  # one rank has evaluated the filter already
+        with cache_in(caches[rank]):
+            local = rl.distributed.pack(dataset, features)
+        with rl.distributed.pack(dataset, features, placement="sharded") as sharded:
+            with cache_in("alone"):
+                expected = {name: one for name, one, _ in datasets(folder)}[name].pack(features)
+            for rows in local, sharded:
+                assert_same_rows(rows, expected)
+            store = sharded._store
+            address = Ticket.decode(store.service._team.agent.ticket()).host
+    return address, store._sections[RECORDS].remote_count
+
+
+def count_reads(folder):
+    """Returns the files that this rank read in each of two calls."""
+    join_group()
+    read, calls = Union.read, []
+
+    def counted(self, piece, request, *rows):
+        if request.batch_rows >= 2**16:  # not a sample
+            calls[-1].add(Path(piece.reader.name).stem)
+        return read(self, piece, request, *rows)
+
+    Union.read = counted
+    for _ in range(2):
+        calls.append(set())
+        rl.distributed.pack(rl.open(folder).filter(pc.field("day") >= 0), FEATURES)
+    return calls
+
+
+def pack_with_wrong_statistics(folder):
+    join_group()
+    Union.bounds = lambda self, column: (0, 1000)
+    for placement in PLACEMENTS:
+        dataset = rl.open(folder)
+        with rl.distributed.pack(dataset, ["x"], placement=placement) as rows:
+            assert_same(rows.take(np.arange(len(rows))), dataset.read(["x"]))
+            assert rows.features["x"].size == 2**40 + 1
+
+
+def pack_in_a_subgroup(folder):
+    rank = join_group()
+    group, dataset = dist.new_group([0, 2]), rl.open(folder)
+    if rank == 1:
+        with refused(ValueError, "not in the group"):
+            rl.distributed.pack(dataset, FEATURES, group=group)
+        with refused(TypeError, "must be a torch.distributed process group"):
+            rl.distributed.pack(dataset, FEATURES, group=[0, 2])
+        return
+    with rl.distributed.pack(dataset, FEATURES, group=group, placement="sharded") as rows:
+        assert_same_rows(rows, dataset.pack(FEATURES), rank=rank // 2, world_size=2)
+
+
+def disagree(folder):
+    odd, whole = join_group() == 1, rl.open(folder)
+    cases = [
+        ("data", rl.open(Path(folder, f"{int(odd)}.parquet")), ["plain"], "local"),
+        ("data", rl.open({"x": np.arange(9) + odd}), ["x"], "local"),
+        ("filters and splits", whole.split([0.5, 0.5], seed=int(odd))[0], ["plain"], "local"),
+        ("features", whole, {"x": rl.vocab("city", min_count=1 + odd)}, "sharded"),
+        ("placement", whole, ["plain"], PLACEMENTS[odd]),
+    ]
+    for fact, dataset, features, placement in cases:
+        with refused(ValueError, f"differ in their {fact}: rank 0 on .* and rank 1 on"):
+            rl.distributed.pack(dataset, features, placement=placement)
+
+
+def fail_on_one_rank(folder):
+    """Returns each error's type and message. The group stays usable after each."""
+    odd, whole, errors = join_group() == 1, rl.open(folder), []
+
+    def attempt(*arguments, **options):
+        try:
+            rl.distributed.pack(*arguments, **options)
+        except rl.Error as error:
+            errors.append(f"{type(error).__name__}: {error}")
+
+    attempt(whole, ["plian" if odd else "plain"])
+    attempt(whole, ["plain"], placement="spread" if odd else "local")
+    for placement in PLACEMENTS:  # only the third file has nulls
+        attempt(whole, {"x": rl.column("stock")}, placement=placement)
+    with cache_in(Path(folder, "0.parquet") if odd else "good"):
+        attempt(whole, ["plain"])
+    os.environ["ROWLANE_HOST"] = "a" * 99 if odd else ""  # too long even to be looked up
+    attempt(whole, ["plain"])
+    return errors
+
+
+def be_struck_while_packing(folder, placement, number):
+    if join_group() == 1:
+        Union.read = lambda *arguments: os.kill(os.getpid(), number)
+    _team.SILENCE_SECONDS, _team.PULSE_SECONDS, _team.LAST_WORDS_SECONDS = 3, 0.1, 0.5
+    rl.distributed.pack(rl.open(folder), FEATURES, placement=placement)
+
+
+def numbers():
+    return rl.distributed.pack(rl.open({"i": np.arange(200_000)}), ["i"], placement="sharded")
+
+
+def read_on_after_rank_1(ending):
+    """Rank 1 ends at once, in some way. Rank 0 returns its epochs' error, if there is one."""
+    rank = join_group()
+    rows, others = numbers(), numbers()
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 1:
+        if ending == "returns":
+            return None
+        if ending == "is killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        with rows if ending == "raises within" else contextlib.nullcontext():
+            if isinstance(ending, int):
+                sys.exit(ending)
+            raise RuntimeError("the loss is NaN")
+    is_normal = ending in ("returns", 0)
+    deadline = time.monotonic() + (1 if is_normal else 60)
+    try:
+        while time.monotonic() < deadline:
+            loader = rl.Loader(rows, 50_000, world_size=1)
+            assert sum(batch["i"].sum() for batch in loader) == np.arange(200_000).sum()
+            time.sleep(0.1)
+    except ConnectionError as error:
+        with refused(ConnectionError, "rank 1"):
+            rows.close()
+        return str(error)
+    rows.close()  # before `others`, though rank 1's exit handler takes them the other way round
+    others.close()
+    return None
+
+
+def misuse_sharded_rows():
+    join_group()
+    with numbers() as rows:
+        assert (rows[-1], rows.nbytes) == ({"i": 199_999}, 600_000)
+        with refused(TypeError, "cannot be pickled"):
+            pickle.dumps(rows)
+        with refused(IndexError, "out of range"):
+            rows.take([200_000])
+        if (child := os.fork()) == 0:
+            with refused(ValueError, "a forked child cannot read"):
+                rows.take([0])
+            rows.close()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        batches = iter(rl.Loader(rows, 10, order=lambda epoch: np.arange(200_000)))
+        next(batches)
+    rows.close()
+    with refused(ValueError, "closed"):
+        list(batches)
+    with refused(ValueError, "closed"):
+        rows.take([0])
+
+
+def run_example(name, *arguments):
+    sys.argv = [str(ROOT / "examples" / name), *map(str, arguments)]
+    runpy.run_path(sys.argv[0], run_name="__main__")
