@@ -1,5 +1,6 @@
 """The pack and unpack kernels, against the format written out with Python's integers."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -16,6 +17,7 @@ from rowlane._packed.pack import MisfitError, Packer
 from rowlane._packed.unpack import Unpacker
 
 TARGETS = [vector.ANY_BYTE_SHUFFLE, vector.SIXTEEN_BYTE_SHUFFLE]
+LENGTHS = [1, 2, 3, 5, 8, 13, 26, 140]
 
 
 def value_of(field, code, dtype):
@@ -57,9 +59,9 @@ def random_field(rng, dtype):
     )
 
 
-def random_group(rng, name):
+def random_group(rng, name, lengths=LENGTHS):
     dtype = np.dtype(rng.choice(["u1", "i2", "f2", "i4", "f4", "i8", "f8"]))
-    length = int(rng.choice([1, 2, 3, 5, 8, 13, 26, 140]))
+    length = int(rng.choice(lengths))
     if rng.random() < 0.4:
         return Group(name, dtype.name, (length,), length, (random_field(rng, dtype),))
     return Group(
@@ -112,6 +114,60 @@ def test_unpacking_lists(target, seed):
     Unpacker(record, lists=True, target=target).take_lists(address(memory), spans, offsets, out)
     items = np.concatenate([np.arange(start, start + length) for start, length in spans])
     assert_same(out, reference_unpack(record, records, group)[items])
+
+
+def varied(rng, group, share):
+    """The group as another pack might lay it out: some fields differ, a little or entirely."""
+
+    def other(field):
+        if field.codec == "for" and len(field.table) == 0 and rng.random() < 0.5:
+            return dataclasses.replace(field, width=abs(field.width - 1))
+        return random_field(rng, np.dtype(group.dtype))
+
+    return group._replace(
+        fields=tuple(other(f) if rng.random() < share else f for f in group.fields)
+    )
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@given(st.integers(0, 2**32))
+@settings(max_examples=15)
+def test_unpacking_rows_of_several_layouts(target, seed):
+    rng = np.random.default_rng(seed)
+    groups = [random_group(rng, str(name), LENGTHS[:-2]) for name in range(rng.integers(1, 4))]
+    counts, share = rng.choice([1, 1, 2, 9], rng.integers(2, 6)), rng.choice([0.1, 1])
+    layouts = [Record([varied(rng, group, share) for group in groups]) for _ in counts]
+    packs = [random_records(rng, *pair) for pair in zip(layouts, counts, strict=True)]
+    indices = rng.integers(0, counts.sum(), rng.choice([1, 9, 900]))
+    outputs = [guarded(group, len(indices)) for group in groups]
+    unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), target=target)
+    directory = unpacker.place([address(memory) for _, memory in packs])
+    unpacker.take(directory, indices, np.array([address(out) for out, _ in outputs]))
+    for at, (out, around) in enumerate(outputs):
+        each = zip(layouts, packs, strict=True)
+        whole = [reference_unpack(one, records, one.groups[at]) for one, (records, _) in each]
+        assert_same(out, np.concatenate(whole)[indices])
+        assert (np.r_[around[:64], around[-64:]] == 0xA5).all()
+
+
+@given(st.lists(st.integers(1, 5) | st.integers(1, 2**40), min_size=2, max_size=40))
+@settings(max_examples=25)
+def test_every_row_finds_its_pack_at_any_row_count(counts):
+    """Records of no bytes need no memory, and each pack's one value is its number."""
+    firsts = np.cumsum([0, *counts])
+    layouts = [
+        Record([Group("x", "int64", (), 1, (Field("for", 0, at),))]) for at in range(len(counts))
+    ]
+    slack, unpacker = np.zeros(vector.OVERREAD, np.uint8), Unpacker(*layouts, firsts=firsts)
+    indices, out = np.r_[firsts[:-1], firsts[1:] - 1], np.empty(2 * len(counts), np.int64)
+    unpacker.take(unpacker.place([address(slack)] * len(counts)), indices, np.array([address(out)]))
+    assert out.tolist() == [*range(len(counts))] * 2
+
+
+@pytest.mark.parametrize("span", [(0, 6), (1 << 44, 3), (2 << 44, 0), (-1, 0), (6, 0)])
+def test_a_list_outside_its_own_pack_is_caught(span):
+    assert cpu.lists_fit(np.array([(0, 5), (1 << 44, 2), (5, 0)]), np.array([5, 2]))
+    assert not cpu.lists_fit(np.array([span]), np.array([5, 2]))
 
 
 @pytest.mark.parametrize("span", [(-1, 1), (0, -1), (3, 3), (2**63 - 1, 2**63 - 1), (6, 0)])

@@ -14,7 +14,7 @@ import numpy as np
 from rowlane._loader.order import Permutation
 from rowlane._loader.ring import Ring
 from rowlane._loader.runs import Pass, Run
-from rowlane._packed.store import MappedStore
+from rowlane._packed.store import HostStore
 from rowlane.trace import _recorder
 from rowlane.trace._spans import stage
 
@@ -32,7 +32,7 @@ def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]
     needs_no_python = on_host and transform is None and not work.store.heaps
     try:
         store, rows = work.store, work.order.rows
-        if needs_no_python and isinstance(store, MappedStore) and isinstance(rows, Permutation):
+        if needs_no_python and isinstance(store, HostStore) and isinstance(rows, Permutation):
             yield from Ring(work, store, rows)
         else:
             yield from _as_commands(work, transform, entropy)

@@ -20,8 +20,7 @@ from rowlane._loader.order import Permutation
 from rowlane._loader.ring_log import ENTRIES, RingLog
 from rowlane._loader.runs import Pass, Run
 from rowlane._native.memory import Array
-from rowlane._packed.layout import RECORDS
-from rowlane._packed.store import MappedStore
+from rowlane._packed.store import HostStore
 from rowlane._queue import Event
 from rowlane.trace import _recorder
 
@@ -32,18 +31,19 @@ MAX_RUN_BATCHES = 128
 class Ring:
     """Workers hold the ring, and it holds the arrays and the store that they use."""
 
-    def __init__(self, work: Pass, store: MappedStore, permutation: Permutation) -> None:
+    def __init__(self, work: Pass, store: HostStore, permutation: Permutation) -> None:
         self._work, self._batches = work, work.batches_in(RUN_BYTES, MAX_RUN_BATCHES)
         # Two for each thread, so that none waits for a post.
         slots = work.depth(2 * (work.workers + 1), self._batches)
         run_rows = min(self._batches * work.schedule.batch_size, permutation.count)
         keyed = permutation.count, permutation.low_bits, permutation.keys
+        store.verify_records()
         plans = np.array([(*store.native_take(), run_rows, *keyed)], cpu.PLAN)
         self._counters = np.zeros(cpu.FIRST_SLOT + slots, np.int64)
         self._counters[cpu.FIRST_SLOT :] = -1
         self._shares = np.zeros((slots, self._batches, 2), np.int64)
         self._outputs = np.zeros((slots, len(store.groups)), np.int64)
-        self._log = RingLog(store.layout[RECORDS].size)
+        self._log = RingLog(store.record_bytes)
         self._shared = plans, self._counters, self._shares, self._outputs, self._log.entries
         self._share_cells: Any = self._shares.data
         self._output_cells: Any = self._outputs.data

@@ -22,7 +22,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 CACHE_LINE = 64
 OVERREAD = 64
-"""How many bytes `load_bits` and `copy_over` may touch past the end of what they are asked for."""
+"""How many bytes `load_words` and `copy_over` may touch past the end of what they are asked for."""
 EXACT_INTEGERS = 2**51
 """`Value.to_float` is exact below this magnitude."""
 
@@ -116,17 +116,19 @@ class Value:
     def with_lane(self, lane: int, scalar: Value) -> Value:
         return self._new(self._builder.insert_element(self.ir, scalar.ir, _I32(lane)))
 
+    def lane(self, lane: int) -> Value:
+        return self._new(self._builder.extract_element(self.ir, _I32(lane)))
+
     def narrow(self, size: int) -> Value:
         """The low `size` bytes."""
         return self._new(self._builder.trunc(self.ir, self._shaped(ir.IntType(8 * size))))
 
-    def to_float(self, divisors: Sequence[float], size: int) -> Value:
-        """The bits of signed lanes divided in float64, and then rounded to `size` bytes."""
+    def to_float(self, divisors: Operand, size: int) -> Value:
+        """The bits of signed lanes over the float64s with these bits, rounded to `size` bytes."""
         builder, doubles = self._builder, self._shaped(ir.DoubleType())
         carried = builder.bitcast((self + _CARRIER_BITS).ir, doubles)
-        value = builder.fsub(carried, doubles([_CARRIER] * len(divisors)))
-        if any(divisor != 1 for divisor in divisors):
-            value = builder.fdiv(value, doubles(list(divisors)))
+        value = builder.fsub(carried, doubles([_CARRIER] * doubles.count))
+        value = builder.fdiv(value, builder.bitcast(self._lift(divisors), doubles))
         if size == 4:
             value = builder.fptrunc(value, self._shaped(ir.FloatType()))
         return self._new(builder.bitcast(value, self._shaped(ir.IntType(8 * size))))
@@ -191,18 +193,31 @@ class Program:
         loaded = self._builder.load(self._pointer(address), typ=ir.IntType(8 * size), align=1)
         return self._new(self._builder.zext(loaded, _I64))
 
+    def load_lanes(self, address: Value, count: int, size: int = 8) -> Value:
+        """Adjacent unsigned integers of `size` bytes, one to a 64-bit lane."""
+        kind = ir.VectorType(ir.IntType(8 * size), count)
+        loaded = self._builder.load(self._pointer(address), typ=kind, align=1)
+        return self._new(self._builder.zext(loaded, ir.VectorType(_I64, count)))
+
     def store(self, address: Value, value: Value) -> None:
         self._builder.store(value.ir, self._pointer(address), align=1)
 
-    def load_bits(self, address: Value, starts: Sequence[int], widths: Sequence[int]) -> Value:
-        """Adjacent bit fields, one to a 64-bit lane: loads, a byte shuffle, a shift and a mask.
+    def gather_words(self, addresses: Sequence[Value]) -> Value:
+        """Eight bytes from each address, one word to a lane."""
+        words = self._new(ir.VectorType(_I64, len(addresses))(None))
+        for lane, address in enumerate(addresses):
+            words = words.with_lane(lane, self.load(address))
+        return words
 
-        Each field lies within eight bytes, and starts at most eight bytes after the one before.
+    def load_words(self, address: Value, starts: Sequence[int]) -> Value:
+        """As `gather_words` from constant offsets, with fewer loads and a byte shuffle.
+
+        Each starts at most eight bytes after the one before.
         """
         per_load = min(self.target.lanes_per_load, len(starts))
-        firsts = [start // 8 for start in starts[::per_load]]
+        firsts = starts[::per_load]
         picks = [
-            [start // 8 - firsts[lane // per_load] + byte for byte in range(8)]
+            [start - firsts[lane // per_load] + byte for byte in range(8)]
             for lane, start in enumerate(starts)
         ]
         window = max(8, 1 << max(map(max, picks)).bit_length())
@@ -218,8 +233,7 @@ class Program:
         shuffled = self._builder.shuffle_vector(
             loads[0], loads[-1], ir.VectorType(_I32, len(order))(order)
         )
-        lanes = self._new(self._builder.bitcast(shuffled, ir.VectorType(_I64, len(starts))))
-        return (lanes >> [start % 8 for start in starts]) & [2**width - 1 for width in widths]
+        return self._new(self._builder.bitcast(shuffled, ir.VectorType(_I64, len(starts))))
 
     def copy(self, target: Value, source: Value, size: Value | int) -> None:
         arguments = self._pointer(target), self._pointer(source), self.integer(size).ir

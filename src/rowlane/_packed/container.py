@@ -246,12 +246,18 @@ class Container:
 
     def verify(self) -> None:
         """Checks every byte now."""
-        blocks = [(one, at) for one in self.sections.values() for at in range(one.block_count)]
+        verify(self.sections.values())
 
-        def check(block: tuple[Section, int]) -> Steps:
-            block[0].verify_blocks([block[1]])
-            yield 1
 
+def verify(sections: Iterable[Section]) -> None:
+    """Checks the blocks that have not been checked yet, on all threads."""
+    blocks = [(one, at) for one in sections if not one.is_verified for at in range(one.block_count)]
+
+    def check(block: tuple[Section, int]) -> Steps:
+        block[0].verify_blocks([block[1]])
+        yield 1
+
+    if blocks:
         run_parts(check, blocks, label="Verifying", total=len(blocks))
 
 

@@ -15,6 +15,8 @@ from rowlane._native.vector import CACHE_LINE, EXACT_INTEGERS
 OFF_GRID = -(2**63)
 TOO_WIDE = np.uint64(2**64 - 1)
 TILE_ROWS = 256
+MEMBER_SHIFT = 44
+"""In a concatenation, a list's start holds the number of its pack from this bit on."""
 SOURCE = np.dtype(
     [(name, np.int64) for name in ("address", "item_size", "reference", "count", "bit", "width")]
 )
@@ -119,4 +121,14 @@ def list_offsets(spans: Array, heap_rows: int, offsets: Array) -> bool:
         if start < 0 or length < 0 or length > heap_rows - start or offsets[row] > 2**62 - length:
             return False
         offsets[row + 1] = offsets[row] + length
+    return True
+
+
+@kernel
+def lists_fit(spans: Array, heap_rows: Array) -> bool:
+    """Whether each (start, length) of a concatenation ends within the heap of its own pack."""
+    for row in range(len(spans)):
+        member, start = divmod(spans[row, 0], 1 << MEMBER_SHIFT)
+        if not 0 <= member < len(heap_rows) or spans[row, 1] > heap_rows[member] - start:
+            return False
     return True

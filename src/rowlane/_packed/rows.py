@@ -138,10 +138,14 @@ class PackedRows(Rows[MappedStore]):
         super().__init__(MappedStore(container))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        container = self._store.container
-        if container.path is None:
-            return _from_bytes, (container.bytes.tobytes(),)
-        return _reopen, (str(container.path), container.fingerprint)
+        return recipe(self._store.container)
+
+
+def recipe(container: Container) -> tuple[Any, tuple[Any, ...]]:
+    """A function and its arguments, which give these rows in another process."""
+    if container.path is None:
+        return _from_bytes, (container.bytes.tobytes(),)
+    return _reopen, (str(container.path), container.fingerprint)
 
 
 def _reopen(path: str, fingerprint: int) -> PackedRows:

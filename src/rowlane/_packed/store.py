@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from rowlane._features.ragged import Ragged
 from rowlane._native.memory import Array, address
 from rowlane._native.tensors import storage_dtype
 from rowlane._packed import cpu, layout
-from rowlane._packed.container import Container, damaged
+from rowlane._packed.container import Container, damaged, verify
 from rowlane._packed.layout import RECORDS, Group
 from rowlane._packed.unpack import Unpacker
 from rowlane.trace import _recorder
@@ -70,7 +70,80 @@ class Store(abc.ABC):
         """The items of the lists that `take_records` gave."""
 
 
-class MappedStore(Store):
+class HostStore(Store):
+    """Records in one or more mapped packs, which one compiled program a section unpacks."""
+
+    heaps: dict[str, str]
+    """Each ragged feature's section."""
+    firsts: Array
+    """Each member's first row, and then the number of rows."""
+
+    @property
+    @abc.abstractmethod
+    def members(self) -> Sequence[MappedStore]: ...
+
+    @abc.abstractmethod
+    def _program(self, section: str) -> tuple[Unpacker, int]:
+        """A section's unpacker, and what it takes as `records`."""
+
+    @abc.abstractmethod
+    def _verify_rows(self, indices: Array) -> None: ...
+
+    @abc.abstractmethod
+    def _list_offsets(self, feature: str, spans: Array) -> Array:
+        """The lists' offsets, once each is known to lie in its heap and to pass its checksum."""
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        lists = sum(
+            one.container.sections[heap].shape[0] * one.layout[heap].groups[0].row_bytes
+            for one in self.members
+            for heap in self.heaps.values()
+        )
+        return max(1, sum(group.row_bytes for group in self.groups) + lists // max(self.rows, 1))
+
+    @functools.cached_property
+    def record_bytes(self) -> int:
+        """The mean size of a record."""
+        size = sum(one.rows * one.layout[RECORDS].size for one in self.members)
+        return size // max(self.rows, 1)
+
+    def native_take(self) -> NativeTake:
+        """Lets a kernel take records without Python. The caller sees to the checksums."""
+        unpacker, records = self._program(RECORDS)
+        return NativeTake(*unpacker.entry, records)
+
+    def verify_records(self) -> None:
+        verify(one.container.sections[RECORDS] for one in self.members)
+
+    def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
+        self._verify_rows(indices)
+        arrays, addresses = {}, np.empty(len(self.groups), np.int64)
+        for number, group in enumerate(self.groups):
+            arrays[group.feature], addresses[number] = allocate(group, len(indices))
+        unpacker, records = self._program(RECORDS)
+        if (recorder := _recorder.active) is None:
+            unpacker.take(records, indices, addresses)
+            return arrays
+        start = now()
+        fetched = start + unpacker.take(records, indices, addresses, timed=True)
+        stop = now()
+        past_span(recorder, "fetch", start, fetched)
+        past_span(recorder, "unpack", fetched + 1, stop)
+        recorder.count("rows", len(indices))
+        recorder.count("bytes", len(indices) * self.record_bytes)
+        return arrays
+
+    def take_lists(self, feature: str, spans: Array) -> Ragged:
+        name, offsets = self.heaps[feature], self._list_offsets(feature, spans)
+        values, _ = allocate_new(self.members[0].layout[name].groups[0], int(offsets[-1]))
+        unpacker, records = self._program(name)
+        with stage("unpack", lambda: {"feature": feature, "items": len(values)}):
+            unpacker.take_lists(records, spans, offsets, values)
+        return Ragged(values, offsets)
+
+
+class MappedStore(HostStore):
     """Everything that a kernel relies on is checked here, when the pack is opened."""
 
     def __init__(self, container: Container) -> None:
@@ -96,11 +169,16 @@ class MappedStore(Store):
         self.rows: int = self._records.shape[0]
         self.groups = self.layout[RECORDS].groups
         self.nbytes = len(container.bytes)
-        self.heaps: dict[str, str] = {
+        self.firsts = np.array([0, self.rows])
+        self.heaps = {
             record.groups[0].feature: name
             for name, record in self.layout.items()
             if name != RECORDS
         }
+
+    @property
+    def members(self) -> Sequence[MappedStore]:
+        return [self]
 
     @functools.cached_property
     def _unpackers(self) -> dict[str, Unpacker]:
@@ -108,47 +186,18 @@ class MappedStore(Store):
             name: Unpacker(record, lists=name != RECORDS) for name, record in self.layout.items()
         }
 
-    @functools.cached_property
-    def row_bytes(self) -> int:
-        lists = sum(
-            self.container.sections[heap].shape[0] * self.layout[heap].groups[0].row_bytes
-            for heap in self.heaps.values()
-        )
-        return max(1, sum(group.row_bytes for group in self.groups) + lists // max(self.rows, 1))
+    def _program(self, section: str) -> tuple[Unpacker, int]:
+        return self._unpackers[section], self.container.sections[section].address
 
-    def native_take(self) -> NativeTake:
-        """Lets a kernel take records without Python, so every checksum is checked first."""
-        if not self._records.is_verified:
-            self.container.verify()
-        return NativeTake(*self._unpackers[RECORDS].entry, self._records.address)
-
-    def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
+    def _verify_rows(self, indices: Array) -> None:
         if not self._records.is_verified:
             self._records.verify_rows(indices)
-        arrays, addresses = {}, np.empty(len(self.groups), np.int64)
-        for number, group in enumerate(self.groups):
-            arrays[group.feature], addresses[number] = allocate(group, len(indices))
-        unpacker, records = self._unpackers[RECORDS], self._records.address
-        if (recorder := _recorder.active) is None:
-            unpacker.take(records, indices, addresses)
-            return arrays
-        start = now()
-        fetched = start + unpacker.take(records, indices, addresses, timed=True)
-        stop = now()
-        past_span(recorder, "fetch", start, fetched)
-        past_span(recorder, "unpack", fetched + 1, stop)
-        recorder.count("rows", len(indices))
-        recorder.count("bytes", len(indices) * self.layout[RECORDS].size)
-        return arrays
 
-    def take_lists(self, feature: str, spans: Array) -> Ragged:
-        name = self.heaps[feature]
-        heap, offsets = self.container.sections[name], np.empty(len(spans) + 1, np.int64)
+    def _list_offsets(self, feature: str, spans: Array) -> Array:
+        heap = self.container.sections[self.heaps[feature]]
+        offsets = np.empty(len(spans) + 1, np.int64)
         if not cpu.list_offsets(spans, heap.shape[0], offsets):
             raise damaged(self.container.origin, f"a list of {feature!r} lies outside its heap")
         if not heap.is_verified:
             heap.verify_rows(spans[:, 0], spans[:, 1])
-        values, _ = allocate_new(self.layout[name].groups[0], int(offsets[-1]))
-        with stage("unpack", lambda: {"feature": feature, "items": len(values)}):
-            self._unpackers[name].take_lists(heap.address, spans, offsets, values)
-        return Ragged(values, offsets)
+        return offsets

@@ -1,13 +1,14 @@
-"""Records to arrays: generates the fused fetch and unpack for one layout.
+"""Records to arrays: generates the fused fetch and unpack for the layouts of some packs.
 
-Every shift, mask and shuffle is a constant, which makes this over twice as fast as a loop driven
-by a table. A code is clamped before it indexes anything, so damaged records cannot lead astray.
+Every shift, mask and shuffle that the layouts share is a constant, which makes this over twice as
+fast as a loop driven by a table. A code is clamped before it indexes anything, so damaged records
+cannot lead astray.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from rowlane._native.memory import Array, address
 from rowlane._native.vector import CACHE_LINE, OVERREAD, Compiled, Program, Stopwatch, Target, Value
 from rowlane._packed.layout import Field, Group, Record
+from rowlane._packed.members import Members
 from rowlane.trace._spans import stage
 
 TILE_BYTES = 64 << 10
@@ -25,40 +27,73 @@ MAX_PREFETCH_ROWS = 32
 OUTPUT_AHEAD_BYTES = 4 << 10
 VECTORS_A_LOOP = 16  # bounds the time to compile, which grows faster than a loop's length
 PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
+ALL_ONES = 2**64 - 1
 
 
-class Lane(NamedTuple):
+class Place(NamedTuple):
     field: Field
     bit: int
 
 
-class _Tables:
-    """All tables of a record, end to end, and as narrow as they can be: they share the cache."""
+Lane = tuple[Place, ...]
+"""Where one value lies in each pack's records."""
 
-    def __init__(self, record: Record) -> None:
+
+class Source(NamedTuple):
+    """A record's address, and that of the numbers that are its pack's own."""
+
+    record: Value
+    block: Value
+
+    def moved(self, offset: Value) -> Source:
+        return Source(self.record + offset, self.block)
+
+
+class _Tables:
+    """All tables, end to end, once each, and as narrow as they can be: they share the cache."""
+
+    def __init__(self, *records: Record) -> None:
         self.places: dict[Field, tuple[int, int]] = {}
         """Each table's first byte, and the size of its entries."""
-        pieces, first = [], 0
-        for field in (field for group in record.groups for field in group.fields):
-            if len(field.table):
-                table = field.table.astype(np.min_scalar_type(field.table.max()))
-                self.places[field] = first, table.itemsize
-                pieces.append(table.tobytes() + bytes(-table.nbytes % 8))
-                first += len(pieces[-1])
-        self.bytes = np.frombuffer(b"".join(pieces), np.uint8)
+        firsts: dict[bytes, int] = {}
+        size = 0
+        each = ([field for group in one.groups for field in group.fields] for one in records)
+        for alike in zip(*each, strict=True):
+            kind = np.min_scalar_type(max(field.table.max(initial=0) for field in alike))
+            for field in alike:
+                piece = field.table.astype(kind).tobytes()
+                piece += bytes(-len(piece) % 8)
+                if piece not in firsts:
+                    firsts[piece], size = size, size + len(piece)
+                self.places[field] = firsts[piece], kind.itemsize
+        # A pack without a table where others have one still loads an entry, and drops it.
+        self.bytes = np.frombuffer(b"".join(firsts) + bytes(8), np.uint8)
 
 
 class Unpacker:
-    """Compiled code for one record. The caller has checked every index and span."""
+    """Compiled code for one pack's record, or for those of the packs that begin at `firsts`.
+
+    The caller has checked every index and span.
+    """
 
     def __init__(
-        self, record: Record, *, lists: bool = False, target: Target | None = None
+        self,
+        *records: Record,
+        firsts: Array | None = None,
+        lists: bool = False,
+        target: Target | None = None,
     ) -> None:
-        self._tables = _Tables(record)
+        self._tables = _Tables(*records)
         self._tables_address = address(self._tables.bytes)
-        generator = _Generator(record, self._tables, target)
+        sizes = [record.size for record in records]
+        self._members = Members(firsts, sizes) if firsts is not None and len(records) > 1 else None
+        generator = _Generator(records, self._tables, self._members, target)
         with stage("compile"):
             self._program = generator.lists() if lists else generator.rows()
+
+    def place(self, addresses: Sequence[int]) -> int:
+        """What to pass as `records`, given where each pack's lie. Call it once."""
+        return addresses[0] if self._members is None else self._members.directory(addresses)
 
     @property
     def entry(self) -> tuple[int, int]:
@@ -80,13 +115,61 @@ class Unpacker:
 
 
 class _Generator:
-    def __init__(self, record: Record, tables: _Tables, target: Target | None) -> None:
-        self._record, self._table_places, self._target = record, tables.places, target
+    def __init__(
+        self,
+        layouts: Sequence[Record],
+        tables: _Tables,
+        members: Members | None,
+        target: Target | None,
+    ) -> None:
+        self._layouts, self._table_places = layouts, tables.places
+        self._members, self._target = members, target
+        self._groups = layouts[0].groups
+        self._places = {
+            alike[0].feature: [
+                list(map(Place, group.fields, layout.starts[group.feature]))
+                for group, layout in zip(alike, layouts, strict=True)
+            ]
+            for alike in zip(*(layout.groups for layout in layouts), strict=True)
+        }
+        self._bulk = set.intersection(
+            *({group.feature for group in layout.groups if group.is_bulk} for layout in layouts)
+        )
 
     def _begin(self, argument_count: int) -> list[Value]:
         self._code = Program(2 + argument_count, self._target)
         self._records, self._tables, *arguments = self._code.arguments
         return arguments
+
+    def _lanes(self, group: Group, fields: range) -> list[Lane]:
+        return [tuple(own[at] for own in self._places[group.feature]) for at in fields]
+
+    def _number(self, source: Source, values: Sequence[int]) -> Value | int:
+        """The one of `values` that is for the source's pack."""
+        if self._members is None or len(set(values)) == 1:
+            return values[0]
+        return self._members.number(self._code, source.block, np.array(values, np.uint64))
+
+    def _numbers(self, source: Source, each: Sequence[Sequence[int]]) -> Value | list[int]:
+        """As `_number`, for every lane."""
+        if self._members is None or all(len(set(values)) == 1 for values in each):
+            return [values[0] for values in each]
+        return self._members.numbers(self._code, source.block, np.array(each, np.uint64).T)
+
+    def _find(self, index: Value) -> Source:
+        if self._members is None:
+            return Source(self._records + index * self._layouts[0].size, self._tables)
+        return Source(*self._members.find(self._code, self._records, index))
+
+    def _packed_sizes(self) -> list[int]:
+        """For each pack, where the last field ends that is unpacked and not copied."""
+        sizes = [0] * len(self._layouts)
+        for group in self._groups:
+            for member, places in enumerate(self._places[group.feature]):
+                if group.feature not in self._bulk:
+                    end = places[-1].bit + places[-1].field.width * group.count
+                    sizes[member] = max(sizes[member], -(-end // 8))
+        return sizes
 
     def rows(self) -> Compiled:
         """Fetches a tile of records, and then unpacks it one output at a time.
@@ -94,16 +177,22 @@ class _Generator:
         The fetch does nothing else, so that the most cache misses are in flight at once.
         """
         indices, count, outputs, timed = self._begin(4)
-        code, record = self._code, self._record
-        size, packed = record.size, record.packed_size
+        code, packed_sizes = self._code, self._packed_sizes()
+        size, packed = max(layout.size for layout in self._layouts), max(packed_sizes)
         is_fetched = 0 < packed <= MAX_FETCHED_BYTES
         tile_rows = max(1, min(MAX_TILE_ROWS, TILE_BYTES // max(size, 1)))
         tile = code.scratch(tile_rows * packed * is_fetched + OVERREAD)
         ahead = max(1, min(MAX_PREFETCH_ROWS, PREFETCH_BYTES // max(size, 1)))
-        bases = {one.feature: code.load(outputs + 8 * at) for at, one in enumerate(record.groups)}
+        found = code.scratch((tile_rows + ahead) * 16)
+        bases = {one.feature: code.load(outputs + 8 * at) for at, one in enumerate(self._groups)}
 
-        def stored(row: Value) -> Value:
-            return self._records + code.load(indices + row * 8) * size
+        def find(row: Value) -> Source:
+            return self._find(code.load(indices + row * 8))
+
+        def stored(row: Value) -> Source:
+            if self._members is None:
+                return find(row)
+            return Source(*(code.load(found + (row - first) * 16 + at) for at in (0, 8)))
 
         def output(group: Group, row: Value) -> Value:
             return bases[group.feature] + row * group.row_bytes
@@ -111,42 +200,56 @@ class _Generator:
         stopwatch = Stopwatch(code, timed)
         with code.loop(0, count, tile_rows) as first:
             stop = (first + tile_rows).at_most(count)
+            if self._members is not None:
+                with code.loop(first, (stop + ahead).at_most(count)) as row:
+                    for at, value in zip((0, 8), find(row), strict=True):
+                        code.store(found + (row - first) * 16 + at, value)
             with stopwatch.running(), code.loop(first, stop) as row:
                 if size:
-                    code.prefetch(
-                        stored((row + ahead).at_most(count - 1)), min(size, PREFETCH_BYTES)
-                    )
+                    later = stored((row + ahead).at_most(count - 1))
+                    code.prefetch(later.record, min(size, PREFETCH_BYTES))
                 source = stored(row)
                 if is_fetched:
-                    code.copy_over(tile + (row - first) * packed, source, packed)
-                for group in record.groups:
-                    if group.is_bulk:
+                    self._fetch(source, tile + (row - first) * packed, packed_sizes)
+                for group in self._groups:
+                    if group.feature in self._bulk:
                         self._copy(group, source, output(group, row))
-            for group in record.groups:
-                for items in [] if group.is_bulk else self._passes(group):
+            for group in self._groups:
+                for items in [] if group.feature in self._bulk else self._passes(group):
                     with code.loop(first, stop) as row:
-                        source = tile + (row - first) * packed if is_fetched else stored(row)
+                        source = stored(row)
+                        if is_fetched:
+                            source = source._replace(record=tile + (row - first) * packed)
                         self._prefetch_output(group, items, output(group, row))
                         self._unpack(group, items, source, output(group, row))
         return code.compile(stopwatch.total())
 
     def lists(self) -> Compiled:
         spans, count, offsets, out = self._begin(4)
-        code, size, (group,) = self._code, self._record.size, self._record.groups
+        code, (group,) = self._code, self._groups
         with code.loop(0, count) as row:
             later = spans + (row + 16).at_most(count - 1) * 16
-            code.prefetch(self._records + code.load(later) * size, 128)
-            source = self._records + code.load(spans + row * 16) * size
+            code.prefetch(self._find(code.load(later)).record, 128)
+            source = self._find(code.load(spans + row * 16))
+            size = self._number(source, [layout.size for layout in self._layouts])
             target = out + code.load(offsets + row * 8) * group.row_bytes
             length = code.load(spans + row * 16 + 8)
-            if all(field.codec == "raw" for field in group.fields):
-                code.copy(target, source, length * size)
+            if all(one.field.codec == "raw" for own in self._places[group.feature] for one in own):
+                code.copy(target, source.record, length * size)
             else:
                 with code.loop(0, length) as item:
                     self._unpack(
-                        group, range(1), source + item * size, target + item * group.row_bytes
+                        group, range(1), source.moved(item * size), target + item * group.row_bytes
                     )
         return code.compile()
+
+    def _fetch(self, source: Source, target: Value, sizes: list[int]) -> None:
+        """Copies as much as the longest record has, but never from far past this one's end."""
+        shared = min(max(sizes), (min(sizes) + OVERREAD) // 32 * 32)
+        self._code.copy_over(target, source.record, shared)
+        for offset in range(shared, max(sizes), 32):
+            start = self._number(source, [min(offset, size) for size in sizes])
+            self._code.copy(target + offset, source.record + start, 32)
 
     def _prefetch_output(self, group: Group, fields: range, target: Value) -> None:
         """Outputs seldom fit in L2, and a store that misses holds up all that follow it."""
@@ -158,33 +261,35 @@ class _Generator:
                     target + (ahead + fields.start * group.item_size + offset), level=1
                 )
 
-    def _copy(self, group: Group, source: Value, target: Value) -> None:
-        self._code.copy(
-            target, source + self._record.starts[group.feature][0] // 8, group.row_bytes
-        )
+    def _copy(self, group: Group, source: Source, target: Value) -> None:
+        start = self._number(source, [own[0].bit // 8 for own in self._places[group.feature]])
+        self._code.copy(target, source.record + start, group.row_bytes)
 
     def _passes(self, group: Group) -> list[range]:
         """The group's fields, in as many parts as there will be loops."""
         most, fields = VECTORS_A_LOOP * self._code.target.lanes, range(len(group.fields))
         return [fields[first : first + most] for first in fields[::most]]
 
-    def _unpack(self, group: Group, fields: range, source: Value, target: Value) -> None:
+    def _unpack(self, group: Group, fields: range, source: Source, target: Value) -> None:
         """Some fields of one record, to their places in one row."""
-        starts = self._record.starts[group.feature]
-        lanes = [Lane(group.fields[at], starts[at]) for at in fields]
+        lanes = self._lanes(group, fields)
         if group.count == 1:
             self._run_of(group, lanes, source, target + fields.start * group.item_size)
             return
         (first,) = lanes
-        width = first.field.width
-        items = [first._replace(bit=first.bit + at * width) for at in range(PERIOD)]
+        width = self._number(source, [place.field.width for place in first])
+        items = [
+            tuple(Place(field, bit + at * field.width) for field, bit in first)
+            for at in range(PERIOD)
+        ]
         periods, rest = divmod(group.count, PERIOD)
         step = PERIOD * group.item_size
         with self._code.loop(0, periods) as period:
-            self._run_of(group, items, source + period * width, target + period * step)
-        self._run_of(group, items[:rest], source + periods * width, target + periods * step)
+            self._run_of(group, items, source.moved(period * width), target + period * step)
+        source = source.moved(self._code.integer(periods) * width)
+        self._run_of(group, items[:rest], source, target + periods * step)
 
-    def _run_of(self, group: Group, lanes: Sequence[Lane], source: Value, target: Value) -> None:
+    def _run_of(self, group: Group, lanes: Sequence[Lane], source: Source, target: Value) -> None:
         """Adjacent values, a vector at a time. Where it can, the last overlaps the one before."""
         done = 0
         while done < len(lanes):
@@ -198,42 +303,107 @@ class _Generator:
             )
             done = first + count
 
-    def _vector(self, group: Group, lanes: Sequence[Lane], source: Value, target: Value) -> None:
+    def _vector(self, group: Group, lanes: Sequence[Lane], source: Source, target: Value) -> None:
         code, size = self._code, group.item_size
-        fields = [lane.field for lane in lanes]
-        codes = code.load_bits(
-            source, [lane.bit for lane in lanes], [field.width for field in fields]
-        )
-        whole = codes * [field.step for field in fields] + [field.reference for field in fields]
+
+        def each(fact: Callable[[Field], int]) -> Value | list[int]:
+            facts = [[fact(place.field) % 2**64 for place in lane] for lane in lanes]
+            return self._numbers(source, facts)
+
+        def in_any_pack(test: Callable[[Field], bool]) -> list[int]:
+            return [int(any(test(place.field) for place in lane)) for lane in lanes]
+
+        def where(test: Callable[[Field], bool]) -> Value | list[bool]:
+            flags = each(test)
+            return flags.exceeds(0) if isinstance(flags, Value) else list(map(bool, flags))
+
+        codes = self._codes(lanes, source) & each(lambda field: 2**field.width - 1)
+        whole = codes * each(lambda field: field.step) + each(lambda field: field.reference)
         values = whole.narrow(size)
-        if any(is_scaled := [field.codec == "scaled" for field in fields]):
-            values = values.replace(
-                is_scaled, whole.to_float([10.0**field.exponent for field in fields], size)
-            )
+        if any(in_any_pack(_is_scaled)):
+            values = values.replace(where(_is_scaled), whole.to_float(each(_divisor_bits), size))
 
         # A table's first entry may be frequent, so it is blended in without a branch.
-        entries = [0 if field.codec == "dict" else len(field.table) for field in fields]
-        firsts = [field.first_table_code for field in fields]
-        if any(entries):
-            markers = [int(field.table[0]) if len(field.table) else 0 for field in fields]
-            values = values.replace(codes.equals(firsts) & [int(n > 0) for n in entries], markers)
-        for at, lane in enumerate(lanes):
-            if lane.field.codec == "dict":  # a load for each lane beats the hardware's gather
-                entry = self._look_up(lane, self._code_of(lane, source))
-                values = values.with_lane(at, entry.narrow(size))
+        if any(has_marker := in_any_pack(lambda field: _exceptions(field) > 0)):
+            firsts, markers = each(_marker_code), each(_marker)
+            markers = markers.narrow(size) if isinstance(markers, Value) else markers
+            values = values.replace(codes.equals(firsts) & has_marker, markers)
+        for at in itertools.compress(range(len(lanes)), in_any_pack(_is_dict)):
+            # A load for each lane beats the hardware's gather.
+            entry = self._look_up(lanes[at], source, self._code_of(lanes[at], source)).narrow(size)
+            is_dict = self._number(source, [_is_dict(place.field) for place in lanes[at]])
+            if isinstance(is_dict, Value):
+                entry = entry.replace(is_dict.equals(0), values.lane(at))
+            values = values.with_lane(at, entry)
         code.store(target, values)
 
-        if any(has_outliers := [int(n > 1) for n in entries]):
+        if any(has_outliers := in_any_pack(lambda field: _exceptions(field) > 1)):
             with code.rarely((codes.exceeds(firsts) & has_outliers).any()):
                 for at in itertools.compress(range(len(lanes)), has_outliers):
                     own = self._code_of(lanes[at], source)
-                    with code.rarely(own.exceeds(firsts[at])):
-                        code.store(target + at * size, self._look_up(lanes[at], own).narrow(size))
+                    first = self._number(source, [_marker_code(one.field) for one in lanes[at]])
+                    with code.rarely(own.exceeds(first)):
+                        entry = self._look_up(lanes[at], source, own)
+                        code.store(target + at * size, entry.narrow(size))
 
-    def _code_of(self, lane: Lane, source: Value) -> Value:
-        return (self._code.load(source + lane.bit // 8) >> lane.bit % 8) & (2**lane.field.width - 1)
+    def _codes(self, lanes: Sequence[Lane], source: Source) -> Value:
+        """Each lane's code, in its low bits."""
+        starts = [_starts(lane) for lane in lanes]
+        if all(len(set(own)) == 1 for own in starts):
+            words = self._code.load_words(source.record, [own[0] for own in starts])
+        else:
+            words = self._code.gather_words(
+                [source.record + self._number(source, own) for own in starts]
+            )
+        return words >> self._numbers(source, [_shifts(lane) for lane in lanes])
 
-    def _look_up(self, lane: Lane, code: Value) -> Value:
-        entry = (code - lane.field.first_table_code).at_most(len(lane.field.table) - 1)
-        first, size = self._table_places[lane.field]
-        return self._code.load(self._tables + first + entry * size, size)
+    def _code_of(self, lane: Lane, source: Source) -> Value:
+        word = self._code.load(source.record + self._number(source, _starts(lane)))
+        mask = self._number(source, [2**place.field.width - 1 for place in lane])
+        return (word >> self._number(source, _shifts(lane))) & mask
+
+    def _look_up(self, lane: Lane, source: Source, code: Value) -> Value:
+        fields = [place.field for place in lane]
+        first = self._number(source, [one.first_table_code % 2**64 for one in fields])
+        last = self._number(source, [max(len(one.table) - 1, 0) for one in fields])
+        table = self._number(source, [self._table_places[one][0] for one in fields])
+        size = self._table_places[fields[0]][1]
+        return self._code.load(self._tables + table + (code - first).at_most(last) * size, size)
+
+
+def _starts(lane: Lane) -> list[int]:
+    """For each pack, the first of eight bytes that hold the code. One for all, if that works."""
+    least = min(place.bit for place in lane) // 8
+    if all(bit + max(field.width, 1) <= 8 * least + 64 for field, bit in lane):
+        return [least] * len(lane)
+    return [place.bit // 8 for place in lane]
+
+
+def _shifts(lane: Lane) -> list[int]:
+    return [place.bit - 8 * start for place, start in zip(lane, _starts(lane), strict=True)]
+
+
+def _is_scaled(field: Field) -> bool:
+    return field.codec == "scaled"
+
+
+def _is_dict(field: Field) -> bool:
+    return field.codec == "dict"
+
+
+def _divisor_bits(field: Field) -> int:
+    return int(np.float64(10.0**field.exponent).view(np.uint64))
+
+
+def _exceptions(field: Field) -> int:
+    """How many codes stand for a table's entries and not for a point of the grid."""
+    return 0 if _is_dict(field) else len(field.table)
+
+
+def _marker_code(field: Field) -> int:
+    """Only a raw field can hold ALL_ONES, and there that code stands for itself."""
+    return field.first_table_code if _exceptions(field) else ALL_ONES
+
+
+def _marker(field: Field) -> int:
+    return int(field.table[0]) if _exceptions(field) else ALL_ONES

@@ -1,0 +1,75 @@
+"""What lets one program unpack the records of many packs, whose layouts differ.
+
+A number that all layouts share is compiled in. One that differs lies in a small block for each
+pack, and every row brings the address of its pack's block. So a year of packs takes one compile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rowlane._native.memory import Array, address
+from rowlane._native.vector import CACHE_LINE, Program, Value
+
+MAX_GUIDE_BITS = 12
+ENTRY = np.dtype([(name, np.int64) for name in ("first", "origin", "size", "block")])
+"""A pack's first row, the address that row 0 of all would have in it, its record size and block."""
+
+
+class Members:
+    """Pack m holds the rows from `firsts[m]` to `firsts[m + 1]`, in records of `sizes[m]` bytes."""
+
+    def __init__(self, firsts: Array, sizes: Sequence[int]) -> None:
+        self._firsts, self._sizes = firsts, np.array(sizes)
+        self._columns: list[Array] = []
+        self._places: dict[tuple[bytes, tuple[int, ...]], int] = {}
+        self._block_size = 0
+        # The guide names the pack of every 2**shift-th row, which leaves few steps to search.
+        bits = min(MAX_GUIDE_BITS, len(sizes).bit_length() + 2)
+        self._shift = max(0, int(firsts[-1]).bit_length() - bits)
+        marks = np.arange((int(firsts[-1]) >> self._shift) + 2) << self._shift
+        self._guide = firsts[:-1].searchsorted(marks, "right") - 1
+        self._steps = int(np.diff(self._guide).max()).bit_length()
+
+    def find(self, code: Program, directory: Value, row: Value) -> tuple[Value, Value]:
+        """The address of a row's record, and of its pack's block. It takes no branch."""
+        entry = code.load(directory + (row >> self._shift) * 8)
+        for step in reversed(range(self._steps)):
+            later = entry + (ENTRY.itemsize << step)
+            entry = later.replace(code.load(later).exceeds(row), entry)
+        origin, size, block = (code.load(entry + 8 * at) for at in (1, 2, 3))
+        return origin + row * size, block
+
+    def numbers(self, code: Program, block: Value, values: Array) -> Value:
+        """Row m of `values`, as a vector, where `block` is that of pack m."""
+        place, size = self._hold(values)
+        return code.load_lanes(block + place, values.shape[1], size)
+
+    def number(self, code: Program, block: Value, values: Array) -> Value:
+        place, size = self._hold(values[:, None])
+        return code.load(block + place, size)
+
+    def _hold(self, values: Array) -> tuple[int, int]:
+        """As narrow as they can be, since all packs' blocks share the cache."""
+        values = values.astype(np.min_scalar_type(values.max()))
+        if (key := (values.tobytes(), values.shape)) not in self._places:
+            self._places[key] = self._block_size
+            self._columns.append(np.ascontiguousarray(values).view(np.uint8))
+            self._block_size += self._columns[-1].shape[1]
+        return self._places[key], values.itemsize
+
+    def directory(self, addresses: Sequence[int]) -> int:
+        """What `find` takes, for records at these addresses. It lasts as long as this object."""
+        count = len(addresses)
+        self._blocks = np.hstack(
+            [*self._columns, np.zeros((count, -self._block_size % CACHE_LINE), np.uint8)]
+        )
+        self._entries = entries = np.zeros(count + (1 << self._steps), ENTRY)
+        entries["first"] = -1  # past the last pack, and above every row
+        entries["first"][:count], entries["size"][:count] = self._firsts[:-1], self._sizes
+        entries["origin"][:count] = addresses - self._firsts[:-1] * self._sizes
+        entries["block"][:count] = address(self._blocks) + np.arange(count) * self._blocks.shape[1]
+        self._directory = address(entries) + self._guide * ENTRY.itemsize
+        return address(self._directory)
