@@ -73,7 +73,8 @@ class _Tables:
 class Unpacker:
     """Compiled code for one pack's record, or for those of the packs that begin at `firsts`.
 
-    The caller has checked every index and span.
+    The caller has checked every index and span. With `by_address`, indices and starts count bytes
+    from `records`.
     """
 
     def __init__(
@@ -81,13 +82,14 @@ class Unpacker:
         *records: Record,
         firsts: Array | None = None,
         lists: bool = False,
+        by_address: bool = False,
         target: Target | None = None,
     ) -> None:
         self._tables = _Tables(*records)
         self._tables_address = address(self._tables.bytes)
         sizes = [record.size for record in records]
         self._members = Members(firsts, sizes) if firsts is not None and len(records) > 1 else None
-        generator = _Generator(records, self._tables, self._members, target)
+        generator = _Generator(records, self._tables, self._members, target, by_address)
         with stage("compile"):
             self._program = generator.lists() if lists else generator.rows()
 
@@ -121,7 +123,9 @@ class _Generator:
         tables: _Tables,
         members: Members | None,
         target: Target | None,
+        by_address: bool,
     ) -> None:
+        self._stride = 1 if by_address else layouts[0].size
         self._layouts, self._table_places = layouts, tables.places
         self._members, self._target = members, target
         self._groups = layouts[0].groups
@@ -158,7 +162,7 @@ class _Generator:
 
     def _find(self, index: Value) -> Source:
         if self._members is None:
-            return Source(self._records + index * self._layouts[0].size, self._tables)
+            return Source(self._records + index * self._stride, self._tables)
         return Source(*self._members.find(self._code, self._records, index))
 
     def _packed_sizes(self) -> list[int]:
