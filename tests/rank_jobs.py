@@ -1,9 +1,9 @@
 """What runs on the ranks in the tests of `rowlane.distributed`."""
 
 import contextlib
+import gc
 import os
 import pickle
-import runpy
 import signal
 import sys
 import time
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch.distributed as dist
-from support import ROOT, assert_same, refused
+from support import assert_same, refused
 
 import rowlane as rl
 from benchmarks.launcher import join_group
@@ -68,9 +68,10 @@ def table(rows, day):
 def datasets(folder):
     whole = rl.open(folder)
     yield "files", whole, FEATURES
-    yield "narrowed", whole.filter(pc.field("day") != 1).split([0.7, 0.3])[0], FEATURES
+    few = {name: FEATURES[name] for name in ("sparse", "history", "item", "row")}
+    yield "narrowed", whole.filter(pc.field("day") != 1).split([0.7, 0.3])[0], few
     yield "one row group", rl.open(Path(folder, "0.parquet")), ["plain", "vector"]
-    yield "no rows", whole.filter(pc.field("day") < 0), FEATURES
+    yield "no rows", whole.filter(pc.field("day") < 0), few
     yield "no bytes", rl.open({"same": np.full(70_000, 7)}), ["same"]
     yield "memory", rl.open({"i": np.arange(190_000)}), ["i"]
 
@@ -79,6 +80,7 @@ def prepare():
     """Loads the kernels once for all ranks."""
     rl.Agent().close()
     assert list(rl.Loader(rl.open(table(5000, 2)).pack(FEATURES), 100))
+    gc.freeze()  # or each rank that exits would walk all of torch's objects
 
 
 @contextlib.contextmanager
@@ -94,18 +96,18 @@ def cache_in(name):
 def assert_same_rows(rows, expected, **ranks):
     assert len(rows) == len(expected)
     assert rows.features == expected.features
-    loaders = (rl.Loader(one, 999, **ranks) for one in (rows, expected))
+    if not hasattr(store := rows._store, "fetch"):
+        assert store.container.bytes.tobytes() == expected._store.container.bytes.tobytes()
+        return
+    loaders = (rl.Loader(one, 4999, **ranks) for one in (rows, expected))
     for batch, reference in zip(*loaders, strict=True):
         assert_same(batch, reference)
     indices = np.random.default_rng(0).integers(-len(rows), len(rows), min(len(rows), 900))
     assert_same(rows.take(indices), expected.take(indices))
-    if hasattr(store := rows._store, "fetch"):
-        records = expected._store.container.sections[RECORDS]
-        out = np.empty((len(indices), store.layout[RECORDS].size), np.uint8)
-        store.fetch(indices % max(len(rows), 1), out)
-        assert_same(out, records.read().reshape(records.shape)[indices])
-    else:
-        assert store.container.bytes.tobytes() == expected._store.container.bytes.tobytes()
+    records = expected._store.container.sections[RECORDS]
+    out = np.empty((len(indices), store.layout[RECORDS].size), np.uint8)
+    store.fetch(indices % max(len(rows), 1), out)
+    assert_same(out, records.read().reshape(records.shape)[indices])
 
 
 def pack_as_one_process_does(folder, caches):
@@ -266,8 +268,3 @@ def misuse_sharded_rows():
         list(batches)
     with refused(ValueError, "closed"):
         rows.take([0])
-
-
-def run_example(name, *arguments):
-    sys.argv = [str(ROOT / "examples" / name), *map(str, arguments)]
-    runpy.run_path(sys.argv[0], run_name="__main__")

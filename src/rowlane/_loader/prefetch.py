@@ -20,6 +20,7 @@ from rowlane.trace._spans import stage
 
 # Each command takes the GIL a few times, and may wait 5 ms for it, so runs here are long.
 RUN_BYTES = 4 << 20
+MAX_RUN_BYTES = 64 << 20  # for a store whose takes wait for other hosts
 MAX_RUN_BATCHES = 256
 MAX_TRANSFORMED_BATCHES = 4
 
@@ -50,7 +51,8 @@ def _as_commands(
             return _make(work, steps, transform, entropy)
 
     most = MAX_RUN_BATCHES if transform is None else MAX_TRANSFORMED_BATCHES
-    batches = work.batches_in(RUN_BYTES, most)
+    least = work.store.least_take_rows // work.schedule.batch_size
+    batches = max(work.batches_in(RUN_BYTES, most), work.batches_in(MAX_RUN_BYTES, least))
     runs, depth = work.runs(batches), work.depth(work.workers + 3, batches)
     ahead = collections.deque(
         queue.submit(prefetch, run) for run in itertools.islice(runs, depth - 1)

@@ -49,6 +49,8 @@ class Store(abc.ABC):
     """The arrays that `take_records` fills. Callers may not rely on their fields."""
     heaps: Collection[str]
     """The ragged features."""
+    least_take_rows = 0
+    """A take of fewer rows spends most of its time on messages."""
 
     @property
     @abc.abstractmethod

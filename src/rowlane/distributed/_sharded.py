@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -28,6 +29,8 @@ from rowlane.distributed._team import Team
 from rowlane.trace import _recorder
 from rowlane.trace._spans import stage
 
+ROWS_A_MESSAGE = 1 << 14  # a transfer's Python costs as much as moving a few thousand records
+
 
 def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) -> ShardedRows:
     begun: list[_Sections] = []
@@ -47,7 +50,7 @@ def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
     plan, sections = write_records(features, dataset._source(team), begin)
     for shards in sections.values():
         shards.map_neighbours()
-    store = ShardedStore(plan, sections, Service(team))
+    store = ShardedStore(plan, sections, team)
     team.barrier()
     store.service.start()
     return ShardedRows(store)
@@ -74,15 +77,19 @@ class _Sections(dict[str, Shards]):
 class ShardedStore(Store):
     """All ranks have one layout, so one unpack serves records from anywhere, by their addresses."""
 
-    def __init__(self, plan: Plan, sections: Mapping[str, Shards], service: Service) -> None:
+    def __init__(self, plan: Plan, sections: Mapping[str, Shards], team: Team) -> None:
         self.features, self.layout = Features(plan.fitted_features()), plan.sections
-        self._sections, self.service = sections, service
+        self._sections, self.service = sections, Service(team)
         self.rows, self.groups = sections[RECORDS].count, self.layout[RECORDS].groups
         self.nbytes = sum(sections[name].count * one.size for name, one in self.layout.items())
         self.heaps: dict[str, str] = {
             one.groups[0].feature: name for name, one in self.layout.items() if name != RECORDS
         }
-        self._unpackers = {
+        self.least_take_rows = ROWS_A_MESSAGE * team.size if sections[RECORDS].remote_count else 0
+
+    @functools.cached_property
+    def _unpackers(self) -> dict[str, Unpacker]:
+        return {
             name: Unpacker(record, lists=name != RECORDS, by_address=True)
             for name, record in self.layout.items()
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from rowlane.distributed import cpu
 from rowlane.distributed._team import Team
 from rowlane.trace._spans import stage
 
+GUIDE_BITS = 13
+
 
 class Located(NamedTuple):
     """Where runs of records can be read, for as long as this and the shards live."""
@@ -24,10 +27,18 @@ class Located(NamedTuple):
     staging: Array | None
 
 
+def guide_to(firsts: Sequence[int]) -> tuple[Array, int]:
+    """The shard of every `2**shift`-th record up to one past the last, and that shift."""
+    shift = max(0, int(firsts[-1]).bit_length() - GUIDE_BITS)
+    marks = np.arange((firsts[-1] >> shift) + 1) << shift
+    return (np.searchsorted(firsts[:-1], marks, "right") - 1).astype(np.uint16), shift
+
+
 class Shards:
     def __init__(self, team: Team, name: str, size: int, firsts: list[int]) -> None:
         self._team, self._name, self._size, self.count = team, name, size, firsts[-1]
         self._table = np.array([(*pair, 0, 1) for pair in itertools.pairwise(firsts)], cpu.SHARD)
+        self._guide = guide_to(firsts)
         self._first_byte = firsts[team.rank] * size
         self._own = team.agent.empty(name, self.bytes_of(team.rank) + OVERREAD, "uint8")
         self._memory: list[Array] = []
@@ -61,7 +72,7 @@ class Shards:
         """
         self._team.check()
         owners, addresses = np.empty(len(starts), np.uint16), np.empty(len(starts), np.int64)
-        cpu.locate(starts, self._table, self._size, owners, addresses)
+        cpu.locate(starts, self._size, self._table, *self._guide, owners, addresses)
         if lengths is not None and (starts + lengths > self._table["stop"][owners]).any():
             raise DataError("a list lies outside its shard, so a network or a memory is faulty")
         if not self.remote_count:

@@ -19,14 +19,25 @@ _ROWS_AHEAD, _BYTES_AHEAD = 24, 512
 
 
 @kernel
-def locate(starts: Array, shards: Array, size: int, owners: Array, addresses: Array) -> None:
-    """The shard of each start, and its address there. The last shard takes what lies beyond."""
+def locate(
+    starts: Array,
+    size: int,
+    shards: Array,
+    guide: Array,
+    shift: int,
+    owners: Array,
+    addresses: Array,
+) -> None:
+    """The shard of each start, and its address there. The last shard takes what lies beyond.
+
+    `guide` names the shard of every `2**shift`-th record, so the search seldom takes a step.
+    """
+    last = np.uint64(len(shards) - 1)
     for row in range(len(starts)):
-        start, owner, candidates = starts[row], np.uint64(0), np.uint64(len(shards))
-        while candidates > np.uint64(1):  # a binary search whose steps depend on no value
-            half = candidates >> np.uint64(1)
-            owner += half * np.uint64(shards[owner + half].first <= start)
-            candidates -= half
+        start = starts[row]
+        owner = np.uint64(guide[np.uint64(start >> shift)])
+        while start >= shards[owner].stop and owner < last:
+            owner += np.uint64(1)
         shard = shards[owner]
         owners[row], addresses[row] = owner, shard.address + (start - shard.first) * size
 

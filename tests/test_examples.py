@@ -1,0 +1,121 @@
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rowlane as rl
+from benchmarks import hosts, kills
+from benchmarks.launcher import Launcher
+from rowlane._loader.order import shuffled
+
+
+@pytest.fixture(scope="module")
+def host():
+    """A rendezvous of torch's listens on every address, so it gets a network of its own."""
+    with hosts.lone_host() if hosts.can_make_hosts() else contextlib.nullcontext() as one:
+        yield one
+
+
+@pytest.fixture(scope="module")
+def run(host):
+    """Returns the first rank's output."""
+
+    def run(size, *command, function="run_example"):
+        with launcher.job(function, size, *command, hosts=host and [host] * size) as job:
+            outcomes = job.outcomes()
+        assert not any(one.status for one in outcomes), "\n".join(one.output for one in outcomes)
+        return outcomes[0].output
+
+    with Launcher("example_jobs") as launcher:
+        yield run
+
+
+def last_loss(output):
+    """An untrained model gives 0.69, and the best possible one about 0.36."""
+    return float(re.findall(r"log loss ([\d.]+)", output)[-1])
+
+
+def test_ddp_is_killed_under_torchrun_and_resumes_on_more_ranks(run, host, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    script = [kills.EXAMPLES / "ddp.py", tmp_path, "--placement=sharded", "--epochs=1000"]
+    command = [*(host.prefix if host else []), *torchrun, *rendezvous, *script]
+    with subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) as job:
+        try:
+            kills.wait_for_steps(tmp_path, 25)
+            children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+            os.kill(int(children[-1]), signal.SIGKILL)
+            assert job.wait(60) != 0
+        finally:
+            job.terminate()
+    before = kills.collect_until_checkpoint(tmp_path)
+    epochs = sum(map(len, before)) // kills.ROWS + 2
+    output = run(3, "ddp.py", tmp_path, "--epochs", epochs)
+    assert re.search(rf"Resumed after step {len(before)}, at epoch \d+, row [1-9]", output)
+    assert kills.lost_and_repeated(before + kills.collect(tmp_path), epochs) == (0, 0)
+    assert last_loss(output) < 0.45
+
+
+def test_lost_and_repeated_rows_are_counted():
+    assert kills.lost_and_repeated([[0, 1, 1], [2, 1], [0, 0]], epochs=2, rows=3) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("size", "batches", "stop"),
+    [(2, 30, 40), (1, 20, 20), (1, None, 150)],
+    ids=["within a short epoch", "after a short epoch", "within a whole epoch"],
+)
+def test_lightning_resumes_where_it_stopped(run, tmp_path, size, batches, stop):
+    command = ["with_lightning.py", tmp_path, "--epochs=3"]
+    command += [f"--batches={batches}"] if batches else []
+    run(size, *command, f"--steps={stop}")
+    steps = kills.collect(tmp_path)
+    assert len(steps) == stop
+    output = run(size, *command)
+    seen = np.concatenate(steps + kills.collect(tmp_path))
+    count = len(rl.open(tmp_path / "ratings").split([0.9, 0.1])[0])
+    each = batches * size * 256 if batches else count
+    expected = [shuffled(count, 0, epoch).rows(0, each) for epoch in range(3)]
+    np.testing.assert_array_equal(seen, np.concatenate(expected))
+    assert last_loss(output) < 0.5
+
+
+def test_accelerate_resumes_on_fewer_ranks(run, tmp_path):
+    run(2, "with_accelerate.py", tmp_path, "--steps=25")
+    before = kills.collect(tmp_path)
+    assert len(before) == 25
+    output = run(1, "with_accelerate.py", tmp_path, "--epochs=2")
+    assert kills.lost_and_repeated(before + kills.collect(tmp_path), 2) == (0, 0)
+    assert last_loss(output) < 0.45
+
+
+def test_the_next_item_model_finds_the_genres(run):
+    hits, chance = map(int, re.findall(r"(\d+)%", run(1, "next_item.py")))
+    assert chance == 2
+    assert hits > 70
+
+
+def test_weights_balance_the_classes(run):
+    plain, weighted = map(int, re.findall(r"(\d+)%", run(1, "weighted.py")))
+    assert plain == 1
+    assert 48 <= weighted <= 52
+
+
+def test_a_model_is_served_from_its_saved_features_alone(run, tmp_path):
+    run(1, "serving.py", "train", tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["features.rowlane", "weights.pt"]
+    known = [{"user": 7, "movie": f"movie {number}"} for number in range(100)]
+    lines = [known, [{"user": -1, "movie": "new"}], [{}], []]
+    text = "\n".join(map(json.dumps, lines))
+    output = run(1, text, "serving.py", "serve", tmp_path, function="run_with_input")
+    scores, *others = map(json.loads, output.splitlines())
+    tastes = np.random.default_rng(0).normal(0, 2, 300)[200:]
+    assert np.corrcoef(np.log(scores) - np.log1p(np.negative(scores)), tastes)[0, 1] > 0.95
+    assert others == [[0.5], [0.5], []]
