@@ -2,13 +2,16 @@
 
 import contextlib
 import importlib
-import inspect
-import json
 import os
+import pickle
 import subprocess
 import sys
 
-TARGETS = {"cubin": ("cuda", 90, 32), "hsaco": ("hip", "gfx942", 64)}
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+TARGETS = {"ptx": GPUTarget("cuda", 90, 32), "amdgcn": GPUTarget("hip", "gfx942", 64)}
 
 
 @contextlib.contextmanager
@@ -17,66 +20,53 @@ def compiling(*kernels):
 
     Gives a list, which then holds the PTX and the AMDGCN text of each.
     """
-    launches, assembly = {}, []
+    forms, assembly = {}, []
     for kernel in kernels:
-        kernel.pre_run_hooks.append(_recorder(kernel, launches))
+        kernel.run = _recording(kernel, forms)
     try:
         yield assembly
     finally:
         for kernel in kernels:
-            kernel.pre_run_hooks.pop()
-    assert {launch["name"] for launch in launches.values()} == {k.fn.__name__ for k in kernels}
+            del kernel.run
+    assert {form[1] for form in forms.values()} == {kernel.fn.__name__ for kernel in kernels}
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
         [sys.executable, __file__],
-        input=json.dumps(list(launches.values())),
+        input=pickle.dumps(list(forms.values())),
         capture_output=True,
-        text=True,
         env=environment,
     )
-    assert done.returncode == 0, done.stderr
-    assembly.extend(json.loads(done.stdout))
+    assert done.returncode == 0, done.stderr.decode()
+    assembly.extend(pickle.loads(done.stdout))
 
 
-def _recorder(kernel, launches):
-    from triton.runtime.jit import mangle_type
+def _recording(kernel, forms):
+    """Triton's own code specialises the arguments: ones become constants, and alignment shows."""
+    real = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel.fn, **kernel.kwargs)
+    run, backends = kernel.run, {k: triton.compiler.make_backend(t) for k, t in TARGETS.items()}
+    binders = {
+        text: create_function_from_signature(real.signature, real.params, backend)
+        for text, backend in backends.items()
+    }
 
-    signature = inspect.signature(kernel.fn)
-
-    def record(*arguments, **named):
-        named = {name: value for name, value in named.items() if name in signature.parameters}
-        bound = signature.bind(*arguments, **named)
-        bound.apply_defaults()
-        launch = {"module": kernel.fn.__module__, "name": kernel.fn.__name__}
-        launch |= {"types": {}, "constants": {}, "ones": []}
-        for name, value in bound.arguments.items():
-            if "constexpr" in str(signature.parameters[name].annotation) or value is None:
-                launch["types"][name], launch["constants"][name] = "constexpr", repr(value)
-            else:
-                launch["types"][name] = mangle_type(value)
-                launch["ones"] += [name] if type(value) is int and value == 1 else []
-        launches[repr(launch)] = launch
+    def record(*arguments, grid, warmup, **named):
+        for text, backend in backends.items():
+            bound, specialization, options = binders[text](*arguments, **named)
+            options = {"debug": bool(real.debug), **options, "enable_fp_fusion": False}
+            _, *source = real._pack_args(backend, options, bound, specialization, options)
+            form = kernel.fn.__module__, kernel.fn.__name__, text, source, options
+            forms[repr(form)] = form
+        return run(*arguments, grid=grid, warmup=warmup, **named)
 
     return record
 
 
-def _compile(launch):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    kernel = getattr(importlib.import_module(launch["module"]), launch["name"])
-    types = launch["types"]
-    constants = {name: eval(text, {"triton": triton}) for name, text in launch["constants"].items()}
-    for parameter in kernel.params:  # as a real launch does
-        if parameter.name in launch["ones"] and not parameter.do_not_specialize:
-            types[parameter.name], constants[parameter.name] = "constexpr", 1
-    source = triton.compiler.ASTSource(kernel, types, constexprs=constants)
-    for binary, target in TARGETS.items():
-        options = {"enable_fp_fusion": False}
-        forms = triton.compile(source, target=GPUTarget(*target), options=options).asm
-        assert forms[binary]
-        yield forms["ptx" if binary == "cubin" else "amdgcn"]
+def _compile(module, name, text, source, options):
+    source = triton.compiler.ASTSource(getattr(importlib.import_module(module), name), *source)
+    assembly = triton.compile(source, target=TARGETS[text], options=options).asm
+    assert assembly["cubin" if text == "ptx" else "hsaco"]
+    return assembly[text]
 
 
 if __name__ == "__main__":
-    json.dump([text for launch in json.load(sys.stdin) for text in _compile(launch)], sys.stdout)
+    pickle.dump([_compile(*form) for form in pickle.load(sys.stdin.buffer)], sys.stdout.buffer)
