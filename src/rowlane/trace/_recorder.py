@@ -32,6 +32,8 @@ class Recorder:
         self.sinks: list[Sink] = []
         self.sources: set[Callable[[], None]] = set()
         """Called before each flush, to emit what kernels have logged."""
+        self.finishers: set[Callable[[], None]] = set()
+        """Called before a sink's last flush, to wait for what a device has yet to do."""
         self._pending: collections.deque[TraceEvent] = collections.deque()
         self._totals: collections.Counter[str] = collections.Counter()
         self._lock = threading.RLock()
@@ -80,6 +82,11 @@ class Recorder:
             finally:
                 self._is_flushing = False
 
+    def finish(self) -> None:
+        for finisher in list(self.finishers):
+            finisher()
+        self.flush()
+
     def remove_source(self, source: Callable[[], None]) -> None:
         """Once this returns, the source has been emptied and is not running."""
         with self._lock:
@@ -120,8 +127,8 @@ def detach(sink: Sink) -> None:
     with _switching:
         if active is None:
             return
+        active.finish()
         with active._lock:
-            active.flush()
             active.sinks = [other for other in active.sinks if other is not sink]
         if not active.sinks:
             active = None

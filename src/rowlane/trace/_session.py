@@ -147,7 +147,7 @@ def _restart_in_child() -> None:
 @atexit.register
 def _flush_at_exit() -> None:
     if _recorder.active is not None:
-        _recorder.active.flush()
+        _recorder.active.finish()
 
 
 os.register_at_fork(after_in_child=_restart_in_child)
