@@ -5,7 +5,6 @@ import functools
 
 import numpy as np
 import pyarrow as pa
-import zstandard
 from vortex_files import (
     Node,
     bit_packed,
@@ -234,6 +233,8 @@ def varbin_view(rng, rows, present):
 
 @case(("strings", False), ("strings", True), ("numbers", False))
 def zstd(what, shares_a_dictionary, rng, rows, present):
+    import zstandard
+
     values = rng.choice(WORDS, rows) if what == "strings" else anything(rng, rows, "i4")
     stored = [
         len(one.encode()).to_bytes(4, "little") + one.encode()

@@ -21,6 +21,8 @@ class ScanReport(NamedTuple):
     seconds: float
     stages: list[tuple[str, float]]
     """Seconds summed over threads, the greatest first."""
+    unfused: list[tuple[str, float]]
+    """The same for each column that the host decodes outside the fused pass."""
 
 
 def timed_scan(dataset: Dataset, features: Any, batch_rows: int, device: str | None) -> ScanReport:
@@ -35,5 +37,9 @@ def timed_scan(dataset: Dataset, features: Any, batch_rows: int, device: str | N
                 )
             advance(batch_rows)
         seconds = time.perf_counter() - start
-    stages = [(name, spent) for name, spent in times.seconds.items() if name not in _NOT_STAGES]
-    return ScanReport(len(dataset), size, seconds, sorted(stages, key=lambda stage: -stage[1]))
+    stages = {name: spent for name, spent in times.seconds.items() if name not in _NOT_STAGES}
+    return ScanReport(len(dataset), size, seconds, _ranked(stages), _ranked(times.unfused))
+
+
+def _ranked(seconds: dict[str, float]) -> list[tuple[str, float]]:
+    return sorted(seconds.items(), key=lambda entry: -entry[1])

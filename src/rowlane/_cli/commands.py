@@ -57,7 +57,9 @@ def scan(
     context: typer.Context,
     sources: Sources,
     columns: ColumnNames = None,
-    device: Annotated[str | None, typer.Option(help="Deliver tensors there, such as cpu.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="Deliver tensors there, such as cpu or cuda.")
+    ] = None,
     batch_rows: Annotated[int, typer.Option(min=1, help="Rows in a batch.")] = 65536,
     trace: TracePath = None,
 ) -> None:

@@ -25,6 +25,9 @@ STAGES = {
     "plan": "planning chunks",
     "decode": "decoding",
     "fallback": "decoding in vortex-data",
+    "unfused": "decoding outside the fused pass",
+    "stage": "staging bytes for the device",
+    "copy": "starting copies to the device",
     "convert": "conversion to features",
     "assemble": "writing the batches",
 }
@@ -96,6 +99,10 @@ def scan(report: ScanReport) -> None:
         name, spent = report.stages[0]
         say()
         say(f"{STAGES.get(name, name).capitalize()} is {spent / total:.0%} of this scan.")
+    if report.unfused:
+        say()
+        lines = ([column, f"{spent:.3f}"] for column, spent in report.unfused)
+        table(["decoded on the host, unfused", "thread seconds"], lines, text_columns=1)
 
 
 def rows_and_bytes(rows: int, count: int) -> str:

@@ -26,6 +26,7 @@ from rowlane._features.resolve import resolve
 from rowlane._features.specs import Feature, Vocab, leaves
 from rowlane._formats import FileReader, open_file
 from rowlane._formats.memory import open_memory
+from rowlane._native.gpu import runs_triton
 from rowlane._native.tensors import row_indices
 from rowlane._packed.plan import Source
 from rowlane._packed.rows import PackedRows
@@ -123,11 +124,11 @@ class Dataset:
 
     def take(self, indices: Any, features: Any, *, device: Any = None) -> Batch:
         """The rows at `indices`. To do this often, `pack` first."""
-        return self._scanner(features, device).take(
-            self._selection, row_indices(indices, len(self))
-        )
+        # A few values of each chunk are less to send than the chunks.
+        scanner = self._scanner(features, device, on_host=True)
+        return scanner.take(self._selection, row_indices(indices, len(self)))
 
-    def _scanner(self, features: Any, device: Any) -> Scanner:
+    def _scanner(self, features: Any, device: Any, *, on_host: bool = False) -> Scanner:
         resolved = self._resolved(features)
         for name, feature in resolved.items():
             if any(isinstance(leaf, Vocab) and leaf.vocabulary is None for leaf in leaves(feature)):
@@ -135,7 +136,12 @@ class Dataset:
                     f"feature {name!r} has a vocabulary that is not fitted. "
                     "Pass dataset.fit(features), or the features of a pack."
                 )
-        return Scanner(resolved, self._names, output_device(resolved, device))
+        device = output_device(resolved, device)
+        if on_host or not runs_triton(device):
+            return Scanner(resolved, self._names, device)
+        from rowlane._dataset.scan_device import DeviceScanner
+
+        return DeviceScanner(resolved, self._names, device)
 
     def _resolved(self, features: Any) -> dict[str, Feature]:
         """Remembers the last answer, since resolving can take longer than a `take`."""

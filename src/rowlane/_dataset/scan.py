@@ -15,6 +15,7 @@ from rowlane._features.fit import row_count
 from rowlane._features.output import Batch, Output, deliver, slice_rows
 from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._features.specs import Feature, Lists
+from rowlane._formats.reader import BATCH_ROWS
 from rowlane._native.memory import Array
 from rowlane._queue import Queue, Steps, run_parts
 from rowlane.trace._spans import stage
@@ -23,6 +24,8 @@ READ_ROWS = 1 << 17  # each batch brings every column's dictionary back into the
 
 
 class Scanner:
+    _scanned_rows = BATCH_ROWS
+
     def __init__(self, features: Mapping[str, Feature], names: Columns, device: Any) -> None:
         self._features, self._names, self._device = features, names, device
         self._columns = source_columns(features, names)
@@ -51,8 +54,11 @@ class Scanner:
 
         run_parts(convert, parts, label="Reading", total=row_count(parts))
 
+    def _output(self, rows: int, out: Mapping[str, Any] | None = None) -> Output:
+        return Output(self._features, rows, out, self._device)
+
     def read(self, selection: Selection, out: Mapping[str, Any] | None) -> Batch:
-        output = Output(self._features, selection.rows, out, self._device)
+        output = self._output(selection.rows, out)
         self._fill(output, selection.parts())
         return output.finish()
 
@@ -62,13 +68,15 @@ class Scanner:
         output = Output(self._features, len(positions), None, None)
         self._fill(output, selection.parts_at(positions), positions)
         return self._delivered(
-            {name: _take(values, order) for name, values in output.finish().items()}
+            {name: _take(values, order) for name, values in output.collected().items()}
         )
 
     def scan(self, selection: Selection, batch_rows: int) -> Iterator[Batch]:
         """Decodes one step ahead of the caller."""
         chunks = (
-            chunk for part in selection.parts(serial=True) for chunk in part.read(self._columns)
+            chunk
+            for part in selection.parts(serial=True)
+            for chunk in part.read(self._columns, batch_rows=self._scanned_rows)
         )
         blocks = self._blocks(chunks, batch_rows)
 
@@ -107,10 +115,10 @@ class Scanner:
             yield self._block(pending, rows)
 
     def _block(self, chunks: list[Chunk], rows: int) -> tuple[int, Batch]:
-        output = Output(self._features, rows, None, None)
+        output = self._output(rows)
         for chunk in chunks:
             self._write(output, chunk.positions[0] - chunks[0].positions[0], chunk)
-        return rows, output.finish()
+        return rows, output.collected()
 
     def _delivered(self, arrays: Batch) -> Batch:
         return {

@@ -12,7 +12,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from rowlane._decode import plan
-from rowlane._decode.plan import BLOCK
+from rowlane._decode.plan import BLOCK, FASTLANES_ORDER, STEP_FIELDS
 from rowlane._native.intrinsics import prefetch
 from rowlane._native.kernel import always_inline, inline, spliced
 from rowlane._native.lanes import (
@@ -29,15 +29,12 @@ from rowlane._native.lanes import (
     where,
 )
 
-STEP_FIELDS = "op", "size", "width", "start", "a", "b", "data", "keys", "table", "entries"
 STEP = np.dtype([(name, np.int64) for name in STEP_FIELDS])
-"""A `plan.Step` with addresses in place of its data and tables."""
 
 WORD, VECTOR = 8, 8 * LANES
 PACKED_ROW = BLOCK // 8  # in bytes. Its words are neighbouring rows, all with the same shift
 SLACK = PACKED_ROW + LANES
 LEAP = 4 * LANES
-FASTLANES_ORDER = 0o73516240  # 0 4 2 6 1 5 3 7, from the right
 FLOAT32_INFINITY, FLOAT64_INFINITY = 0xFF << 23, 0x7FF << 52
 
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 BLOCK = 1024
 """The rows of a FastLanes block, and of a tile."""
+FASTLANES_ORDER = 0o73516240  # of the strips in a block: 0 4 2 6 1 5 3 7, from the right
 REGISTERS = 4
 
 # These push a register. `i` is the row plus the step's `start`.
@@ -42,6 +43,8 @@ NAMES = (
     *("unpack", "plain", "bits", "sequence", "runs", "combine", "mask", "patch"),
     *("add", "zigzag", "lookup", "alp", "check", "to_float", "resize", "divide", "select"),
 )
+STEP_FIELDS = "op", "size", "width", "start", "a", "b", "data", "keys", "table", "entries"
+"""A step as a kernel reads it: with places for its data and tables, and its table's length."""
 
 
 class DamagedError(Exception):

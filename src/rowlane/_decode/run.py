@@ -6,13 +6,14 @@ import itertools
 import struct
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rowlane._decode import cpu, plan
-from rowlane._decode.cpu_steps import SLACK, STEP, STEP_FIELDS
-from rowlane._decode.plan import DamagedError, Plan, Step
+from rowlane._decode.cpu_steps import SLACK, STEP
+from rowlane._decode.plan import STEP_FIELDS, DamagedError, Plan, Step
 from rowlane._native.memory import ALIGNMENT, Array, address, frozen, recycled
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
@@ -153,6 +154,11 @@ def evaluate(pieces: Sequence[Piece], rows: Rows, dtype: Any = np.int64, span: i
     if not decode([Job(pieces)], rows, out, span):
         raise DamagedError("a code lies beyond its dictionary, or a row beyond the last run")
     return out
+
+
+def unfused(column: str | None = None) -> AbstractContextManager[None]:
+    """The span of what the host decodes outside the fused pass. It may inherit its column."""
+    return stage("unfused", lambda: {} if column is None else {"column": column})
 
 
 def _scratch() -> int:

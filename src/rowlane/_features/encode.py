@@ -6,15 +6,15 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from rowlane._decode import plan
+from rowlane._decode import plan, run
 from rowlane._decode.batch import AnyBatch, PlannedBatch
-from rowlane._decode.run import Job, Piece, decode
+from rowlane._decode.run import Job, Piece, unfused
 from rowlane._errors import DataError
 from rowlane._features import arrow, fuse, keys
 from rowlane._features.arrow import Columns
@@ -77,8 +77,10 @@ def source_columns(features: Mapping[str, Feature], columns: Columns) -> list[st
 def encode(feature: Feature, chunk: Chunk, columns: Columns) -> Encoded:
     with _converting(chunk):
         if isinstance(feature, Lists):
-            items, lengths = list_items(feature, chunk, columns)
-            return Encoded([_values(feature.leaf, items)], lengths)
+            is_planned = isinstance(chunk.batch, PlannedBatch)
+            with _unfused(feature.leaf) if is_planned else contextlib.nullcontext():
+                items, lengths = list_items(feature, chunk, columns)
+                return Encoded([_values(feature.leaf, items)], lengths)
         dtype = str(feature.dtype)
         if not isinstance(chunk.batch, PlannedBatch):
             return Encoded([_leaf(leaf, dtype, chunk, columns) for leaf in leaves(feature)])
@@ -91,8 +93,11 @@ def encode(feature: Feature, chunk: Chunk, columns: Columns) -> Encoded:
         return Encoded(arrays)
 
 
-def encode_into(out: Array, feature: Feature, chunk: Chunk, columns: Columns) -> None:
-    """Writes a feature of fixed size straight from a planned batch, in one pass."""
+def encode_into(out: Any, feature: Feature, chunk: Chunk, columns: Columns) -> None:
+    """Writes a feature of fixed size straight from a planned batch, in one pass.
+
+    `out` is an array, or a tensor for the GPU's kernel.
+    """
     with _converting(chunk):
         _decode_into(out, leaves(feature), str(feature.dtype), chunk, columns)
 
@@ -107,14 +112,15 @@ def _converting(chunk: Chunk) -> Iterator[None]:
 
 
 def _decode_into(
-    out: Array, members: Sequence[Leaf], dtype: str, chunk: Chunk, columns: Columns
+    out: Any, members: Sequence[Leaf], dtype: str, chunk: Chunk, columns: Columns
 ) -> None:
     batch = chunk.batch
     assert isinstance(batch, PlannedBatch)
 
     def convert_chunk(task: tuple[int, slice]) -> Piece:
         number, cut = task
-        values = _leaf(members[number], dtype, chunk.cut(cut), columns)
+        with _unfused(members[number]):
+            values = _leaf(members[number], dtype, chunk.cut(cut), columns)
         return Piece(cut.start * span, plan.from_array(bits(values)))
 
     def completed(fused: list[Job | None]) -> list[Job]:
@@ -127,11 +133,23 @@ def _decode_into(
             pieces[number].append(piece)
         return [job or Job(pieces[number], is_gathered=True) for number, job in enumerate(fused)]
 
-    span = math.prod(members[0].shape or ())
+    span, decode = math.prod(members[0].shape or ()), _decoder(out)
     fused = [fuse.job(leaf, dtype, batch, columns, _values) for leaf in members]
     if not decode(completed(fused), batch.rows, out, span):
         # The kernel knows only that a value is wrong. The long way names it, and the remedy.
         decode(completed([None] * len(members)), batch.rows, out, span)
+
+
+def _decoder(out: Any) -> Callable[..., bool]:
+    if isinstance(out, np.ndarray):
+        return run.decode
+    from rowlane._decode import run_device
+
+    return run_device.decode
+
+
+def _unfused(leaf: Leaf) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if isinstance(leaf, RowIndex) else unfused(leaf.column)
 
 
 def _cuts(leaf: Leaf, batch: PlannedBatch, columns: Columns) -> list[slice]:

@@ -20,7 +20,7 @@ from rowlane._decode.batch import PlannedBatch
 from rowlane._decode.columns import TEXTS, Coded, Numbers, Planned, all_of, validity
 from rowlane._decode.nested import FixedLists, Struct
 from rowlane._decode.plan import Step
-from rowlane._decode.run import Job, Piece
+from rowlane._decode.run import Job, Piece, unfused
 from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._features.arrow import Columns
@@ -150,9 +150,9 @@ def _ids(
             dictionary = piece.dictionary
             with dictionary.lock:
                 if (table := dictionary.derived.get(leaf, False)) is False:
-                    table = _remember(
-                        dictionary.derived, leaf, _table(leaf, dictionary.array, to_ids)
-                    )
+                    with unfused(leaf.column):
+                        table = _table(leaf, dictionary.array, to_ids)
+                    _remember(dictionary.derived, leaf, table)
             if table is None:
                 return None
             found = _remember(piece.derived, leaf, plan.looked_up(piece.codes, table))

@@ -68,25 +68,36 @@ class Output:
                         raise ArgumentTypeError(f"out[{name!r}] must be an rl.Ragged")
                     _check(name, given.values, dtype, (len(given.values), *shape))
                     _check(name, given.offsets, "int64", (rows + 1,))
-            elif (
-                given is not None
-                and (view := _check(name, given, dtype, (rows, *shape))) is not None
-            ):
-                self.arrays[name] = view
-                self._in_place.add(name)
             else:
-                self.arrays[name] = recycled((rows, *shape), tensors.storage_dtype(dtype))
+                if given is not None:
+                    _check(name, given, dtype, (rows, *shape))
+                self.arrays[name] = self._place(name, given, dtype, (rows, *shape))
+
+    def _place(self, name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+        """The caller's own memory, if a kernel can write there."""
+        view = None if given is None else _on_host(given)
+        if view is not None and view.flags.c_contiguous and view.flags.aligned:
+            self._in_place.add(name)
+            return view
+        return recycled(shape, tensors.storage_dtype(dtype))
 
     def write(self, name: str, start: int, encoded: Encoded) -> None:
         """Puts a chunk's values at row `start`. Chunks may come in any order, from any thread."""
-        first = encoded.columns[0]
         if encoded.lengths is not None:
             self._lists[name][start] = encoded
-        elif isinstance(self._features[name], Stack):
-            rows = self.arrays[name][start : start + len(first)]
-            cpu.interleave(np.array([address(column) for column in encoded.columns]), bits(rows))
         else:
-            self.arrays[name][start : start + len(first)] = first
+            rows = self.arrays[name][start : start + len(encoded.columns[0])]
+            self._write_fixed(self._features[name], rows, encoded)
+
+    def _write_fixed(self, feature: Feature, rows: Any, encoded: Encoded) -> None:
+        write_fixed(feature, rows, encoded)
+
+    def collected(self) -> Batch:
+        """The values where they were written, for a caller that delivers them itself."""
+        return {
+            name: self.arrays[name] if name in self.arrays else self._joined(name)
+            for name in self._features
+        }
 
     def finish(self, lists: Mapping[str, Ragged] | None = None) -> Batch:
         """The batch for the caller. `lists` stands in for ragged features that were not written."""
@@ -115,8 +126,21 @@ class Output:
         return Ragged(values, offsets_of(np.concatenate(lengths)))
 
 
-def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> Array | None:
-    """Validates one of the caller's buffers, and returns its memory if a kernel can write there."""
+def write_fixed(feature: Feature, rows: Array, encoded: Encoded) -> None:
+    if isinstance(feature, Stack):
+        cpu.interleave(np.array([address(column) for column in encoded.columns]), bits(rows))
+    else:
+        rows[...] = encoded.columns[0]
+
+
+def _on_host(given: Any) -> Array | None:
+    if not tensors.is_tensor(given):
+        return np.asarray(given)
+    return tensors.host_view(given) if given.device.type == "cpu" else None
+
+
+def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> None:
+    """Validates one of the caller's buffers."""
     if not (isinstance(given, np.ndarray) or tensors.is_tensor(given)):
         raise ArgumentTypeError(f"out[{name!r}] must be an array or a tensor, not {type(given)}")
     given_dtype = str(given.dtype).removeprefix("torch.")
@@ -125,25 +149,20 @@ def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> Array |
             f"out[{name!r}] must be {dtype} of shape {shape}, "
             f"not {given_dtype} of shape {tuple(given.shape)}"
         )
-    if tensors.is_tensor(given):
-        if given.requires_grad:
-            raise ArgumentError(f"out[{name!r}] requires a gradient. Pass its detach().")
-        if given.device.type != "cpu":
-            return None
-        given = tensors.host_view(given)
-    repeats = any(
-        stride == 0 and size > 1 for stride, size in zip(given.strides, shape, strict=True)
-    )
-    if not given.flags.writeable or (repeats and given.size):
+    is_tensor = tensors.is_tensor(given)
+    if is_tensor and given.requires_grad:
+        raise ArgumentError(f"out[{name!r}] requires a gradient. Pass its detach().")
+    strides = given.stride() if is_tensor else given.strides
+    repeats = any(stride == 0 and size > 1 for stride, size in zip(strides, shape, strict=True))
+    if not (is_tensor or given.flags.writeable) or (repeats and 0 not in shape):
         raise ArgumentError(f"out[{name!r}] is read-only, or repeats its memory")
-    return np.asarray(given) if given.flags.c_contiguous and given.flags.aligned else None
 
 
 def _fill(given: Any, values: Array | None, dtype: str) -> Any:
     """Completes one of the caller's buffers. No `values` means that it was written in place."""
     if not tensors.is_tensor(given):
         if values is not None:
-            given[...] = values
+            given[...] = tensors.on_host(values)
     elif values is None:
         tensors.mark_written(given)
     else:

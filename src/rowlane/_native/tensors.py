@@ -50,11 +50,13 @@ def resolve_device(device: object) -> Any:
         raise DeviceError(f"device {device!r} is not available: {reason}") from error
 
 
-def to_device(array: Array, dtype: str, device: Any) -> Any:
+def to_device(array: Any, dtype: str, device: Any) -> Any:
     """The array itself for no device, and otherwise a tensor of type `dtype` there."""
     if device is None:
         return array
     torch = sys.modules["torch"]
+    if isinstance(array, torch.Tensor):
+        return array.to(device)
     tensor = torch.from_numpy(array)
     if dtype == BFLOAT16:
         tensor = tensor.view(torch.bfloat16)

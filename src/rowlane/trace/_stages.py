@@ -12,6 +12,8 @@ class StageTimes:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = collections.defaultdict(float)
+        self.unfused: dict[str, float] = collections.defaultdict(float)
+        """By column, with the spans within."""
         self._open: dict[Track, list[Mark]] = collections.defaultdict(list)
 
     def write(self, events: list[TraceEvent]) -> None:
@@ -27,3 +29,7 @@ class StageTimes:
                 self.seconds[begin.name] += seconds
                 if begins:
                     self.seconds[begins[-1].name] -= seconds
+                if begin.name == "unfused":
+                    named = (mark.arguments or {} for mark in [begin, *reversed(begins)])
+                    if column := next((one["column"] for one in named if "column" in one), None):
+                        self.unfused[column] += seconds

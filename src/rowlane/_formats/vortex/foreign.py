@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from rowlane._decode import plan
 from rowlane._decode.columns import TEXTS, Planned, checked_text, indices
-from rowlane._decode.run import Piece, Rows, evaluate
+from rowlane._decode.run import Piece, Rows, evaluate, unfused
 from rowlane._errors import MissingPackageError
 from rowlane._formats.reader import SourceFile
 from rowlane._formats.vortex.kinds import Kind, integer_ptype, primitive
@@ -63,7 +63,7 @@ def _compressed_numbers(site: Site) -> Planned:
     site.context.held_bytes += site.length * dtype.itemsize
     site.context.has_decompressed = True
     array = _handed_over(site, primitive(dtype.kind, dtype.itemsize))
-    with stage("decompress", lambda: {"codec": site.node.id, "by": "vortex-data"}):
+    with unfused(), stage("decompress", lambda: {"codec": site.node.id, "by": "vortex-data"}):
         decoded = array.to_arrow_array()
     data = decoded.buffers()[1] or pa.py_buffer(b"")
     return site.numbers(plan.plain(site.length, data, dtype, decoded.offset), valid)
@@ -150,7 +150,7 @@ class ForeignFile:
             return self._open(ranges).dtype.to_arrow_schema()
 
     def column(self, name: str, rows: Rows) -> pa.Array:
-        with stage("fallback", lambda: {"column": name}), self._file.ranges() as ranges:
+        with unfused(name), stage("fallback"), self._file.ranges() as ranges:
             opened = self._open(ranges)
             if isinstance(rows, range):
                 scan = opened.to_repeated_scan([name]).execute(row_range=(rows.start, rows.stop))

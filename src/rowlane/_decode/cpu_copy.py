@@ -1,0 +1,15 @@
+"""Fills a parcel in one call, without the GIL."""
+
+from __future__ import annotations
+
+from rowlane._native.copying import copy_bytes
+from rowlane._native.kernel import kernel
+from rowlane._native.memory import Array
+
+
+@kernel
+def copy_ranges(ranges: Array, target: int) -> None:
+    """Each row is a source's address, its size, and its offset in the target."""
+    for number in range(len(ranges)):
+        source, size, offset = ranges[number]
+        copy_bytes(target + offset, source, size)

@@ -1,0 +1,58 @@
+"""Runs plans on a GPU: one copy, a launch for each level of tables, and one for the output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rowlane._decode import gpu
+from rowlane._decode.parcel import Launch, Parcel
+from rowlane._decode.run import Job, Rows
+from rowlane._native.gpu import launch
+from rowlane._native.streams import as_bytes, staging
+from rowlane.trace._device import device_span
+from rowlane.trace._spans import stage
+
+
+class Shipment:
+    """A parcel on its way to the device, on the current stream."""
+
+    def __init__(self, jobs: Sequence[Job], rows: Rows, span: int, device: Any) -> None:
+        with stage("stage"):
+            self._parcel = parcel = Parcel(jobs, rows, span)
+            staged = staging(parcel.words, device)
+            parcel.write(staged.numpy())
+        with device_span("copy", device, {"bytes": staged.nbytes}):
+            self._words = staged.to(device, non_blocking=True)
+        self._tables = torch.empty(parcel.table_words + 1, dtype=torch.int64, device=device)
+        self._columns, self._span = len(jobs), span
+
+    def decode_into(self, out: Any) -> None:
+        with device_span("decode", out.device, {"values": out.numel(), "columns": self._columns}):
+            for tiles in self._parcel.tables:
+                self._launch(tiles, self._tables, 1)
+            self._launch(self._parcel.output, out, self._columns)
+
+    def _launch(self, tiles: Launch, out: Any, stride: int) -> None:
+        memory = self._words, self._tables, as_bytes(out)
+        places = self._parcel.steps, self._parcel.chunks, tiles.first
+        shape = stride, out.element_size(), self._span
+        launch(gpu.decode, (tiles.count,), out.device, *memory, *places, *shape, num_warps=8)
+
+    def has_failed(self) -> bool:
+        """Waits for the kernels."""
+        with stage("wait"):
+            return bool(self._words[0])
+
+
+def decode(jobs: Sequence[Job], rows: Rows, out: Any, span: int = 1) -> bool:
+    """As `run.decode`, into a contiguous tensor. The work is done when it returns."""
+    assert math.prod(out.shape) == len(rows) * span * len(jobs)
+    if out.numel() == 0:
+        return True
+    shipment = Shipment(jobs, rows, span, out.device)
+    shipment.decode_into(out)
+    return not shipment.has_failed()

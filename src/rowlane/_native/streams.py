@@ -1,0 +1,59 @@
+"""Feeding a GPU beside the stream that computes on it. A host device stands in, with no streams."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def staging(words: int, device: Any) -> Any:
+    """int64 host memory to copy from. torch reuses a pinned block only once its copy has run."""
+    return torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+
+
+def as_bytes(tensor: Any) -> Any:
+    """The memory of a contiguous tensor."""
+    return tensor.view(-1).view(torch.uint8)
+
+
+@functools.cache
+def _side_stream(device: Any) -> Any:
+    # Just one, since torch keeps apart the freed memory of each. It overtakes the model's kernels.
+    return torch.cuda.Stream(device, priority=-1)
+
+
+class SideStream:
+    """Works for the stream that is current where this is made, from any thread."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._callers = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def follow_caller(self) -> None:
+        """Call this before writing to memory that the caller's stream has allocated."""
+        if self._callers is not None:
+            _side_stream(self._device).wait_stream(self._callers)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The block's work is done when it ends, so its results are valid on every stream."""
+        if self._callers is None:
+            yield
+            return
+        with torch.cuda.device(self._device), torch.cuda.stream(_side_stream(self._device)):
+            try:
+                yield
+            finally:
+                done = torch.cuda.Event(blocking=True)  # the thread sleeps, and does not spin
+                done.record()
+                done.synchronize()
+
+    def hand_over(self, *values: Any) -> None:
+        """Keeps tensors, or tuples of them, from being reused while the caller's work is due."""
+        for value in values if self._callers is not None else ():
+            for tensor in value if isinstance(value, tuple) else [value]:
+                tensor.record_stream(self._callers)
