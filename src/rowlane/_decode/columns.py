@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import operator
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from rowlane._native.memory import Array
 from rowlane._queue.parallel import map_parts
 
 TEXTS = pa.string(), pa.binary()
+_start = operator.itemgetter(0)
 
 
 class Planned:
@@ -212,12 +215,16 @@ class Chunks(Planned):
         return [cut for _, _, cut in self._shares(rows)]
 
     def _shares(self, rows: Rows) -> list[tuple[int, Planned, slice]]:
-        stops = [start + piece.length for start, piece in self._pieces]
+        if len(rows) == 0:
+            return []
+        low, high = (bisect.bisect(self._pieces, row, key=_start) for row in (rows[0], rows[-1]))
+        pieces = self._pieces[max(low - 1, 0) : high]
+        stops = [start + piece.length for start, piece in pieces]
         if isinstance(rows, range):
-            ends = [min(max(stop - rows.start, 0), len(rows)) for stop in stops]
+            ends = [min(stop - rows.start, len(rows)) for stop in stops]
         else:
             ends = rows.searchsorted(stops).tolist()
-        spans = zip(self._pieces, [0, *ends], ends, strict=False)
+        spans = zip(pieces, [0, *ends], ends, strict=False)
         return [(*piece, slice(first, last)) for piece, first, last in spans if first < last]
 
 

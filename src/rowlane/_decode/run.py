@@ -55,19 +55,11 @@ class _Program:
         self.code = bytearray()
         self.tables: list[tuple[int, int, int, int]] = []
         self._made: dict[tuple[Plan, str], Any] = {}
-        self._held: list[object] = []
 
     def add(self, code: bytes) -> int:
         """Returns the number of steps so far."""
         self.code += code
         return len(self.code) // _STEP_BYTES
-
-    def add_chunk(self, values: Plan, valid: Plan | None) -> tuple[int, int, int]:
-        """Returns where the steps of each begin, and where they end."""
-        first, second = self.lowered(values), b"" if valid is None else self.lowered(valid)
-        end = self.add(first + second)
-        middle = end - len(second) // _STEP_BYTES
-        return middle - len(values.steps), middle, end
 
     def lowered(self, source: Plan) -> bytes:
         found = source.prepared.get("cpu") or self._made.get((source, "cpu"))
@@ -75,8 +67,18 @@ class _Program:
             tables: list[Array] = []
             code = b"".join([self._lower(step, tables) for step in source.steps])
             found = self._made[source, "cpu"] = code, tables
-        self._held.append(found)
         return found[0]
+
+    def add_chunks(self, pieces: Sequence[Piece], chunks: list[int]) -> None:
+        """A `take` spends much of its time in this loop, so it calls little."""
+        code, lowered = self.code, self.lowered
+        for start, values, valid in pieces:
+            # Lowering may add the steps of tables, so it comes first.
+            own, flags = lowered(values), b"" if valid is None else lowered(valid)
+            first = len(code) // _STEP_BYTES
+            code += own + flags
+            end = len(code) // _STEP_BYTES
+            chunks += start, start + values.length, first, first + len(values.steps), end
 
     def _lower(self, step: Step, tables: list[Array]) -> bytes:
         data = 0 if step.data is None else step.data.address
@@ -95,9 +97,9 @@ class _Program:
         return address(found)
 
     def publish(self) -> None:
-        """Once the tables are filled, other calls may use them."""
+        """Once the tables are filled, other calls may use them. So none is ever replaced."""
         for (source, name), made in self._made.items():
-            source.prepared[name] = made
+            source.prepared.setdefault(name, made)
 
 
 def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
@@ -110,20 +112,21 @@ def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
     if total == 0:
         return True
     program, columns = _Program(), []
-    chunks: list[tuple[int, ...]] = []
+    chunks: list[int] = []
     for job in jobs:
         casts = program.add(b"")
         end = program.add(b"".join(_pack_step(*step[:6], 0, 0, 0, 0) for step in job.casts))
         fill = job.fill or 0
-        columns.append((len(chunks), casts, end, fill, job.fill is not None, job.is_gathered))
-        for start, values, valid in job.pieces:
-            chunks.append((start, start + values.length, *program.add_chunk(values, valid)))
+        first = len(chunks) // len(cpu.CHUNK)
+        columns.append((first, casts, end, fill, job.fill is not None, job.is_gathered))
+        program.add_chunks(job.pieces, chunks)
     steps, tables = np.frombuffer(program.code, STEP), np.array(program.tables, cpu.TABLE)
     if isinstance(rows, range):
         starts, run, cost = np.array([rows.start * span]), total, 1
     else:
         starts, run, cost = rows * span if span > 1 else rows, span, max(1, PICK_COST // span)
-    fixed = np.array(chunks, cpu.CHUNK), np.array(columns, cpu.COLUMN), frozen(starts), run
+    described = np.array(chunks, np.int64).view(cpu.CHUNK)
+    fixed = described, np.array(columns, cpu.COLUMN), frozen(starts), run
     target, outcomes = cpu.Target(address(out), out.itemsize), []
 
     def call(tables: Array, first: int, stop: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rowlane._native.intrinsics import item_at, load_u32, load_u64, prefetch
-from rowlane._native.kernel import inline, kernel
+from rowlane._native.kernel import always_inline, inline, kernel
 from rowlane._native.memory import Array
 from rowlane._native.vector import CACHE_LINE
 
@@ -53,9 +53,38 @@ def hash_integers(keys: Array, seed: np.uint64, out: Array) -> None:
         out[row] = _avalanche(_absorb_tail(seed + PRIME_5 + np.uint64(8), keys[row]))
 
 
+@inline
+def _either(bit: Any, first: Any, second: Any) -> Any:
+    return second ^ ((first ^ second) & (ZERO - np.uint64(bit & 1)))
+
+
+@always_inline
+def _absorb_rest(state: Any, data: Array, at: int, left: int, most: int) -> Any:
+    """The last 0 to 31 bytes. A branch on each length would mispredict.
+
+    So it takes all the steps for `most` bytes, and drops those that are too many for `left`.
+    """
+    end = len(data)
+    for word in range(most >> 3 & 3):
+        absorbed = _absorb_tail(state, load_u64(data, min(at + 8 * word, end - 8)))
+        state = _either((word - (left >> 3)) >> 2, absorbed, state)
+    if most & 4:
+        half = load_u32(data, min(at + (left & 24), end - 4))
+        absorbed = _rotate(state ^ (half * PRIME_1), 23) * PRIME_2 + PRIME_3
+        state = _either(left >> 2, absorbed, state)
+    for byte in range(most & 3):
+        value = np.uint64(data[np.uint64(min(at + (left & 28) + byte, end - 1))])
+        absorbed = _rotate(state ^ (value * PRIME_5), 11) * PRIME_1
+        state = _either((byte - (left & 3)) >> 2, absorbed, state)
+    return state
+
+
 @kernel
 def hash_texts(offsets: Array, data: Array, seed: np.uint64, out: Array) -> None:
-    """XXH64 of each `data[offsets[row]:offsets[row + 1]]`."""
+    """XXH64 of each `data[offsets[row]:offsets[row + 1]]`. `data` has at least 8 bytes."""
+    most = 0
+    for row in range(len(out)):
+        most |= offsets[row + 1] - offsets[row]
     for row in range(len(out)):
         at, stop = offsets[row], offsets[row + 1]
         state = seed + PRIME_5
@@ -69,16 +98,7 @@ def hash_texts(offsets: Array, data: Array, seed: np.uint64, out: Array) -> None
             for lane in (a, b, c, d):
                 state = (state ^ _absorb(ZERO, lane)) * PRIME_1 + PRIME_4
         state += np.uint64(stop - offsets[row])
-        while stop - at >= 8:
-            state = _absorb_tail(state, load_u64(data, at))
-            at += 8
-        if stop - at >= 4:
-            state = _rotate(state ^ (load_u32(data, at) * PRIME_1), 23) * PRIME_2 + PRIME_3
-            at += 4
-        while at < stop:
-            state = _rotate(state ^ (np.uint64(data[np.uint64(at)]) * PRIME_5), 11) * PRIME_1
-            at += 1
-        out[row] = _avalanche(state)
+        out[row] = _avalanche(_absorb_rest(state, data, at, stop - at, most))
 
 
 @inline

@@ -58,6 +58,7 @@ def hash_keys(keys: pa.Array, seed: int = 0) -> Array:
         return hash_words(arrow.numbers(keys), seed)
     out = np.empty(len(keys), np.uint64)
     offsets, data = _texts(keys)
+    data = data if len(data) >= 8 else frozen(np.pad(data, (0, 8)))
     cpu.hash_texts(offsets, data, np.uint64(seed), out)
     return out
 

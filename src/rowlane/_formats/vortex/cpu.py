@@ -5,11 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from rowlane._native.kernel import kernel
-from rowlane._native.lanes import LANES, load, load_one, store
+from rowlane._native.lanes import LANES, count_lanes, load, load_one, repeat, store
 from rowlane._native.memory import Array
 
 PREFIX = 4
 OVERRUN = 8 * LANES
+MISFIT, ASCII, OTHER_TEXT = range(3)
+_HIGH_BITS = -0x7F7F7F7F7F7F7F80
 
 
 @kernel
@@ -24,24 +26,30 @@ def count_before(flags: Array, rows: Array, out: Array) -> None:
 
 
 @kernel
-def split_strings(
-    frame: tuple[int, int], strings: Array, present: Array, offsets: Array, out: int
-) -> bool:
-    """Appends some of a frame's strings, each of which follows its length. False for a misfit.
+def split_strings(frames: Array, strings: Array, present: Array, offsets: Array, data: int) -> int:
+    """Moves the wanted strings, each of which follows its length, to the front of `data`.
 
-    `frame` is an address and a size. `strings` ascend, and count from its first. Both it and `out`
-    may be touched for `OVERRUN` bytes more.
+    A frame is its size, its first string and one past its last. The frames lie end to end, with
+    `OVERRUN` bytes of room on both sides, and hold every one of the ascending `strings`.
     """
-    at, stop, string, written = frame[0], frame[0] + frame[1], 0, np.int64(offsets[0])
+    at = stop = data + OVERRUN
+    frame, string, last, written, seen = -1, 0, 0, 0, repeat(0)
+    offsets[0] = 0
     for row in range(len(strings)):
         while present[row] and string <= strings[row]:
+            if strings[row] >= last:
+                frame += 1
+                at, stop = stop, stop + frames[frame, 0]
+                string, last = frames[frame, 1], frames[frame, 2]
             size, at = load_one(at, PREFIX), at + PREFIX
             if size > stop - at:
-                return False
+                return MISFIT
             if string == strings[row]:
                 for copied in range(0, size, OVERRUN):
-                    store(out + written + copied, 8, load(at + copied, 8))
+                    text = load(at + copied, 8)
+                    store(data + written + copied, 8, text)
+                    seen = seen | text
                 written += size
             at, string = at + size, string + 1
         offsets[row + 1] = written
-    return True
+    return OTHER_TEXT if count_lanes((seen & _HIGH_BITS) == 0) < LANES else ASCII

@@ -21,7 +21,7 @@ from rowlane.trace._events import now
 LOCAL_GAP, REMOTE_GAP = 1 << 12, 1 << 16
 LARGEST_READ = 16 << 20
 REMOTE_REQUESTS = 16
-SHARES_A_THREAD = 2
+SHARES_A_THREAD = 7
 
 Fetched: TypeAlias = list[tuple[Chunk, pa.Buffer]]
 Share: TypeAlias = Callable[[], Fetched]

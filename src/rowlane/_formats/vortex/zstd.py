@@ -15,12 +15,13 @@ from rowlane._decode.run import Piece, Rows, evaluate
 from rowlane._formats.vortex import cpu, foreign
 from rowlane._formats.vortex.planner import Rule, Site
 from rowlane._formats.vortex.wire import UnsupportedError
-from rowlane._native.memory import frozen
+from rowlane._native.memory import frozen, recycled
 from rowlane._queue.parallel import map_parts
 from rowlane.trace._spans import stage
 
 MAX_BYTES = 2**31 - 1
 _BEST_RATIO = 1 << 15  # four bytes for a block of 128 KiB
+_I32 = np.dtype(np.int32)
 
 _local = threading.local()
 
@@ -41,7 +42,7 @@ class _Frames(Planned):
                 raise site.fault(f"has a frame of {frame.size:,} bytes that claims {one[1]:,}")
             if one[1] and not one[2]:
                 raise UnsupportedError("zstd frames without a count")
-        self._firsts = np.cumsum([0, *(one[2] for one in described)])
+        self._firsts = [0, *itertools.accumulate(one[2] for one in described)]
         self._valid = site.valid(0)
         site.context.values.spend(site.length)
         site.context.on_host.add("zstd, by frame")
@@ -53,41 +54,43 @@ class _Frames(Planned):
             present = flags[rows.start :] if isinstance(rows, range) else flags[rows]
             wanted, strings = strings, np.empty(len(rows), np.int64)
             cpu.count_before(flags, wanted, strings)
+            strings = frozen(strings)
         cuts = strings.searchsorted(self._firsts).tolist()
         if present[cuts[-1] :].any():
             raise DamagedError("its zstd frames hold fewer strings than it has rows")
-        spans = {n: slice(*ends) for n, ends in enumerate(itertools.pairwise(cuts))}
-        needed = [number for number, span in spans.items() if present[span].any()]
-        size = sum(self._sizes[number] for number in needed)
-        if size > MAX_BYTES:
+        needed = [
+            n for n, ends in enumerate(itertools.pairwise(cuts)) if present[slice(*ends)].any()
+        ]
+        starts = list(itertools.accumulate((self._sizes[n] for n in needed), initial=cpu.OVERRUN))
+        if starts[-1] > MAX_BYTES:
             raise DamagedError("the strings of one batch exceed 2 GiB")
-        frames = dict(zip(needed, map_parts(self._unzip, needed), strict=True))
-        offsets, data, done = (
-            np.zeros(len(rows) + 1, np.int32),
-            pa.allocate_buffer(size + cpu.OVERRUN),
-            0,
+        data, offsets = (
+            pa.allocate_buffer(starts[-1] + cpu.OVERRUN),
+            recycled((len(rows) + 1,), _I32),
         )
-        for number, frame in frames.items():
-            span, extent = spans[number], (frame.address, self._sizes[number])
-            offsets[done : span.start + 1], done = offsets[done], span.stop
-            own, ends = strings[span] - self._firsts[number], offsets[span.start :]
-            if not cpu.split_strings(extent, own, present[span], ends, data.address):
-                raise DamagedError("a string runs past the end of its zstd frame")
-        offsets[done:] = offsets[done]
+        memory = memoryview(data).cast("B")
+        memory[starts[-1] :] = bytes(cpu.OVERRUN)
+
+        def unzip(place: int) -> None:
+            self._unzip(needed[place], memory[starts[place] : starts[place + 1]])
+
+        map_parts(unzip, range(len(needed)))
+        frames = np.array([(self._sizes[n], *self._firsts[n : n + 2]) for n in needed], np.int64)
+        found = cpu.split_strings(frames.reshape(-1, 3), strings, present, offsets, data.address)
+        if found == cpu.MISFIT:
+            raise DamagedError("a string runs past the end of its zstd frame")
         data = data.slice(0, offsets[-1])
-        if 2 * data.size < size:  # so that a few strings do not keep room for all
+        if 2 * data.size < starts[-1]:  # so that a few strings do not keep room for all
             data = pa.py_buffer(data.to_pybytes())
         buffers = [None if self._valid is None else bitmap(present), pa.py_buffer(offsets), data]
-        return checked_text(pa.Array.from_buffers(self.type, len(rows), buffers))
+        array = pa.Array.from_buffers(self.type, len(rows), buffers)
+        return array if found == cpu.ASCII else checked_text(array)
 
-    def _unzip(self, number: int) -> pa.Buffer:
-        frame, size = self._frames[number], self._sizes[number]
-        with stage("decompress", lambda: {"codec": "zstd", "frame": number, "bytes": size}):
-            out = pa.allocate_buffer(size + cpu.OVERRUN)
-            reader = _decompressor(self._dictionary).stream_reader(memoryview(frame))
-            if reader.readinto(memoryview(out)[:size]) != size:
+    def _unzip(self, number: int, out: memoryview) -> None:
+        with stage("decompress", lambda: {"codec": "zstd", "frame": number, "bytes": len(out)}):
+            reader = _decompressor(self._dictionary).stream_reader(memoryview(self._frames[number]))
+            if reader.readinto(out) != len(out):
                 raise DamagedError("a zstd frame is shorter than it claims")
-            return out
 
 
 def _decompressor(dictionary: bytes | None) -> Any:
