@@ -117,7 +117,7 @@ def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
         casts = program.add(b"")
         end = program.add(b"".join(_pack_step(*step[:6], 0, 0, 0, 0) for step in job.casts))
         fill = job.fill or 0
-        first = len(chunks) // len(cpu.CHUNK)
+        first = 8 * len(chunks) // cpu.CHUNK.itemsize
         columns.append((first, casts, end, fill, job.fill is not None, job.is_gathered))
         program.add_chunks(job.pieces, chunks)
     steps, tables = np.frombuffer(program.code, STEP), np.array(program.tables, cpu.TABLE)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,28 +50,17 @@ class Output:
     def __init__(
         self, features: Mapping[str, Feature], rows: int, out: Mapping[str, Any] | None, device: Any
     ) -> None:
-        if not isinstance(out, Mapping | None):
-            raise ArgumentTypeError("out must be a dict from feature names to arrays or tensors")
-        self._features, self._given, self._device = features, out or {}, device
-        for name in self._given:
-            if name not in features:
-                raise unknown_name("feature", name, features)
-        self.arrays: dict[str, Array] = {}
+        self._features, self._device = features, device
+        self._given = _checked(features, rows, out)
+        self.arrays: dict[str, Any] = {}
         self._in_place: set[str] = set()
         self._lists: dict[str, dict[int, Encoded]] = {}
         for name, feature in features.items():
-            given, dtype, shape = self._given.get(name), str(feature.dtype), feature.shape or ()
             if isinstance(feature, Lists):
                 self._lists[name] = {}
-                if given is not None:
-                    if not isinstance(given, Ragged):
-                        raise ArgumentTypeError(f"out[{name!r}] must be an rl.Ragged")
-                    _check(name, given.values, dtype, (len(given.values), *shape))
-                    _check(name, given.offsets, "int64", (rows + 1,))
             else:
-                if given is not None:
-                    _check(name, given, dtype, (rows, *shape))
-                self.arrays[name] = self._place(name, given, dtype, (rows, *shape))
+                shape, given = (rows, *(feature.shape or ())), self._given.get(name)
+                self.arrays[name] = self._place(name, given, str(feature.dtype), shape)
 
     def _place(self, name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> Any:
         """The caller's own memory, if a kernel can write there."""
@@ -111,10 +100,8 @@ class Output:
                 values = lists[name] if lists else self._joined(name)
             if given is None:
                 batch[name] = deliver(values, dtype, self._device)
-            elif isinstance(values, Ragged):
-                batch[name] = _fill_ragged(name, given, values, dtype)
             else:
-                batch[name] = _fill(given, None if name in self._in_place else values, dtype)
+                batch[name] = _fill(name, given, None if name in self._in_place else values, dtype)
         return batch
 
     def _joined(self, name: str) -> Ragged:
@@ -124,6 +111,19 @@ class Output:
         values = np.concatenate([no_items, *(chunk.columns[0] for chunk in chunks)])
         lengths: list[Any] = [np.empty(0, np.int64), *(chunk.lengths for chunk in chunks)]
         return Ragged(values, offsets_of(np.concatenate(lengths)))
+
+
+def filled(
+    features: Mapping[str, Feature],
+    rows: int,
+    out: Mapping[str, Any] | None,
+    make: Callable[[], Batch],
+) -> Batch:
+    """The batch that `make` gives, with its values copied to wherever `out` has a place."""
+    given, batch = _checked(features, rows, out), make()
+    for name, place in given.items():
+        batch[name] = _fill(name, place, batch[name], str(features[name].dtype))
+    return batch
 
 
 def write_fixed(feature: Feature, rows: Array, encoded: Encoded) -> None:
@@ -137,6 +137,27 @@ def _on_host(given: Any) -> Array | None:
     if not tensors.is_tensor(given):
         return np.asarray(given)
     return tensors.host_view(given) if given.device.type == "cpu" else None
+
+
+def _checked(
+    features: Mapping[str, Feature], rows: int, out: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    if not isinstance(out, Mapping | None):
+        raise ArgumentTypeError("out must be a dict from feature names to arrays or tensors")
+    for name in out or {}:
+        if name not in features:
+            raise unknown_name("feature", name, features)
+    places = {name: given for name, given in (out or {}).items() if given is not None}
+    for name, given in places.items():
+        dtype, shape = str(features[name].dtype), features[name].shape or ()
+        if not isinstance(features[name], Lists):
+            _check(name, given, dtype, (rows, *shape))
+        elif isinstance(given, Ragged):
+            _check(name, given.values, dtype, (len(given.values), *shape))
+            _check(name, given.offsets, "int64", (rows + 1,))
+        else:
+            raise ArgumentTypeError(f"out[{name!r}] must be an rl.Ragged")
+    return places
 
 
 def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> None:
@@ -158,8 +179,10 @@ def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> None:
         raise ArgumentError(f"out[{name!r}] is read-only, or repeats its memory")
 
 
-def _fill(given: Any, values: Array | None, dtype: str) -> Any:
+def _fill(name: str, given: Any, values: Any, dtype: str) -> Any:
     """Completes one of the caller's buffers. No `values` means that it was written in place."""
+    if isinstance(given, Ragged):
+        return _fill_ragged(name, given, values, dtype)
     if not tensors.is_tensor(given):
         if values is not None:
             given[...] = tensors.on_host(values)
@@ -177,6 +200,6 @@ def _fill_ragged(name: str, given: Ragged, values: Ragged, dtype: str) -> Ragged
             f"out[{name!r}] has room for {len(given.values)} items, but these rows have {count}"
         )
     return Ragged(
-        _fill(given.values[:count], values.values, dtype),
-        _fill(given.offsets, values.offsets, "int64"),
+        _fill(name, given.values[:count], values.values, dtype),
+        _fill(name, given.offsets, values.offsets, "int64"),
     )

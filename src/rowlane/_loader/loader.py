@@ -80,7 +80,7 @@ class Loader:
                 "`order` must give the same rows for an epoch on every call."
             )
         schedule = self._schedule(position, order.length)
-        work = Pass(self._rows._store, order, schedule, device, self._buffers)
+        work = self._pass(order, schedule, device)
         token, step = cursor.begin(schedule.world_size), 0
         for run in prefetched(work, self._transform, (self._seed % 2**64, epoch)):
             stats.waiting += time.perf_counter() - resumed
@@ -141,6 +141,13 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_buffers": {}, "_given_order": None}
+
+    def _pass(self, order: Order, schedule: Schedule, device: Any) -> Pass:
+        if (source := self._rows._source_for(device)) is None:
+            return Pass(self._rows._store, order, schedule, device, self._buffers)
+        from rowlane._loader.device import DevicePass
+
+        return DevicePass(self._rows._store, order, schedule, source)
 
     def _identity(self) -> dict[str, Any]:
         return {"rows": len(self._rows), "seed": self._seed, "shuffle": self._shuffle}

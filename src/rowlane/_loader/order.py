@@ -39,8 +39,12 @@ def _digest(*name: object) -> bytes:
     return hashlib.sha256(" ".join(map(str, name)).encode()).digest()
 
 
+def in_sequence(start: int, stop: int) -> Array:
+    return np.arange(start, stop, dtype=np.int64)
+
+
 def sequential(count: int) -> Order:
-    return Order(count, lambda start, stop: np.arange(start, stop, dtype=np.int64))
+    return Order(count, in_sequence)
 
 
 def given(indices: Array) -> Order:

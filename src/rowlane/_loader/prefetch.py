@@ -18,8 +18,6 @@ from rowlane._packed.store import HostStore
 from rowlane.trace import _recorder
 from rowlane.trace._spans import stage
 
-# Each command takes the GIL a few times, and may wait 5 ms for it, so runs here are long.
-RUN_BYTES = 4 << 20
 MAX_RUN_BATCHES = 256
 MAX_TRANSFORMED_BATCHES = 4
 
@@ -28,7 +26,7 @@ Transform = Callable[[dict[str, Any], np.random.Generator], Any]
 
 def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]) -> Iterator[Run]:
     """The pass's runs in order. `entropy` is the seed and the epoch."""
-    on_host = work.device is None or work.device.type == "cpu"
+    on_host = type(work) is Pass and (work.device is None or work.device.type == "cpu")
     needs_no_python = on_host and transform is None and not work.store.heaps
     try:
         store, rows = work.store, work.order.rows
@@ -50,7 +48,7 @@ def _as_commands(
             return _make(work, steps, transform, entropy)
 
     most = MAX_RUN_BATCHES if transform is None else MAX_TRANSFORMED_BATCHES
-    batches = work.batches_in(RUN_BYTES, most)
+    batches = work.batches_in(work.run_bytes, most)
     runs, depth = work.runs(batches), work.depth(work.workers + 3, batches)
     ahead = collections.deque(
         queue.submit(prefetch, run) for run in itertools.islice(runs, depth - 1)
@@ -69,12 +67,7 @@ def _make(work: Pass, steps: range, transform: Transform | None, entropy: tuple[
     schedule = work.schedule
     shares = [schedule.share(step) for step in steps]
     rows = [stop - first for first, stop in shares]
-    with stage("order"):
-        if schedule.world_size == 1:
-            indices = work.order.rows(shares[0][0], shares[-1][1])
-        else:
-            indices = np.concatenate([work.order.rows(*share) for share in shares])
-    batches = work.split(work.store.take(indices, work.allocate), rows)
+    batches = work.make(shares)
     if transform is not None:
         for number, step in enumerate(steps):
             words = np.array([*entropy, schedule.position(step), schedule.rank], "<u8")

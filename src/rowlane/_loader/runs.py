@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from rowlane._features.output import deliver, slice_rows
 from rowlane._features.ragged import Ragged
@@ -17,10 +19,14 @@ from rowlane._native.threads import thread_count
 from rowlane._packed.layout import Group
 from rowlane._packed.store import Store
 from rowlane._queue import Queue
+from rowlane.trace._spans import stage
 
 MAX_WORKERS = 15  # the caller's own Python cannot take batches any faster
 SPARE_BUFFERS = 8
 MAX_BYTES_AHEAD = 1 << 30
+
+Shares: TypeAlias = list[tuple[int, int]]
+"""This rank's range of positions in each step of a run."""
 
 
 @dataclass(slots=True)
@@ -36,6 +42,9 @@ class Run:
 class Pass:
     """What both ways of prefetching share. `pools` outlasts the pass, and is filled in here."""
 
+    run_bytes = 4 << 20
+    """A command takes the GIL a few times, and may wait 5 ms for it, so its runs are long."""
+
     def __init__(
         self,
         store: Store,
@@ -43,11 +52,12 @@ class Pass:
         schedule: Schedule,
         device: Any,
         pools: dict[str, BufferPool],
+        most_workers: int = MAX_WORKERS,
     ) -> None:
         self.store, self.order, self.schedule, self.device = store, order, schedule, device
         self._dtypes = {name: str(feature.dtype) for name, feature in store.features.items()}
         # The caller's thread makes runs too, whenever it would otherwise wait.
-        self.workers = max(1, min(thread_count() - 1, MAX_WORKERS))
+        self.workers = max(1, min(thread_count() - 1, most_workers))
         self.pools = pools
         for group in store.groups:
             pool = BufferPool(
@@ -72,6 +82,17 @@ class Pass:
 
     def allocate(self, group: Group, rows: int) -> tuple[Array, int]:
         return self.pools[group.feature].lease(rows)
+
+    def indices(self, shares: Shares) -> Array:
+        with stage("order"):
+            if self.schedule.world_size == 1:
+                return self.order.rows(shares[0][0], shares[-1][1])
+            return np.concatenate([self.order.rows(*share) for share in shares])
+
+    def make(self, shares: Shares) -> list[dict[str, Any]]:
+        """A run's batches."""
+        arrays = self.store.take(self.indices(shares), self.allocate)
+        return self.split(arrays, [stop - first for first, stop in shares])
 
     def split(self, arrays: dict[str, Any], rows: list[int]) -> list[dict[str, Any]]:
         """A run's arrays as batches of these sizes, on the device."""

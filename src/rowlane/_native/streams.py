@@ -20,6 +20,13 @@ def as_bytes(tensor: Any) -> Any:
     return tensor.view(-1).view(torch.uint8)
 
 
+def used_here(*tensors: Any) -> None:
+    """Keeps long-lived tensors from being reused, once freed, while this stream reads them."""
+    for tensor in tensors:
+        if tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 @functools.cache
 def _side_stream(device: Any) -> Any:
     # Just one, since torch keeps apart the freed memory of each. It overtakes the model's kernels.

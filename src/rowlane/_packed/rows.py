@@ -20,14 +20,15 @@ from rowlane._errors import (
     file_error,
 )
 from rowlane._features.fitted import Features
-from rowlane._features.output import Batch, Output, output_device
+from rowlane._features.output import Batch, Output, filled, output_device
 from rowlane._features.ragged import Ragged
 from rowlane._native.files import write_at
+from rowlane._native.gpu import runs_triton
 from rowlane._native.memory import Array, address
-from rowlane._native.tensors import row_indices
+from rowlane._native.tensors import resolve_device, row_indices
 from rowlane._packed.container import Container
 from rowlane._packed.layout import Group
-from rowlane._packed.store import MappedStore, Store
+from rowlane._packed.store import HostStore, MappedStore, Store
 from rowlane._queue import Steps, run_parts
 
 PART_BYTES = 2 << 20  # of output; less is not worth waking a thread for
@@ -57,6 +58,8 @@ class Rows(Generic[Held]):
     def __init__(self, store: Held) -> None:
         self._open_store: Held | None = store
         self._count, self._features, self._nbytes = store.rows, store.features, store.nbytes
+        self._sources: dict[Any, Any] = {}
+        """What unpacks these rows on each GPU."""
 
     @property
     def _store(self) -> Held:
@@ -85,7 +88,10 @@ class Rows(Generic[Held]):
     ) -> Batch:
         """The rows at `indices`, in any order and with any repeats. `out` is filled in place."""
         store, rows = self._store, row_indices(indices, self._count)
-        output = Output(self._features, len(rows), out, output_device(self._features, device))
+        device = output_device(self._features, device)
+        if (source := self._source_for(device)) is not None:
+            return filled(self._features, len(rows), out, lambda: source.take(rows))
+        output = Output(self._features, len(rows), out, device)
         spans = {name: np.empty((len(rows), 2), np.int64) for name in store.heaps}
         targets, step = output.arrays | spans, max(1, PART_BYTES // store.row_bytes)
 
@@ -99,6 +105,37 @@ class Rows(Generic[Held]):
 
         run_parts(fill, range(0, len(rows), step), label="Taking rows", total=len(rows))
         return output.finish({name: store.take_lists(name, spans[name]) for name in spans})
+
+    def to(self, device: Any) -> Rows[Held]:
+        """The same rows, with a copy of their records in a GPU's memory, still packed.
+
+        Batches for that device are then made there. For any other, and for NumPy, they still come
+        from the host, which is also all that a pickle keeps.
+        """
+        if (device := resolve_device(device)) is None:
+            raise ArgumentTypeError("rows.to takes a device, such as 'cuda', and not None")
+        store, moved = self._store, object.__new__(type(self))
+        vars(moved).update(vars(self), _sources={})
+        if runs_triton(device):
+            from rowlane._packed.device.resident import ResidentRows
+
+            if not isinstance(store, HostStore):
+                raise ArgumentError("sharded rows cannot move. Give the Loader the device.")
+            known = self._sources.get(device)
+            is_there = isinstance(known, ResidentRows)
+            moved._sources[device] = known if is_there else ResidentRows(store, device)
+        return moved
+
+    def _source_for(self, device: Any) -> Any:
+        """None if batches for this resolved device are unpacked on the CPU."""
+        store = self._store
+        if not (runs_triton(device) and isinstance(store, HostStore)):
+            return None
+        if device not in self._sources:
+            from rowlane._packed.device.staged import StagedRows
+
+            self._sources[device] = StagedRows(store, device)
+        return self._sources[device]
 
     def __getitem__(self, index: int) -> Batch:
         """One row, as NumPy values without the row axis."""
@@ -122,7 +159,7 @@ class Rows(Generic[Held]):
 
     def close(self) -> None:
         """Lets go of the file. Batches stay valid, and a pass that is under way still finishes."""
-        self._open_store = None
+        self._open_store, self._sources = None, {}
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,1 @@
+"""Records that a GPU unpacks. This package imports torch and Triton."""

@@ -1,0 +1,83 @@
+"""Rows that stay on the host. Their records cross the bus packed, and the GPU unpacks them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rowlane._features.ragged import Ragged
+from rowlane._native.memory import Array
+from rowlane._native.streams import staging
+from rowlane._native.tensors import to_device
+from rowlane._packed.cpu import MEMBER_SHIFT
+from rowlane._packed.device import cpu
+from rowlane._packed.device.unpack import DeviceUnpacker
+from rowlane._packed.layout import RECORDS
+from rowlane._packed.store import HostStore
+from rowlane.trace import _recorder
+from rowlane.trace._device import device_span
+from rowlane.trace._spans import stage
+
+_ONE_EACH = np.ones(1, np.int64)
+
+
+class _Section:
+    def __init__(self, store: HostStore, name: str, device: Any) -> None:
+        sections = [member.container.sections[name] for member in store.members]
+        self._addresses = np.array([section.address for section in sections])
+        self._sizes = np.array([section.shape[1] for section in sections])
+        self._unpacker = DeviceUnpacker([member.layout[name] for member in store.members], device)
+        self._device = device
+
+    def take(
+        self, members: Array | None, starts: Array, counts: Array, rows: int
+    ) -> dict[str, Any]:
+        """Checked runs of records, which add up to `rows`. `members` names the pack of each."""
+        stride, each = self._unpacker.stride, slice(1) if members is None else members
+        words = rows * stride // 8 + 1
+        with stage("fetch"):
+            staged = staging(words + (0 if members is None else (rows + 1) // 2), self._device)
+            sizes = self._sizes[each]
+            sources = self._addresses[each] + starts * sizes
+            cpu.fetch(sources, sizes, counts, stride, staged.data_ptr())
+            if members is not None:
+                staged.numpy()[words:].view(np.int32)[:rows] = members.repeat(counts)
+        if (recorder := _recorder.active) is not None:
+            recorder.count("bytes", rows * stride)
+        with device_span("copy", self._device, {"bytes": staged.nbytes}):
+            sent = staged.to(self._device, non_blocking=True)
+        owners = None if members is None else sent[words:].view(torch.int32)
+        return self._unpacker.unpack(sent, rows, None, owners)
+
+
+class StagedRows:
+    def __init__(self, store: HostStore, device: Any) -> None:
+        self._store, self.device = store, device
+        self._sections = {name: _Section(store, name, device) for name in store.members[0].layout}
+
+    def take(self, indices: Array) -> dict[str, Any]:
+        """The rows at checked indices, on the current stream."""
+        store, members = self._store, None
+        store._verify_rows(indices)
+        if len(store.members) > 1:
+            members = store.firsts.searchsorted(indices, "right") - 1
+            indices = indices - store.firsts[members]
+        batch = self._sections[RECORDS].take(members, indices, _ONE_EACH, len(indices))
+        if (recorder := _recorder.active) is not None:
+            recorder.count("rows", len(indices))
+        for feature in store.heaps:
+            batch[feature] = self._take_lists(feature, batch[feature].cpu().numpy(), members)
+        return batch
+
+    def _take_lists(self, feature: str, spans: Array, members: Array | None) -> Ragged:
+        starts, lengths = spans.T.copy()
+        if members is not None:
+            # A start that would spill into the number of another pack is damage too.
+            spans[:, 0] = np.where(starts >> MEMBER_SHIFT, -1, starts | members << MEMBER_SHIFT)
+        offsets = self._store._list_offsets(feature, spans)
+        items = self._sections[self._store.heaps[feature]].take(
+            members, starts, lengths, int(offsets[-1])
+        )
+        return Ragged(items[feature], to_device(offsets, "int64", self.device))
