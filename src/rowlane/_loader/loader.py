@@ -108,6 +108,11 @@ class Loader:
         """Where frameworks look for `set_epoch`."""
         return _Sampler(self)
 
+    @property
+    def batch_sampler(self) -> _Sampler:
+        """Lightning asks this of every validation loader that has a `sampler`."""
+        return _Sampler(self)
+
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, equal on all ranks. It counts delivered rows, not prefetched ones."""
         epoch, position = self._cursor.saved
@@ -180,7 +185,7 @@ class Loader:
 
 class _Sampler:
     def __init__(self, loader: Loader) -> None:
-        self.set_epoch = loader.set_epoch
+        self.set_epoch, self.batch_size = loader.set_epoch, loader._batch_size
 
 
 class _Stats:
