@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import assert_same
 
 from rowlane._native import vector
 from rowlane._native.memory import address
-from rowlane._packed import cpu
+from rowlane._packed import cpu, members, unpack
 from rowlane._packed.layout import MAX_WIDTH, Field, Group, Record
 from rowlane._packed.pack import MisfitError, Packer
 from rowlane._packed.unpack import Unpacker
@@ -140,7 +140,10 @@ def test_unpacking_rows_of_several_layouts(target, seed):
     packs = [random_records(rng, *pair) for pair in zip(layouts, counts, strict=True)]
     indices = rng.integers(0, counts.sum(), rng.choice([1, 9, 900]))
     outputs = [guarded(group, len(indices)) for group in groups]
-    unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), target=target)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(members, "MAX_WIDE_MEMBERS", 3)
+        patch.setattr(unpack, "WARM_TABLE_BYTES", 100)
+        unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), target=target)
     directory = unpacker.place([address(memory) for _, memory in packs])
     unpacker.take(directory, indices, np.array([address(out) for out, _ in outputs]))
     for at, (out, around) in enumerate(outputs):
@@ -150,7 +153,8 @@ def test_unpacking_rows_of_several_layouts(target, seed):
         assert (np.r_[around[:64], around[-64:]] == 0xA5).all()
 
 
-@given(st.lists(st.integers(1, 5) | st.integers(1, 2**40), min_size=2, max_size=40))
+@given(st.lists(st.integers(1, 5) | st.integers(1, 2**40), min_size=2))
+@example([2**33, *[1] * 364, 2**33])
 @settings(max_examples=25)
 def test_every_row_finds_its_pack_at_any_row_count(counts):
     """Records of no bytes need no memory, and each pack's one value is its number."""

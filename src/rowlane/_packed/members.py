@@ -14,6 +14,7 @@ from rowlane._native.memory import Array, address
 from rowlane._native.vector import CACHE_LINE, Program, Value
 
 MAX_GUIDE_BITS = 12
+MAX_WIDE_MEMBERS = 48  # narrow numbers cost an instruction, but more blocks fit in the cache
 ENTRY = np.dtype([(name, np.int64) for name in ("first", "origin", "size", "block")])
 """A pack's first row, the address that row 0 of all would have in it, its record size and block."""
 
@@ -23,8 +24,7 @@ class Members:
 
     def __init__(self, firsts: Array, sizes: Sequence[int]) -> None:
         self._firsts, self._sizes = firsts, np.array(sizes)
-        self._columns: list[Array] = []
-        self._places: dict[tuple[bytes, tuple[int, ...]], int] = {}
+        self._places: dict[bytes, int] = {}
         self._block_size = 0
         # The guide names the pack of every 2**shift-th row, which leaves few steps to search.
         bits = min(MAX_GUIDE_BITS, len(sizes).bit_length() + 2)
@@ -44,32 +44,38 @@ class Members:
 
     def numbers(self, code: Program, block: Value, values: Array) -> Value:
         """Row m of `values`, as a vector, where `block` is that of pack m."""
-        place, size = self._hold(values)
-        return code.load_lanes(block + place, values.shape[1], size)
+        if len(values) > MAX_WIDE_MEMBERS:
+            values = _narrowed(values)
+        return code.load_lanes(block + self._hold(values), values.shape[1], values.itemsize)
 
     def number(self, code: Program, block: Value, values: Array) -> Value:
-        place, size = self._hold(values[:, None])
-        return code.load(block + place, size)
+        values = _narrowed(values)
+        return code.load(block + self._hold(values[:, None]), values.itemsize)
 
-    def _hold(self, values: Array) -> tuple[int, int]:
-        """As narrow as they can be, since all packs' blocks share the cache."""
-        values = values.astype(np.min_scalar_type(values.max()))
-        if (key := (values.tobytes(), values.shape)) not in self._places:
-            self._places[key] = self._block_size
-            self._columns.append(np.ascontiguousarray(values).view(np.uint8))
-            self._block_size += self._columns[-1].shape[1]
-        return self._places[key], values.itemsize
+    def _hold(self, values: Array) -> int:
+        """Where in each pack's block its row of `values` will lie, within one cache line."""
+        rows = np.ascontiguousarray(values).view(np.uint8)
+        if (key := rows.tobytes()) not in self._places:
+            place = self._block_size + -self._block_size % rows.shape[1]
+            self._places[key], self._block_size = place, place + rows.shape[1]
+        return self._places[key]
 
     def directory(self, addresses: Sequence[int]) -> int:
         """What `find` takes, for records at these addresses. It lasts as long as this object."""
-        count = len(addresses)
-        self._blocks = np.hstack(
-            [*self._columns, np.zeros((count, -self._block_size % CACHE_LINE), np.uint8)]
-        )
+        count, stride = len(addresses), self._block_size + -self._block_size % CACHE_LINE
+        memory = np.zeros(count * stride + CACHE_LINE, np.uint8)
+        self._blocks = memory[-address(memory) % CACHE_LINE :][: count * stride].reshape(count, -1)
+        for key, place in self._places.items():
+            rows = np.frombuffer(key, np.uint8).reshape(count, -1)
+            self._blocks[:, place : place + rows.shape[1]] = rows
         self._entries = entries = np.zeros(count + (1 << self._steps), ENTRY)
         entries["first"] = -1  # past the last pack, and above every row
         entries["first"][:count], entries["size"][:count] = self._firsts[:-1], self._sizes
         entries["origin"][:count] = addresses - self._firsts[:-1] * self._sizes
-        entries["block"][:count] = address(self._blocks) + np.arange(count) * self._blocks.shape[1]
+        entries["block"][:count] = address(self._blocks) + np.arange(count) * stride
         self._directory = address(entries) + self._guide * ENTRY.itemsize
         return address(self._directory)
+
+
+def _narrowed(values: Array) -> Array:
+    return values.astype(np.min_scalar_type(values.max()))

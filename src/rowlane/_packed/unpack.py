@@ -25,6 +25,7 @@ MAX_FETCHED_BYTES = 512  # a longer record streams well enough from where it lie
 PREFETCH_BYTES = 6 << 10
 MAX_PREFETCH_ROWS = 32
 OUTPUT_AHEAD_BYTES = 4 << 10
+WARM_TABLE_BYTES = 64 << 10
 VECTORS_A_LOOP = 16  # bounds the time to compile, which grows faster than a loop's length
 PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
 ALL_ONES = 2**64 - 1
@@ -171,10 +172,21 @@ class _Generator:
                     sizes[member] = max(sizes[member], -(-end // 8))
         return sizes
 
+    def _cold_lanes(self) -> list[Lane]:
+        """Values from dictionaries that differ between packs, and together outgrow the cache."""
+        cold = []
+        for group in self._groups:
+            for lane in self._lanes(group, range(len(group.fields) * (group.count == 1))):
+                tables = {self._table_places[f]: len(f.table) for f, _ in lane if _is_dict(f)}
+                total = sum(size * entries for (_, size), entries in tables.items())
+                if len(tables) > 1 and total > WARM_TABLE_BYTES:
+                    cold.append(lane)
+        return cold
+
     def rows(self) -> Compiled:
         """Fetches a tile of records, and then unpacks it one output at a time.
 
-        The fetch does nothing else, so that the most cache misses are in flight at once.
+        The fetch does little else, so that the most cache misses are in flight at once.
         """
         indices, count, outputs, timed = self._begin(4)
         code, packed_sizes = self._code, self._packed_sizes()
@@ -183,15 +195,20 @@ class _Generator:
         tile_rows = max(1, min(MAX_TILE_ROWS, TILE_BYTES // max(size, 1)))
         tile = code.scratch(tile_rows * packed * is_fetched + OVERREAD)
         ahead = max(1, min(MAX_PREFETCH_ROWS, PREFETCH_BYTES // max(size, 1)))
-        found = code.scratch((tile_rows + ahead) * 16)
+        found, cold = code.scratch((tile_rows + ahead) * 16), self._cold_lanes()
         bases = {one.feature: code.load(outputs + 8 * at) for at, one in enumerate(self._groups)}
 
         def find(row: Value) -> Source:
-            return self._find(code.load(indices + row * 8))
+            """Among several packs, a row is searched for once: while the fetch waits for memory."""
+            source = self._find(code.load(indices + row.at_most(count - 1) * 8))
+            if self._members is not None:
+                for at, value in zip((0, 8), source, strict=True):
+                    code.store(found + (row - first) * 16 + at, value)
+            return source
 
         def stored(row: Value) -> Source:
             if self._members is None:
-                return find(row)
+                return self._find(code.load(indices + row * 8))
             return Source(*(code.load(found + (row - first) * 16 + at) for at in (0, 8)))
 
         def output(group: Group, row: Value) -> Value:
@@ -201,14 +218,13 @@ class _Generator:
         with code.loop(0, count, tile_rows) as first:
             stop = (first + tile_rows).at_most(count)
             if self._members is not None:
-                with code.loop(first, (stop + ahead).at_most(count)) as row:
-                    for at, value in zip((0, 8), find(row), strict=True):
-                        code.store(found + (row - first) * 16 + at, value)
+                with code.loop(first, first + ahead) as row:
+                    find(row)
             with stopwatch.running(), code.loop(first, stop) as row:
-                if size:
-                    later = stored((row + ahead).at_most(count - 1))
-                    code.prefetch(later.record, min(size, PREFETCH_BYTES))
+                code.prefetch(find(row + ahead).record, max(1, min(size, PREFETCH_BYTES)))
                 source = stored(row)
+                for lane in cold:
+                    code.prefetch(self._entry(lane, source, self._code_of(lane, source)), level=1)
                 if is_fetched:
                     self._fetch(source, tile + (row - first) * packed, packed_sizes)
                 for group in self._groups:
@@ -363,12 +379,17 @@ class _Generator:
         return (word >> self._number(source, _shifts(lane))) & mask
 
     def _look_up(self, lane: Lane, source: Source, code: Value) -> Value:
+        size = self._table_places[lane[0].field][1]
+        return self._code.load(self._entry(lane, source, code), size)
+
+    def _entry(self, lane: Lane, source: Source, code: Value) -> Value:
+        """The address of a code's entry in its table."""
         fields = [place.field for place in lane]
         first = self._number(source, [one.first_table_code % 2**64 for one in fields])
         last = self._number(source, [max(len(one.table) - 1, 0) for one in fields])
         table = self._number(source, [self._table_places[one][0] for one in fields])
         size = self._table_places[fields[0]][1]
-        return self._code.load(self._tables + table + (code - first).at_most(last) * size, size)
+        return self._tables + table + (code - first).at_most(last) * size
 
 
 def _starts(lane: Lane) -> list[int]:
