@@ -23,7 +23,10 @@ def test_only_the_documented_names_are_exported():
     [
         (lambda: rl.open({"a": [1]}), "filter fit pack read scan schema split take to_arrow"),
         (lambda: numbered(1), "close features nbytes take"),
-        (lambda: rl.Loader(numbered(1), 1), "batch_sampler load_state_dict sampler set_epoch state_dict stats"),
+        (
+            lambda: rl.Loader(numbered(1), 1),
+            "batch_sampler load_state_dict sampler set_epoch state_dict stats",
+        ),
         (lambda: numbered(1).features, "get items keys load save values"),
         (lambda: rl.trace, "record span"),
         (lambda: rl.distributed, "pack"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import re
@@ -18,8 +17,6 @@ from pathlib import Path
 _DRAFT = re.compile(r"\.rowlane-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.tmp")
 _UNLOCKED_GRACE_SECONDS = 60  # a writer locks its draft just after it creates it
 _ABANDONED_SECONDS = 24 * 3600
-_SYNC_FILE_RANGE_WRITE = 2
-_libc = ctypes.CDLL(None)
 
 
 def _host() -> str:
@@ -72,13 +69,6 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     while rest:
         written = os.pwrite(descriptor, rest, offset)
         rest, offset = rest[written:], offset + written
-
-
-def start_writeback(descriptor: int, offset: int, size: int) -> None:
-    """Lets the disk work meanwhile, and so shortens `fsync`. A file without a name gets none."""
-    if sys.platform == "linux" and size and os.fstat(descriptor).st_nlink:
-        span = ctypes.c_int64(offset), ctypes.c_int64(size)
-        _libc.sync_file_range(descriptor, *span, _SYNC_FILE_RANGE_WRITE)
 
 
 @contextlib.contextmanager

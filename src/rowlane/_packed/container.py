@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from rowlane._errors import FormatError
-from rowlane._native.files import start_writeback, write_at
+from rowlane._native.files import write_at
 from rowlane._native.memory import HUGE_PAGE, Array, address, map_file
 from rowlane._native.vector import OVERREAD
 from rowlane._queue import Steps, run_parts
@@ -154,7 +154,6 @@ class Stream:
     def _put(self, data: memoryview) -> None:
         with stage("write", lambda: {"bytes": len(data)}):
             write_at(self._descriptor, data, self._offset)
-            start_writeback(self._descriptor, self._offset, len(data))
         self._offset += len(data)
 
 
