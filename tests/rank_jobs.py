@@ -227,7 +227,8 @@ def read_on_after_rank_1(ending):
             return None
         if ending == "is killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        with rows if ending == "raises within" else contextlib.nullcontext():
+        blocks = {"raises within": rows, "closes finally": contextlib.closing(rows)}
+        with blocks.get(ending, contextlib.nullcontext()):
             if isinstance(ending, int):
                 sys.exit(ending)
             raise RuntimeError("the loss is NaN")
@@ -268,3 +269,15 @@ def misuse_sharded_rows():
         list(batches)
     with refused(ValueError, "closed"):
         rows.take([0])
+
+
+def meet_at_a_name_for_loopback(setting):
+    """As when the first host's own name stands for 127.0.1.1 there. Returns the address."""
+    if os.environ["RANK"] == "0":
+        os.environ["MASTER_ADDR"] = "127.0.0.1"
+    join_group()
+    if os.environ["RANK"] == "1":
+        os.environ["ROWLANE_HOST"] = setting
+    with numbers() as rows:
+        assert rows.take([0, -1])["i"].tolist() == [0, 199_999]
+        return Ticket.decode(rows._store.service._team.agent.ticket()).host

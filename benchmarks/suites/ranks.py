@@ -4,20 +4,27 @@ Every rank has one thread. Functions that take no preset run on the ranks.
 """
 
 import collections
+import os
 import sys
+import time
+from pathlib import Path
 
+import numpy as np
 import torch.distributed as dist
 
 import rowlane as rl
 from benchmarks import data, hosts
 from benchmarks.launcher import Launcher, join_group
-from benchmarks.results import duration, rate, ratio
+from benchmarks.results import Result, duration, rate, ratio
 from benchmarks.suites.packing import assert_same
 from rowlane._bench.clicks import FEATURES
 from rowlane._bench.timing import take_turns
 from rowlane._dataset.cache import cached_packs, clear_cache
+from rowlane._packed.layout import RECORDS
 
 BATCH_SIZE = 4096
+TAKES = (1, 1000), (16_384, 100)
+"""Records in a take, and how often it is repeated."""
 WITH_VOCABULARIES = FEATURES | {"ids": rl.stack([rl.vocab(f"c{number}") for number in range(26)])}
 
 
@@ -32,6 +39,7 @@ def run(preset):
             return
         with hosts.two_hosts() as pair:
             yield from compare_reading(launcher, "tcp", path, preset, pair)
+            yield from costs(launcher, path, pair)
 
 
 def compare_packing(launcher, name, path, features, rounds):
@@ -46,6 +54,15 @@ def compare_reading(launcher, via, path, preset, pair):
     yield ratio(f"ranks.read.{via}.sharded_over_local", seconds["local"], seconds["sharded"])
     for placement, times in seconds.items():
         yield rate(f"ranks.read.{via}.{placement}", preset.rows, times)
+
+
+def costs(launcher, path, pair):
+    """What a message and a record cost the two hosts together, from a short and a long take."""
+    short, long = np.sum(launcher.run("measure_takes", 2, path, hosts=pair), axis=0)
+    a_record = (long - short) / (TAKES[1][0] - TAKES[0][0])
+    for name, (seconds, size) in (("message", short), ("record", a_record)):
+        yield Result(f"ranks.cost.{name}.cpu", seconds * 1e6, "us", higher_is_better=False)
+        yield Result(f"ranks.cost.{name}.bytes", size, "bytes", higher_is_better=False)
 
 
 def prepare():
@@ -99,3 +116,27 @@ def time_reading(path, rounds):
             for name, loader in loaders.items()
         }
         return take_turns(epochs, rounds, warm_each_turn=True)
+
+
+def measure_takes(path):
+    """This rank's CPU seconds and sent bytes for a take, in which rank 0 reads from rank 1."""
+    rank, results = join_group(), []
+    with rl.distributed.pack(rl.open(path), FEATURES, placement="sharded") as rows:
+        rng, remote = np.random.default_rng(0), (len(rows) * 3 // 5, len(rows))
+        rows.take([0, -1])
+        for records, count in TAKES:
+            takes = rng.integers(*remote, (count, records)) if rank == 0 else ()
+            out = np.empty((records, rows._store.layout[RECORDS].size), np.uint8)
+            dist.barrier()
+            before = spent()
+            for indices in takes:
+                rows._store.fetch(indices, out)
+            dist.barrier()
+            results.append((spent() - before) / count)
+    return results
+
+
+def spent():
+    lines = map(str.split, Path("/proc/self/net/dev").read_text().splitlines())
+    (link,) = (line for line in lines if line[0] == f"{os.environ['GLOO_SOCKET_IFNAME']}:")
+    return np.array([time.process_time(), int(link[9])])

@@ -101,6 +101,7 @@ def test_a_rank_that_exits_normally_serves_until_the_others_close(launcher, two_
     [
         ("raises", "failed with RuntimeError: the loss is NaN"),
         ("raises within", "failed with RuntimeError: the loss is NaN"),
+        ("closes finally", "failed with RuntimeError: the loss is NaN"),
         (3, "failed with SystemExit: 3"),
         ("is killed", "is lost"),
     ],
@@ -120,6 +121,13 @@ def test_a_killed_host_fails_the_reader(launcher, two_hosts):
 
 def test_sharded_rows_refuse_what_they_cannot_do(launcher):
     launcher.run("misuse_sharded_rows", 2)
+
+
+def test_ranks_listen_where_the_others_reach_them_unless_told_otherwise(launcher, two_hosts):
+    first, second = two_hosts
+    second.ip(f"address add 10.0.0.3/24 dev {second.interface}")
+    addresses = launcher.run("meet_at_a_name_for_loopback", 2, "10.0.0.3", hosts=two_hosts)
+    assert addresses == [first.address, "10.0.0.3"]
 
 
 def test_a_group_that_spans_hosts_never_listens_on_loopback(monkeypatch):

@@ -69,23 +69,25 @@ class _Counts:
                 f"a shared vocabulary of {self.type} cannot hold a key: {error}"
             ) from error
 
+    def _backlog(self) -> tuple[pa.Array, Array]:
+        """All keys and their counts, with a key as often as it is pending."""
+        keys, counts = zip(*self._pending, strict=True) if self._pending else ((), ())
+        return (
+            pa.concat_arrays([self._roomy(pa.nulls(0, self.type)), *keys]),
+            np.concatenate([np.empty(0, np.int64), *counts]),
+        )
+
     def _merge(self) -> None:
-        keys = pa.concat_arrays([keys for keys, _ in self._pending]).dictionary_encode()
+        keys, counts = self._backlog()
+        keys = keys.dictionary_encode()
         totals = np.zeros(len(keys.dictionary), np.int64)
-        counts = np.concatenate([counts for _, counts in self._pending])
         np.add.at(totals, arrow.numbers(keys.indices), counts)
         self._pending = [(keys.dictionary, totals)]
         self._pending_keys = self._merged_keys = len(totals)
 
-    def _totals(self) -> tuple[pa.Array, Array]:
-        if not self._pending:
-            return self._roomy(pa.nulls(0, self.type)), np.empty(0, np.int64)
-        self._merge()
-        return self._pending[0]
-
     def _deal_out(self, crew: Crew) -> None:
         """Each member takes all counts of some keys, so that none has to hold every key."""
-        keys, counts = self._totals()
+        keys, counts = self._backlog()
         owners = (hash_keys(keys) % crew.size).astype(np.min_scalar_type(crew.size))
         order = np.argsort(owners, kind="stable")
         hands = np.split(order, np.bincount(owners, minlength=crew.size).cumsum()[:-1])
@@ -99,7 +101,8 @@ class _Counts:
             return Vocabulary(pa.nulls(0, self.type))
         if crew.size > 1:
             self._deal_out(crew)
-        keys, counts = self._totals()
+        self._merge()
+        keys, counts = self._pending[0]
         table = pa.record_batch({"key": keys, "count": arrow.from_numpy(counts)})
         table = table.filter(arrow.from_numpy(counts >= leaf.min_count))
         if crew.size > 1:

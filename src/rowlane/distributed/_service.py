@@ -45,7 +45,7 @@ class Service:
             self._farewells = self._team.send([None] * self._team.size)
         return self._farewells
 
-    def finish(self, ending: BaseException | None = None) -> None:
+    def finish(self, ending: BaseException | None) -> None:
         """Waits for the others, unless this rank is ending in a failure."""
         if self not in _running:
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -148,13 +149,13 @@ class ShardedRows(Rows[ShardedStore]):
         self._service = store.service
 
     def close(self) -> None:
-        """Serves the other ranks until all have closed. A pass that is under way fails."""
-        super().close()
-        self._service.finish()
+        """Serves the other ranks until all have closed. A pass that is under way fails.
 
-    def __exit__(self, *details: Any) -> None:
+        While an exception is being handled, as in `finally` or at the end of `with`, it tells
+        them of that and does not wait.
+        """
         super().close()
-        self._service.finish(details[1])
+        self._service.finish(sys.exception())
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(
