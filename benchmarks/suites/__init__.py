@@ -16,6 +16,8 @@ FULL = (
     "shuffle",
     "tables",
     "packing",
+    "concat",
+    "cold_blocks",
     "vortex_scan",
     "startup",
     "file_loaders",

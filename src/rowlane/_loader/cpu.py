@@ -21,6 +21,7 @@ from rowlane._native.memory import Array
 ROUNDS = 6
 MIN_HALF_BITS = 6  # smaller halves do not mix well
 TILE = 1024
+BLOCK_BITS = 12
 
 # The ring's counters, each on its own cache line. Those of its slots follow.
 POSTED, CLAIMED, STOPPED, HURRIED, TRACED, FIRST_SLOT = range(0, 48, 8)
@@ -90,6 +91,14 @@ def permute(keys: Array, count: int, low_bits: int, first: int, out: Array) -> N
                 tile[row] = np.int64(high[row]) << low_bits | np.int64(low[row])
 
 
+@kernel
+def place_in_blocks(rows: Array, starts: Array, count: int) -> None:
+    """Turns rows of a window, whose blocks begin at `starts`, into rows of a table of `count`."""
+    for at in range(len(rows)):
+        row = starts[np.uint64(rows[at] >> BLOCK_BITS)] + (rows[at] & (1 << BLOCK_BITS) - 1)
+        rows[at] = row - count if row >= count else row
+
+
 @inline
 def _is_made(counters: Array, slots: int, run: int) -> bool:
     return load_acquire(counters, FIRST_SLOT + run % slots) == run
@@ -102,7 +111,8 @@ def _make(
     rows = 0
     for share in range(len(shares)):
         first, size = shares[share, 0], shares[share, 1] - shares[share, 0]
-        permute(plan["keys"], plan["count"], plan["low_bits"], first, indices[rows : rows + size])
+        if plan["count"]:
+            permute(plan["keys"], plan["count"], plan["low_bits"], first, indices[rows:][:size])
         rows += size
     ordered = clock() if is_traced else 0
     where = np.int64(indices.ctypes.data), rows, np.int64(outputs.ctypes.data)
@@ -122,6 +132,7 @@ def serve(
     counters: Array,
     shares: Array,
     outputs: Array,
+    given: Array,
     log: Array,
     thread: int,
     posted: int,
@@ -130,7 +141,7 @@ def serve(
     """Makes posted runs, until run `awaited` is made or, AS_WORKER, until none come for a while.
 
     Run n has slot `n % len(shares)`. There `shares` holds the ranges of its positions, and
-    `outputs` the addresses of its arrays.
+    `outputs` the addresses of its arrays. If the plan has no permutation, `given` holds its rows.
     """
     plan, slots, is_worker = plans[0], len(shares), awaited == AS_WORKER
     waiting, traces_wait = log[awaited % len(log)], counters[TRACED] and not is_worker
@@ -166,7 +177,8 @@ def serve(
             )
             if is_traced:
                 entry["run"], entry["maker"], entry["claimed"] = run + 1, thread, clock()
-            _make(plan, shares[slot], outputs[slot], indices, entry, is_traced)
+            rows = indices if plan["count"] else given[slot]
+            _make(plan, shares[slot], outputs[slot], rows, entry, is_traced)
             store_release(counters, FIRST_SLOT + slot, run)
             spins = slept = 0
     if traces_wait:

@@ -15,6 +15,7 @@ from rowlane._loader import order as orders
 from rowlane._loader.cursor import Cursor, Place
 from rowlane._loader.order import Order
 from rowlane._loader.prefetch import prefetched
+from rowlane._loader.read_ahead import warn_if_too_large
 from rowlane._loader.runs import Pass
 from rowlane._loader.schedule import Schedule
 from rowlane._native.tensors import resolve_device, row_indices
@@ -68,6 +69,8 @@ class Loader:
         self._cursor, self._stats = Cursor(), _Stats()
         self._given_order: tuple[int, Order] | None = None
         self._buffers: dict[str, Any] = {}
+        if self._shuffle in (True, "block"):
+            warn_if_too_large(rows._store, by_blocks=is_block)
 
     def __iter__(self) -> Iterator[Any]:
         resumed = time.perf_counter()

@@ -11,8 +11,9 @@ import numpy as np
 from rowlane._loader import cpu
 from rowlane._native.memory import Array
 
-BLOCK_ROWS = 4096
+BLOCK_ROWS = 1 << cpu.BLOCK_BITS
 WINDOW_BLOCKS = 256
+STRIPE_BLOCKS = 128
 
 
 class Order(NamedTuple):
@@ -52,31 +53,82 @@ def shuffled(count: int, seed: int, epoch: int) -> Order:
 
 
 def block_shuffled(count: int, seed: int, epoch: int) -> Order:
-    """Shuffles blocks, and then the rows within each window of blocks.
+    return Order(count, Windows(count, seed, epoch))
 
-    Blocks begin at a different row in every epoch, and the one short block joins the last window.
+
+class Window(NamedTuple):
+    positions: range
+    starts: Array
+    """The first row of each block. Rows count on from 0 after the last one."""
+    within: Permutation
+
+
+class Windows:
+    """Shuffles the rows within each window of blocks, which come from all over the table.
+
+    Adjacent blocks make a stripe, and the shuffled stripes make groups. A window takes one block
+    from each stripe of a group, and the next window the block after it. So a block may be small,
+    which keeps windows small, while the disk is read in long runs. Stripes begin at a different
+    row in every epoch, and the rows that are left over join the last window.
     """
-    whole_blocks = count // BLOCK_ROWS
-    windows = max(1, -(-whole_blocks // WINDOW_BLOCKS))
-    blocks = Permutation(whole_blocks, "blocks", seed, epoch)
-    rotation = int.from_bytes(_digest(count, "rotation", seed, epoch), "little") % max(count, 1)
 
-    def first_block(window: int) -> int:
-        return window * whole_blocks // windows  # so that windows are of nearly one size
+    def __init__(self, count: int, seed: int, epoch: int) -> None:
+        self._count, self._name = count, (seed, epoch)
+        blocks = count // BLOCK_ROWS
+        self._depth = max(1, min(STRIPE_BLOCKS, -(-blocks // WINDOW_BLOCKS)))
+        self._stripes = Permutation(blocks // self._depth, "stripes", seed, epoch)
+        self._phases = Permutation(blocks // self._depth, "phases", seed, epoch)
+        self._groups = max(1, -(-self._stripes.count // WINDOW_BLOCKS))
+        rotation = int.from_bytes(_digest(count, "rotation", seed, epoch), "little")
+        self._rotation = rotation % max(count, 1)
+        self._latest = self[0]
 
-    def rows(start: int, stop: int) -> Array:
-        pieces = [np.empty(0, np.int64)]
-        while start < stop:
-            window = min(
-                ((start // BLOCK_ROWS + 1) * windows - 1) // max(whole_blocks, 1), windows - 1
-            )
-            low, high = first_block(window), first_block(window + 1)
-            first, last = low * BLOCK_ROWS, count if window == windows - 1 else high * BLOCK_ROWS
-            within = Permutation(last - first, "window", seed, epoch, window)
-            slots, offsets = np.divmod(within(start - first, min(stop, last) - first), BLOCK_ROWS)
-            members = np.append(blocks(low, high), whole_blocks)
-            pieces.append((members[slots] * BLOCK_ROWS + offsets + rotation) % count)
-            start = min(stop, last)
-        return np.concatenate(pieces)
+    def __len__(self) -> int:
+        return self._groups * self._depth
 
-    return Order(count, rows)
+    def _members(self, group: int) -> range:
+        """Groups are of nearly one size."""
+        stripes = self._stripes.count
+        return range(group * stripes // self._groups, (group + 1) * stripes // self._groups)
+
+    def number_at(self, position: int) -> int:
+        block, stripes = position // BLOCK_ROWS, self._stripes.count
+        if block >= stripes * self._depth:
+            return len(self) - 1
+        group = ((block // self._depth + 1) * self._groups - 1) // stripes
+        members = self._members(group)
+        return group * self._depth + (block - members.start * self._depth) // len(members)
+
+    def __getitem__(self, number: int) -> Window:
+        group, turn = divmod(number, self._depth)
+        members, depth = self._members(group), self._depth
+        # Each stripe begins at a block of its own, in case the data repeats with their period.
+        turns = (turn + self._phases(members.start, members.stop)) % depth
+        starts = (self._stripes(members.start, members.stop) * depth + turns) * BLOCK_ROWS
+        first = (members.start * depth + turn * len(members)) * BLOCK_ROWS
+        stop = first + len(members) * BLOCK_ROWS
+        if number == len(self) - 1:
+            starts, stop = np.append(starts, np.arange(stop, self._count, BLOCK_ROWS)), self._count
+        within = Permutation(stop - first, "window", *self._name, number)
+        return Window(range(first, stop), (starts + self._rotation) % max(self._count, 1), within)
+
+    def ranges(self, number: int) -> Array:
+        """The (start, stop) of each range of rows in a window."""
+        positions, starts, _ = self[number]
+        stops = starts + np.minimum(
+            len(positions) - np.arange(len(starts)) * BLOCK_ROWS, BLOCK_ROWS
+        )
+        wrapped = [(0, stop - self._count) for stop in stops[stops > self._count]]
+        return np.array([*zip(starts, np.minimum(stops, self._count), strict=True), *wrapped])
+
+    def __call__(self, start: int, stop: int) -> Array:
+        out, done = np.empty(stop - start, np.int64), start
+        while done < stop:
+            if done not in (window := self._latest).positions:
+                window = self._latest = self[self.number_at(done)]
+            positions, starts, within = window
+            part = out[done - start : positions.stop - start]
+            cpu.permute(within.keys, within.count, within.low_bits, done - positions.start, part)
+            cpu.place_in_blocks(part, starts, self._count)
+            done += len(part)
+        return out

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rowlane._loader.order import Permutation
+from rowlane._loader.order import Permutation, Windows
+from rowlane._loader.read_ahead import ReadAhead, can_read_ahead
 from rowlane._loader.ring import Ring
 from rowlane._loader.runs import Pass, Run
 from rowlane._packed.store import HostStore
@@ -30,14 +31,20 @@ def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]
     """The pass's runs in order. `entropy` is the seed and the epoch."""
     on_host = work.device is None or work.device.type == "cpu"
     needs_no_python = on_host and transform is None and not work.store.heaps
+    store, rows = work.store, work.order.rows
     try:
-        store, rows = work.store, work.order.rows
-        if needs_no_python and isinstance(store, HostStore) and isinstance(rows, Permutation):
-            yield from Ring(work, store, rows)
+        if isinstance(rows, Windows) and isinstance(store, HostStore) and can_read_ahead(store):
+            rows = ReadAhead(store, rows, work.schedule.position(0))
+            work.order = work.order._replace(rows=rows)
+        is_shuffle = isinstance(rows, Permutation | ReadAhead)
+        if needs_no_python and isinstance(store, HostStore) and is_shuffle:
+            yield from Ring(work, store)
         else:
             yield from _as_commands(work, transform, entropy)
     finally:
         work.queue._close_later()
+        if isinstance(rows, ReadAhead):
+            rows.close()
 
 
 def _as_commands(

@@ -1,4 +1,4 @@
-"""Prefetch with no Python on the workers, for a plain shuffle of fixed-size features.
+"""Prefetch with no Python on the workers, for a shuffle of fixed-size features.
 
 Workers that never take the GIL can afford runs small enough to stay in the cache, and they carry
 on whatever the caller's Python does. The caller posts empty arrays to a ring, and `cpu.serve`
@@ -31,20 +31,32 @@ MAX_RUN_BATCHES = 128
 class Ring:
     """Workers hold the ring, and it holds the arrays and the store that they use."""
 
-    def __init__(self, work: Pass, store: HostStore, permutation: Permutation) -> None:
+    def __init__(self, work: Pass, store: HostStore) -> None:
         self._work, self._batches = work, work.batches_in(RUN_BYTES, MAX_RUN_BATCHES)
         # Two for each thread, so that none waits for a post.
         slots = work.depth(2 * (work.workers + 1), self._batches)
-        run_rows = min(self._batches * work.schedule.batch_size, permutation.count)
-        keyed = permutation.count, permutation.low_bits, permutation.keys
-        store.verify_records()
+        run_rows = min(self._batches * work.schedule.batch_size, work.order.length)
+        keyed: tuple[int, int, Any] = 0, 0, 0
+        self._is_given = True  # then the order has seen to the checksums of the rows that it gives
+        if isinstance(order := work.order.rows, Permutation):
+            self._is_given = False
+            keyed = order.count, order.low_bits, order.keys
+            store.verify_records()
+        self._given = np.empty((slots, run_rows * self._is_given), np.int64)
         plans = np.array([(*store.native_take(), run_rows, *keyed)], cpu.PLAN)
         self._counters = np.zeros(cpu.FIRST_SLOT + slots, np.int64)
         self._counters[cpu.FIRST_SLOT :] = -1
         self._shares = np.zeros((slots, self._batches, 2), np.int64)
         self._outputs = np.zeros((slots, len(store.groups)), np.int64)
         self._log = RingLog(store.record_bytes)
-        self._shared = plans, self._counters, self._shares, self._outputs, self._log.entries
+        self._shared = (
+            plans,
+            self._counters,
+            self._shares,
+            self._outputs,
+            self._given,
+            self._log.entries,
+        )
         self._share_cells: Any = self._shares.data
         self._output_cells: Any = self._outputs.data
         self._posted: collections.deque[tuple[dict[str, Array], list[int]]] = collections.deque()
@@ -95,6 +107,14 @@ class Ring:
         if len(steps) < self._batches:
             self._shares[slot, len(steps) :] = 0
         total = sum(rows)
+        if self._is_given:
+            self._give(slot, len(steps), total)
         for number, (name, pool) in enumerate(self._work.pools.items()):
             arrays[name], outputs[slot, number] = pool.lease(total)
         self._posted.append((arrays, rows))
+
+    def _give(self, slot: int, steps: int, total: int) -> None:
+        rows_of, shares = self._work.order.rows, self._shares[slot, :steps].tolist()
+        if self._work.schedule.world_size == 1:
+            shares = [(shares[0][0], shares[-1][1])]
+        np.concatenate([rows_of(*share) for share in shares], out=self._given[slot, :total])

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import math
 import mmap
-import os
 import sys
 import threading
 from typing import Any, TypeAlias
@@ -16,6 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rowlane._errors import NoMemoryError
+from rowlane._native.cgroups import memory_limit
 
 Array: TypeAlias = NDArray[Any]
 
@@ -33,11 +33,15 @@ def address(array: Array) -> int:
 def map_file(descriptor: int, size: int) -> Array:
     """A file's bytes, read-only. The mapping lives as long as any view of it."""
     mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
-    # With huge pages a miss reads 2 MiB, which only pays if the file then stays in memory.
-    if sys.platform == "linux" and size < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
+    if sys.platform == "linux" and suits_huge_pages(size):
         with contextlib.suppress(OSError):  # the kernel may be built without them
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
+
+
+def suits_huge_pages(size: int) -> bool:
+    """With them a miss reads 2 MiB, which only pays if the file then stays in memory."""
+    return size < memory_limit() // 2
 
 
 def recycled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -51,6 +51,11 @@ class Store(abc.ABC):
     """The ragged features."""
 
     @property
+    def paged_bytes(self) -> int:
+        """What a shuffle needs in this host's page cache. Rows that lie elsewhere need none."""
+        return 0
+
+    @property
     @abc.abstractmethod
     def row_bytes(self) -> int:
         """The mean size of an unpacked row."""
@@ -101,6 +106,10 @@ class HostStore(Store):
             for heap in self.heaps.values()
         )
         return max(1, sum(group.row_bytes for group in self.groups) + lists // max(self.rows, 1))
+
+    @property
+    def paged_bytes(self) -> int:
+        return sum(one.nbytes for one in set(self.members))
 
     @functools.cached_property
     def record_bytes(self) -> int:
