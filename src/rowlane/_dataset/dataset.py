@@ -26,11 +26,13 @@ from rowlane._features.resolve import resolve
 from rowlane._features.specs import Feature, Vocab, leaves
 from rowlane._formats import FileReader, open_file
 from rowlane._formats.memory import open_memory
+from rowlane._native.gpu import runs_triton
 from rowlane._native.tensors import row_indices
 from rowlane._packed.plan import Source
 from rowlane._packed.rows import PackedRows
 from rowlane._packed.writer import write_pack
 from rowlane._queue import Steps, run_parts
+from rowlane._queue.crew import ALONE, Crew
 from rowlane.trace._spans import stage
 
 
@@ -81,9 +83,16 @@ class Dataset:
 
     @functools.cached_property
     def _selection(self) -> Selection:
-        if self._parent is None:
-            return Selection(self._union)
-        return self._parent._selection.narrowed(self._steps[-1])
+        return self._select(ALONE)
+
+    def _select(self, crew: Crew) -> Selection:
+        """A crew evaluates the steps together, unless all of its members have done so."""
+        if not all(crew.gather("_selection" in vars(self))):
+            if self._parent is None:
+                self._selection = Selection(self._union)
+            else:
+                self._selection = self._parent._select(crew).narrowed(self._steps[-1], crew)
+        return self._selection
 
     @property
     def schema(self) -> pa.Schema:
@@ -123,11 +132,11 @@ class Dataset:
 
     def take(self, indices: Any, features: Any, *, device: Any = None) -> Batch:
         """The rows at `indices`. To do this often, `pack` first."""
-        return self._scanner(features, device).take(
-            self._selection, row_indices(indices, len(self))
-        )
+        # A few values of each chunk are less to send than the chunks.
+        scanner = self._scanner(features, device, on_host=True)
+        return scanner.take(self._selection, row_indices(indices, len(self)))
 
-    def _scanner(self, features: Any, device: Any) -> Scanner:
+    def _scanner(self, features: Any, device: Any, *, on_host: bool = False) -> Scanner:
         resolved = self._resolved(features)
         for name, feature in resolved.items():
             if any(isinstance(leaf, Vocab) and leaf.vocabulary is None for leaf in leaves(feature)):
@@ -135,7 +144,12 @@ class Dataset:
                     f"feature {name!r} has a vocabulary that is not fitted. "
                     "Pass dataset.fit(features), or the features of a pack."
                 )
-        return Scanner(resolved, self._names, output_device(resolved, device))
+        device = output_device(resolved, device)
+        if on_host or not runs_triton(device):
+            return Scanner(resolved, self._names, device)
+        from rowlane._dataset.scan_device import DeviceScanner
+
+        return DeviceScanner(resolved, self._names, device)
 
     def _resolved(self, features: Any) -> dict[str, Feature]:
         """Remembers the last answer, since resolving can take longer than a `take`."""
@@ -187,17 +201,17 @@ class Dataset:
         if not isinstance(path, str | os.PathLike | None):
             raise ArgumentTypeError(f"path must be a path, not {path!r}")
         resolved = resolve(features, self._names)
-        files = self._union.identity()
-        steps = [step.key for step in self._steps]
-        key = None if files is None else cache.key_of(files, steps, describe(resolved))
+        key = self._key(resolved)
 
         def write(descriptor: int) -> None:
-            write_pack(
-                descriptor,
-                resolved,
-                Source(self._selection.parts(), self._names, self._union.bounds),
-                key,
-            )
+            write_pack(descriptor, resolved, self._source(ALONE), key)
 
         with stage("pack", lambda: {"features": list(resolved)}):
             return cache.find_or_write(key, path, write)
+
+    def _key(self, resolved: Mapping[str, Feature]) -> str | None:
+        files, steps = self._union.identity(), [step.key for step in self._steps]
+        return None if files is None else cache.key_of(files, steps, describe(resolved))
+
+    def _source(self, crew: Crew) -> Source:
+        return Source(self._select(crew).parts(), self._names, self._union.bounds, crew)

@@ -83,7 +83,7 @@ class Loader:
                 "`order` must give the same rows for an epoch on every call."
             )
         schedule = self._schedule(position, order.length)
-        work = Pass(self._rows._store, order, schedule, device, self._buffers)
+        work = self._pass(order, schedule, device)
         token, step = cursor.begin(schedule.world_size), 0
         for run in prefetched(work, self._transform, (self._seed % 2**64, epoch)):
             stats.waiting += time.perf_counter() - resumed
@@ -109,6 +109,11 @@ class Loader:
     @property
     def sampler(self) -> _Sampler:
         """Where frameworks look for `set_epoch`."""
+        return _Sampler(self)
+
+    @property
+    def batch_sampler(self) -> _Sampler:
+        """Lightning asks this of every validation loader that has a `sampler`."""
         return _Sampler(self)
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,6 +150,13 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_buffers": {}, "_given_order": None}
 
+    def _pass(self, order: Order, schedule: Schedule, device: Any) -> Pass:
+        if (source := self._rows._source_for(device)) is None:
+            return Pass(self._rows._store, order, schedule, device, self._buffers)
+        from rowlane._loader.device import DevicePass
+
+        return DevicePass(self._rows._store, order, schedule, source)
+
     def _identity(self) -> dict[str, Any]:
         return {"rows": len(self._rows), "seed": self._seed, "shuffle": self._shuffle}
 
@@ -176,7 +188,7 @@ class Loader:
 
 class _Sampler:
     def __init__(self, loader: Loader) -> None:
-        self.set_epoch = loader.set_epoch
+        self.set_epoch, self.batch_size = loader.set_epoch, loader._batch_size
 
 
 class _Stats:
