@@ -240,12 +240,14 @@ def read_on_after_rank_1(ending):
             assert sum(batch["i"].sum() for batch in loader) == np.arange(200_000).sum()
             time.sleep(0.1)
     except ConnectionError as error:
-        with refused(ConnectionError, "rank 1"):
-            rows.close()
-        return str(error)
-    rows.close()  # before `others`, though rank 1's exit handler takes them the other way round
-    others.close()
-    return None
+        cause = str(error)
+    else:
+        rows.close()  # before `others`, though rank 1's exit handler takes them the other way round
+        others.close()
+        return None
+    with refused(ConnectionError, "rank 1"):
+        rows.close()
+    return cause
 
 
 def misuse_sharded_rows():

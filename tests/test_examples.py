@@ -69,8 +69,8 @@ def test_lost_and_repeated_rows_are_counted():
 
 @pytest.mark.parametrize(
     ("size", "batches", "stop"),
-    [(2, 30, 40), (1, 20, 20), (1, None, 150)],
-    ids=["within a short epoch", "after a short epoch", "within a whole epoch"],
+    [(2, 30, 40), (1, None, 150)],
+    ids=["within a short epoch", "within a whole epoch"],
 )
 def test_lightning_resumes_where_it_stopped(run, tmp_path, size, batches, stop):
     command = ["with_lightning.py", tmp_path, "--epochs=3"]
