@@ -18,5 +18,6 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("ROWLANE_CACHE", str(folder))
     monkeypatch.delenv("ROWLANE_TRACE", raising=False)
+    monkeypatch.delenv("ROWLANE_CACHE_SIZE", raising=False)
     monkeypatch.setenv("ROWLANE_THREADS", "2")
     return folder

@@ -85,10 +85,13 @@ def test_pack_with_columns_or_saved_features(rowlane, source, tmp_path):
     assert "Did you mean 's'" in rowlane("pack", source, "--columns", "S")
 
 
-def test_the_cache_commands_touch_only_cached_packs(rowlane, source, cache):
+def test_the_cache_commands_touch_only_cached_packs(rowlane, source, cache, monkeypatch):
+    monkeypatch.setenv("ROWLANE_CACHE_SIZE", "2GB")
     rows = rl.open(source).pack(["l"])
     rl.open(source).pack(["l"], path=cache / "mine.rowlane")
-    assert rowlane("cache", "list").splitlines()[-1].startswith("1 pack,")
+    total = rowlane("cache", "list").splitlines()[-1]
+    assert total.startswith("1 pack,")
+    assert "of at most 2" in total
     assert rowlane("cache", "clear").startswith("Deleted 1 pack ")
     assert [path.name for path in cache.iterdir()] == ["mine.rowlane"]
     assert rows[2]["l"].tolist() == [2]

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -9,6 +10,7 @@ import pytest
 from support import python, refused, run_python, write_parquet
 
 import rowlane as rl
+from rowlane._dataset.cache import size_limit
 
 # Stops for good at its first write of records, as a slow writer would at some point.
 STALLED_WRITER = """
@@ -145,3 +147,74 @@ def test_a_cache_that_cannot_be_made_is_named(source, monkeypatch):
     monkeypatch.setenv("ROWLANE_CACHE", str(source / "cache"))
     with refused(OSError, "Set ROWLANE_CACHE"):
         rl.open(source).pack(["a"])
+
+
+def pack_as(source, name, **options):
+    """Packs of one size, which their one feature's name tells apart."""
+    return rl.open(source).pack({name: "a"}, **options)
+
+
+def kept(cache):
+    return "".join(
+        sorted(name for path in cache.iterdir() for name in rl.open_packed(path).features)
+    )
+
+
+def test_the_least_recently_used_pack_goes_first(source, cache, monkeypatch):
+    monkeypatch.setenv("ROWLANE_CACHE_SIZE", str(3 * pack_as(source, "a").nbytes))
+    for name in "bca":
+        time.sleep(0.02)  # file times are coarse
+        pack_as(source, name)
+    assert kept(cache) == "abc"
+    pack_as(source, "d")
+    assert kept(cache) == "acd"
+
+
+def test_a_pack_in_use_is_never_evicted(source, cache, monkeypatch):
+    monkeypatch.setenv("ROWLANE_CACHE_SIZE", "0")
+    written = pack_as(source, "a")
+    pack_as(source, "b")
+    joined = rl.concat([pack_as(source, "b")])
+    with pack_as(source, "c") as rows:
+        next(underway := iter(rl.Loader(rows, 10)))
+    holder = """
+        import sys, rowlane as rl
+        rows = rl.open(sys.argv[1]).pack({"d": "a"})
+        print(flush=True)
+        input()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(python(holder, source), **pipes) as other:
+        other.stdout.readline()
+        pack_as(source, "e")
+        assert kept(cache) == "abcde"
+        other.kill()
+    written.close()
+    joined.close()
+    pack_as(source, "f")
+    assert kept(cache) == "cf"
+    assert len(list(underway)) == 99
+
+
+def test_a_pack_that_the_user_placed_is_never_evicted(source, cache, tmp_path, monkeypatch):
+    pack_as(source, "a")
+    (link,) = cache.iterdir()
+    link.symlink_to(link.rename(tmp_path / "moved"))
+    pack_as(source, "b", path=cache / "mine.rowlane")
+    pack_as(source, "c", path=cache / f"{'0' * 32}.rowlane")
+    monkeypatch.setenv("ROWLANE_CACHE_SIZE", "0")
+    for name in "de":
+        pack_as(source, name)
+    assert kept(cache) == "abce"
+
+
+def test_the_limit_and_its_setting(source, cache, monkeypatch):
+    assert size_limit(10**15) == pytest.approx((10**15 + shutil.disk_usage(cache).free) / 2, 1e-5)
+    for text, size in ("200GB", 2e11), ("1.5 TiB", 1.5 * 2**40), ("7k", 7e3), ("inf", np.inf):
+        monkeypatch.setenv("ROWLANE_CACHE_SIZE", text)
+        assert size_limit(0) == size
+    for text in "-1", "lots", "5 iB", "nan":
+        monkeypatch.setenv("ROWLANE_CACHE_SIZE", text)
+        with refused(ValueError, f"ROWLANE_CACHE_SIZE must be.*{text}"):
+            pack_as(source, "a")
+    assert list(cache.iterdir()) == []

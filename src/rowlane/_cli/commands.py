@@ -151,9 +151,9 @@ def bench(
 
 @cache_app.command("list")
 def list_cache() -> None:
-    """List the cached packs."""
+    """List the cached packs, and the limit that ROWLANE_CACHE_SIZE sets."""
     say(cache.cache_folder())
-    describe.cached(cache.cached_packs())
+    describe.cached(cache.cached_packs(), cache.size_limit)
 
 
 @cache_app.command("clear")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rowlane._bench.scan import ScanReport
@@ -110,7 +111,7 @@ def rows_and_bytes(rows: int, count: int) -> str:
     return f"{rows:,} rows, {size(count)}{each}"
 
 
-def cached(paths: list[Path]) -> None:
+def cached(paths: list[Path], limit: Callable[[int], float]) -> None:
     lines, total = [], 0
     for path in paths:
         try:
@@ -122,10 +123,12 @@ def cached(paths: list[Path]) -> None:
             count, features = f"{len(rows):,}", ", ".join(rows.features)
         except FileError:
             count, features = "", "(unreadable)"
-        written = datetime.datetime.fromtimestamp(status.st_mtime).strftime("%Y-%m-%d %H:%M")
+        used = datetime.datetime.fromtimestamp(status.st_mtime).strftime("%Y-%m-%d %H:%M")
         shown = features if len(features) <= 40 else f"{features[:37]}..."
-        lines.append([path.name, written, shown, count, size(status.st_size)])
+        lines.append([path.name, used, shown, count, size(status.st_size)])
         total += status.st_size
     if lines:
-        table(["pack", "written", "features", "rows", "size"], lines, text_columns=3)
-    say(f"{len(lines)} pack{'s' * (len(lines) != 1)}, {size(total)}")
+        table(["pack", "last used", "features", "rows", "size"], lines, text_columns=3)
+    most = limit(total) if lines else math.inf
+    bound = f" of at most {size(int(most))}" if most < math.inf else ""
+    say(f"{len(lines)} pack{'s' * (len(lines) != 1)}, {size(total)}{bound}")

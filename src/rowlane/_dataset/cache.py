@@ -1,4 +1,4 @@
-"""Where packs are kept, and when one is reused."""
+"""Where packs are kept, when one is reused, and when one has to go."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rowlane._errors import Error, ExistingFileError, FileError, file_error
-from rowlane._native.files import remove_dead_drafts, replacing
+from rowlane._errors import ArgumentError, Error, ExistingFileError, FileError, file_error
+from rowlane._native.files import remove_dead_drafts, remove_if_unused, replacing
 from rowlane._packed import container
 from rowlane._packed.rows import PackedRows, open_packed
 
 SUFFIX = ".rowlane"
 _CACHED = re.compile(rf"[0-9a-f]{{32}}{re.escape(SUFFIX)}")
+_SIZE = re.compile(r"(?P<number>\d+\.?\d*|inf) *(?:(?P<prefix>[kmgtp])(?P<binary>i)?)?b?")
 
 
 def cache_folder() -> Path:
@@ -31,8 +33,43 @@ def cache_folder() -> Path:
 
 
 def cached_packs() -> list[Path]:
-    """The packs that rowlane itself named. Users may keep other files in the folder."""
-    return sorted(path for path in cache_folder().glob("*") if _CACHED.fullmatch(path.name))
+    """The packs that rowlane itself put there. Users may keep their own in the folder."""
+    return sorted(filter(_is_cached, cache_folder().glob("*")))
+
+
+def _is_cached(path: Path) -> bool:
+    if not _CACHED.fullmatch(path.name) or path.is_symlink() or not path.is_file():
+        return False
+    try:
+        return not container.lacks_key(path, path.stem)
+    except OSError:
+        return False
+
+
+def size_limit(used: int) -> float:
+    """The setting, or else half of the room that the cache could have, if it takes `used` now."""
+    setting = os.environ.get("ROWLANE_CACHE_SIZE", "").strip()
+    if not setting:
+        return (used + shutil.disk_usage(cache_folder()).free) // 2
+    if not (size := _SIZE.fullmatch(setting.lower())):
+        raise ArgumentError(
+            f"ROWLANE_CACHE_SIZE must be a size such as 200GB or 1.5TiB, or inf; not {setting!r}"
+        )
+    power = " kmgtp".index(size["prefix"] or " ")
+    return float(size["number"]) * (1024 if size["binary"] else 1000) ** power
+
+
+def trim() -> None:
+    """Removes the packs that were used longest ago, until the rest is within the limit."""
+    found = []
+    for path in cached_packs():
+        with contextlib.suppress(FileNotFoundError):  # another process is trimming too
+            found.append((path.stat(), path))
+    used = sum(status.st_size for status, _ in found)
+    limit = size_limit(used)
+    for status, path in sorted(found, key=lambda one: one[0].st_mtime_ns):
+        if used > limit and (remove_if_unused(path) or not path.exists()):
+            used -= status.st_size
 
 
 def clear_cache() -> None:
@@ -69,7 +106,7 @@ def find_or_write(
         with _taking_turns(target):
             if (rows := _reusable(target, key)) is not None:
                 return rows
-            with replacing(target) as descriptor:
+            with _within_limit(path is None), replacing(target) as descriptor:
                 write(descriptor)
                 if path is not None:
                     _refuse_to_destroy(target)
@@ -90,6 +127,7 @@ def adopt(key: str, descriptor: int, draft: Path) -> None:
     with _taking_turns(_path_of(key)):
         if find(key) is None:
             draft.replace(_path_of(key))
+    trim()
 
 
 def _path_of(key: str) -> Path:
@@ -103,7 +141,22 @@ def _reusable(path: Path, key: str | None) -> PackedRows | None:
         rows = open_packed(path)
     except FileError:
         return None
-    return rows if rows._store.container.metadata.get("key") == key else None
+    if rows._store.container.metadata.get("key") != key:
+        return None
+    if path.name == f"{key}{SUFFIX}":
+        with contextlib.suppress(OSError):  # it may be another user's
+            os.utime(path)  # access times are seldom kept, so this one says when it was last used
+    return rows
+
+
+@contextlib.contextmanager
+def _within_limit(is_cached: bool) -> Iterator[None]:
+    """Makes room before a pack is written, and again once its size is known."""
+    if is_cached:
+        trim()
+    yield
+    if is_cached:
+        trim()
 
 
 def _refuse_to_destroy(path: Path) -> None:

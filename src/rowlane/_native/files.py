@@ -39,12 +39,30 @@ def drafting(folder: Path, mode: int = 0o666) -> Iterator[tuple[int, Path]]:
     draft = folder / f".rowlane-{_host()}-{os.urandom(8).hex()}.tmp"
     descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
     try:
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        mark_in_use(descriptor)
         yield descriptor, draft
     finally:
         os.close(descriptor)
         draft.unlink(missing_ok=True)
+
+
+def mark_in_use(descriptor: int) -> None:
+    """The mark lasts until the descriptor, its copies and its mappings are all gone."""
+    with contextlib.suppress(OSError):  # some cluster file systems have no locks
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def remove_if_unused(path: Path) -> bool:
+    """Whether it did. A file stays if its file system cannot tell that nobody has marked it."""
+    try:
+        with path.open("r+b") as file:  # NFS grants this lock to writers alone
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(file.fileno()), path.lstat()):
+                return False
+            path.unlink()
+    except OSError:
+        return False
+    return True
 
 
 def remove_dead_drafts(folder: Path) -> None:

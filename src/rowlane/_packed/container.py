@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from rowlane._errors import FormatError
-from rowlane._native.files import write_at
+from rowlane._native.files import mark_in_use, write_at
 from rowlane._native.memory import HUGE_PAGE, Array, address, map_file
 from rowlane._native.vector import OVERREAD
 from rowlane._queue import Steps, run_parts
@@ -29,6 +29,7 @@ BLOCK_BYTES = 1 << 20
 VERIFIED_AT_ONCE_BYTES = 16 << 20
 _SIGNATURE = b'{"__metadata__":{"format":"rowlane",'
 _LENGTH_BYTES = 8
+_KEY_WITHIN_BYTES = 256
 _ROOM_FOR_SIDE_SECTIONS = 1024  # in the header, whose size is fixed before theirs are known
 
 
@@ -48,6 +49,13 @@ def is_pack(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(_LENGTH_BYTES + len(_SIGNATURE))[_LENGTH_BYTES:] == _SIGNATURE
+
+
+def lacks_key(path: Path, key: str) -> bool:
+    """Whether a file is a pack, of any version, that was not made for this key."""
+    with path.open("rb") as file:
+        start = file.read(_KEY_WITHIN_BYTES)[_LENGTH_BYTES:]
+    return start.startswith(_SIGNATURE) and f'"key":"{key}"'.encode() not in start
 
 
 class Draft:
@@ -216,6 +224,7 @@ class Container:
         header_size = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
         if header_size > min(size, MAX_HEADER_BYTES):
             raise damaged(self.origin, "it ends within its header")
+        mark_in_use(descriptor)
         self.bytes = map_file(descriptor, size)
         try:
             self._parse(self.bytes[:header_size].tobytes(), self.bytes[header_size:])
