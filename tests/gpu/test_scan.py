@@ -46,6 +46,7 @@ def test_an_encoding_gives_the_cpus_values(device, tmp_path, outcomes, name):
     for package in ("zstandard",) * ("zstd" in name) + ("vortex",) * needs_vortex_data(name):
         pytest.importorskip(package)
     for rows, has_nulls in (1100, False), (900, True):
+        rows //= 50 if name == "fixed_lists-alp_rd-4" else 1  # each has a hundred values
         expected, node = made(name, rows, has_nulls)
         dataset = written(tmp_path / str(rows), expected.type, node, rows)
         features = {"x": feature_for("x", expected.type)}
