@@ -13,7 +13,7 @@ import pyarrow as pa
 from rowlane._dataset import cache
 from rowlane._dataset.discover import find_files, folder_columns
 from rowlane._dataset.narrowing import Step, make_filter, make_sides
-from rowlane._dataset.scan import Scanner
+from rowlane._dataset.scan import READ_ROWS, Scanner
 from rowlane._dataset.selection import Selection
 from rowlane._dataset.union import Union
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
@@ -171,7 +171,7 @@ class Dataset:
         batches = {}
 
         def collect(part: Part) -> Steps:
-            for chunk in part.read(stored):
+            for chunk in part.read(stored, batch_rows=READ_ROWS):
                 arrays = [self._names.select(chunk.batch, name) for name in names]
                 batches[chunk.positions[0]] = (
                     pa.record_batch(arrays, schema=schema) if names else chunk.batch

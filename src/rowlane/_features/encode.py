@@ -275,4 +275,6 @@ def _ids(leaf: Vocab, array: pa.Array) -> Array:
 def _buckets(leaf: Hashed, array: pa.Array) -> Array:
     hashes = keys.hash_keys(arrow.in_unit(array, leaf.unit or "", leaf.column))
     buckets = np.uint64(leaf.size)
-    return hashes - hashes // buckets * buckets  # NumPy vectorises this division, but not `%`
+    whole = hashes // buckets  # NumPy vectorises this division, but not `%`
+    whole *= buckets
+    return np.subtract(hashes, whole, out=hashes)

@@ -49,7 +49,10 @@ def map_keys(keys: pa.Array, function: Callable[[pa.Array], Array], null: int) -
     else:
         distinct = map_keys(arrow.decoded(keys.dictionary), function, null)
         result = distinct.take(arrow.numbers(keys.indices).astype(np.intp), mode="clip")
-    return result if present is None else np.where(present, result, null)
+    if present is None:
+        return result
+    # Arithmetic, since scattered nulls would make a branch for each key mispredict.
+    return (result - null) * present + null if null else result * present
 
 
 def hash_keys(keys: pa.Array, seed: int = 0) -> Array:

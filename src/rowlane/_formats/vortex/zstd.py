@@ -21,7 +21,6 @@ from rowlane.trace._spans import stage
 
 MAX_BYTES = 2**31 - 1
 _BEST_RATIO = 1 << 15  # four bytes for a block of 128 KiB
-_I32 = np.dtype(np.int32)
 
 _local = threading.local()
 
@@ -64,10 +63,7 @@ class _Frames(Planned):
         starts = list(itertools.accumulate((self._sizes[n] for n in needed), initial=cpu.OVERRUN))
         if starts[-1] > MAX_BYTES:
             raise DamagedError("the strings of one batch exceed 2 GiB")
-        data, offsets = (
-            pa.allocate_buffer(starts[-1] + cpu.OVERRUN),
-            recycled((len(rows) + 1,), _I32),
-        )
+        data = pa.allocate_buffer(starts[-1] + cpu.OVERRUN)
         memory = memoryview(data).cast("B")
         memory[starts[-1] :] = bytes(cpu.OVERRUN)
 
@@ -76,6 +72,7 @@ class _Frames(Planned):
 
         map_parts(unzip, range(len(needed)))
         frames = np.array([(self._sizes[n], *self._firsts[n : n + 2]) for n in needed], np.int64)
+        offsets = recycled((len(rows) + 1,), np.dtype(np.int32))
         found = cpu.split_strings(frames.reshape(-1, 3), strings, present, offsets, data.address)
         if found == cpu.MISFIT:
             raise DamagedError("a string runs past the end of its zstd frame")
