@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import vortex
+import zstandard
 from support import ROOT, refused
 from vortex_cases import made
 from vortex_files import (
@@ -41,6 +42,10 @@ def zstd_claiming(size, count):
     return made("zstd-strings-False", 10, False)[1]._replace(
         metadata=message(0, message(size, count))
     )
+
+
+def zstd_holding(text):
+    return Node("vortex.zstd", message(0, message(len(text), 10)), (zstandard.compress(text),))
 
 
 def fsst_with_lengths(length):
@@ -88,6 +93,8 @@ LIES = {
     "that claims 1,099": (pa.string(), zstd_claiming(2**40, 10)),
     "shorter than it claims": (pa.string(), zstd_claiming(9999, 10)),
     "fewer strings than it has rows": (pa.string(), zstd_claiming(99, 9)),
+    "past the end of its zstd": (pa.string(), zstd_holding(bytes(36) + b"\2\0\0\0a")),
+    "(?i:utf8)": (pa.string(), zstd_holding(bytes(36) + b"\2\0\0\0a\xff")),
     "longer than its codes allow": (pa.string(), fsst_with_lengths(2**40)),
     "(?i:utf)": (pa.string(), varbin(range(11), b"\xff" * 10)),
     "more values than rows": (U8, Node("vortex.pco", message(b"", message(message(2**40))))),
