@@ -16,6 +16,8 @@ FULL = (
     "shuffle",
     "tables",
     "packing",
+    "concat",
+    "cold_blocks",
     "vortex_scan",
     "startup",
     "file_loaders",
@@ -25,6 +27,7 @@ FULL = (
     "embedding",
     "transfers",
     "nixl_api",
+    "ranks",
 )
 PRESETS = {
     "quick": Preset(QUICK, 9, 200_000, None),

@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from rowlane._loader.order import Permutation
+from rowlane._loader.order import Permutation, Windows
+from rowlane._loader.read_ahead import ReadAhead, can_read_ahead
 from rowlane._loader.ring import Ring
 from rowlane._loader.runs import Pass, Run
 from rowlane._packed.store import HostStore
 from rowlane.trace import _recorder
 from rowlane.trace._spans import stage
 
+MAX_RUN_BYTES = 64 << 20  # for a store whose takes wait for other hosts
 MAX_RUN_BATCHES = 256
 MAX_TRANSFORMED_BATCHES = 4
 
@@ -28,14 +30,20 @@ def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]
     """The pass's runs in order. `entropy` is the seed and the epoch."""
     on_host = type(work) is Pass and (work.device is None or work.device.type == "cpu")
     needs_no_python = on_host and transform is None and not work.store.heaps
+    store, rows = work.store, work.order.rows
     try:
-        store, rows = work.store, work.order.rows
-        if needs_no_python and isinstance(store, HostStore) and isinstance(rows, Permutation):
-            yield from Ring(work, store, rows)
+        if isinstance(rows, Windows) and isinstance(store, HostStore) and can_read_ahead(store):
+            rows = ReadAhead(store, rows, work.schedule.position(0))
+            work.order = work.order._replace(rows=rows)
+        is_shuffle = isinstance(rows, Permutation | ReadAhead)
+        if needs_no_python and isinstance(store, HostStore) and is_shuffle:
+            yield from Ring(work, store)
         else:
             yield from _as_commands(work, transform, entropy)
     finally:
         work.queue._close_later()
+        if isinstance(rows, ReadAhead):
+            rows.close()
 
 
 def _as_commands(
@@ -48,7 +56,8 @@ def _as_commands(
             return _make(work, steps, transform, entropy)
 
     most = MAX_RUN_BATCHES if transform is None else MAX_TRANSFORMED_BATCHES
-    batches = work.batches_in(work.run_bytes, most)
+    least = work.store.least_take_rows // work.schedule.batch_size
+    batches = max(work.batches_in(work.run_bytes, most), work.batches_in(MAX_RUN_BYTES, least))
     runs, depth = work.runs(batches), work.depth(work.workers + 3, batches)
     ahead = collections.deque(
         queue.submit(prefetch, run) for run in itertools.islice(runs, depth - 1)

@@ -49,6 +49,13 @@ class Store(abc.ABC):
     """The arrays that `take_records` fills. Callers may not rely on their fields."""
     heaps: Collection[str]
     """The ragged features."""
+    least_take_rows = 0
+    """A take of fewer rows spends most of its time on messages."""
+
+    @property
+    def paged_bytes(self) -> int:
+        """What a shuffle needs in this host's page cache. Rows that lie elsewhere need none."""
+        return 0
 
     @property
     @abc.abstractmethod
@@ -101,6 +108,10 @@ class HostStore(Store):
             for heap in self.heaps.values()
         )
         return max(1, sum(group.row_bytes for group in self.groups) + lists // max(self.rows, 1))
+
+    @property
+    def paged_bytes(self) -> int:
+        return sum(one.nbytes for one in set(self.members))
 
     @functools.cached_property
     def record_bytes(self) -> int:
