@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import pickle
+import shutil
 import signal
 import sys
 import time
@@ -20,7 +21,7 @@ from benchmarks.launcher import join_group
 from rowlane._dataset.union import Union
 from rowlane._packed.layout import RECORDS
 from rowlane._transfer.handshake import Ticket
-from rowlane.distributed import _local, _shards, _team
+from rowlane.distributed import _local, _sharded, _shards, _team
 
 PLACEMENTS = "local", "sharded"
 FEATURES = {
@@ -200,6 +201,9 @@ def fail_on_one_rank(folder):
         attempt(whole, {"x": rl.column("stock")}, placement=placement)
     with cache_in(Path(folder, "0.parquet") if odd else "good"):
         attempt(whole, ["plain"])
+    if odd:
+        _sharded.memory_limit = lambda: 1000
+    attempt(whole, ["plain"], placement="sharded")
     os.environ["ROWLANE_HOST"] = "a" * 99 if odd else ""  # too long even to be looked up
     attempt(whole, ["plain"])
     return errors
@@ -283,3 +287,12 @@ def meet_at_a_name_for_loopback(setting):
     with numbers() as rows:
         assert rows.take([0, -1])["i"].tolist() == [0, 199_999]
         return Ticket.decode(rows._store.service._team.agent.ticket()).host
+
+
+def pack_own_copy(folder):
+    """Each rank opens its own copy of the files, and so has a cache key of its own."""
+    copy = Path(os.environ["ROWLANE_CACHE"], f"copy {join_group()}")
+    dataset = rl.open(shutil.copytree(folder, copy))
+    rows = rl.distributed.pack(dataset, ["plain"])
+    assert_same(rows.take(np.arange(len(rows))), dataset.read(["plain"]))
+    assert rows._store.container.path == dataset.pack(["plain"])._store.container.path

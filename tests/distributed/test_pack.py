@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rank_jobs import table
+from rank_jobs import FEATURES, table
 from support import assert_same, refused, write_parquet
 
 import rowlane as rl
+from rowlane._packed.layout import RECORDS
 from rowlane._queue.crew import Crew
 from rowlane.distributed import _meeting, _shards, cpu
 
@@ -44,6 +45,18 @@ def test_ranks_read_only_their_share_and_then_reuse_the_pack(launcher, days, cac
     assert files_in(cache) == [".rowlane"]  # the hosts share this folder
 
 
+def test_each_rank_may_have_its_own_copy_of_the_files(launcher, days):
+    launcher.run("pack_own_copy", 2, days)
+
+
+def test_the_table_of_these_tests_needs_every_kind_of_finding_merged(days):
+    layout = rl.open(days).pack(FEATURES)._store.layout[RECORDS]
+    price, spiky, _, _, sparse = [one for group in layout.groups for one in group.fields][:5]
+    assert (price.codec, spiky.codec, sparse.codec) == ("scaled", "scaled", "dict")
+    assert np.isnan(price.table[:1].view(np.float64))
+    assert len(spiky.table) > 10
+
+
 def test_statistics_that_are_wrong_for_one_rank_change_no_value(launcher, tmp_path):
     values = np.random.default_rng(0).integers(1000, size=(2, 20_000))
     values[1, -1] = 2**40
@@ -71,7 +84,8 @@ def test_ranks_that_disagree_are_all_told_about_what(launcher, days):
 
 def test_an_error_on_one_rank_reaches_the_others_with_its_cause(launcher, days, cache):
     errors = launcher.run("fail_on_one_rank", 3, days)
-    causes = ["Did you mean 'plain'", "not 'spread'", "null", "null", "ROWLANE_CACHE", "listen"]
+    causes = ["Did you mean 'plain'", "not 'spread'", "null", "null", "ROWLANE_CACHE"]
+    causes += ["has 1,000 of memory", "cannot listen"]
     for cause, (first, odd, last) in zip(causes, zip(*errors, strict=True), strict=True):
         assert cause in odd
         assert not odd.startswith("PeerLostError")

@@ -115,14 +115,19 @@ class SourceFile:
         if not unchanged:
             raise FileError(f"{self.name!r} changed or vanished after rl.open. Open it again.")
 
-    def identity(self) -> list[object]:
-        """What a cache key knows of the file: its path, size, times and footer."""
+    @functools.cached_property
+    def footer_digest(self) -> str:
         with self.reading(), self.open() as stream:
             length = min(self.size, _FOOTER_BYTES)
-            footer = hashlib.sha256(stream.read_at(length, self.size - length)).hexdigest()
+            digest = hashlib.sha256(stream.read_at(length, self.size - length)).hexdigest()
+        self.check_unchanged()
+        return digest
+
+    def identity(self) -> list[object]:
+        """What a cache key knows of the file: its path, size, times and footer."""
         self.check_unchanged()
         system = self.filesystem.type_name, getattr(self.filesystem, "base_path", "")
-        return [*system, self.path, *self._stamp, footer]
+        return [*system, self.path, *self._stamp, self.footer_digest]
 
     @contextmanager
     def reading(self, column: str | None = None) -> Iterator[None]:

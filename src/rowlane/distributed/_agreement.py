@@ -48,7 +48,7 @@ def _contents(union: Union) -> list[object]:
     contents += [(piece.rows, piece.constants) for piece in union.pieces]
     files = [reader.file for reader in union.readers if isinstance(reader, FileReader)]
     if files:
-        return contents + [(file.size, file.identity()[-1]) for file in files]
+        return contents + [(file.size, file.footer_digest) for file in files]
     request = Request(union.schema.names, batch_rows=SAMPLED_ROWS)
     for piece in union.pieces[:: len(union.pieces) // SAMPLED_PIECES + 1]:
         batch = next(union.read(piece, request))

@@ -63,6 +63,8 @@ def pack_locally(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
         folder.mkdir(parents=True, exist_ok=True)
         status = folder.stat()
         site = Site(team, [status.st_dev, status.st_ino, key])
+        if key is not None and site.rank == 0:
+            cache.trim()
         with _shared_draft(site, folder, keeps_name=key is not None) as (descriptor, path):
             _fill(team, site, dataset, features, descriptor, key)
             if key is not None and site.rank == 0:

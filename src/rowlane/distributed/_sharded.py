@@ -15,6 +15,7 @@ from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, NoMemor
 from rowlane._features.fitted import Features
 from rowlane._features.ragged import Ragged
 from rowlane._features.specs import Feature
+from rowlane._native.cgroups import memory_limit
 from rowlane._native.memory import Array, address
 from rowlane._packed.cpu import list_offsets
 from rowlane._packed.layout import RECORDS
@@ -58,16 +59,19 @@ def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
 
 
 def _check_memory(team: Team, plan: Plan) -> None:
-    host, needed = team.members[team.rank].host, 0
-    for name, record in plan.sections.items():
-        counts = np.diff(plan.member_firsts(name)).tolist()
-        pairs = zip(counts, team.members, strict=True)
-        needed += record.size * sum(count for count, member in pairs if member.host == host)
-    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise NoMemoryError(
-            f"this host's shards take {needed:,} bytes, and it has {memory:,} of memory. "
-            "Use more hosts, or placement='local' with shuffle='block'."
-        )
+    """A scheduler's limit may be for each rank, so only this one's share is held to it."""
+    each = [np.diff(plan.member_firsts(name)) * one.size for name, one in plan.sections.items()]
+    sizes = np.sum(each, axis=0)
+    is_here = [member.host == team.members[team.rank].host for member in team.members]
+    for whose, needed, memory in (
+        ("host", sizes[is_here].sum(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")),
+        ("rank", sizes[team.rank], memory_limit()),
+    ):
+        if needed > memory:
+            raise NoMemoryError(
+                f"this {whose}'s share takes {needed:,} bytes, and it has {memory:,} of memory. "
+                "Use more hosts, or placement='local' with shuffle='block'."
+            )
 
 
 class _Sections(dict[str, Shards]):
