@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol, TypeVar
 
 from rowlane._features import fitted
@@ -16,7 +18,9 @@ from rowlane._packed.container import Draft
 from rowlane._packed.layout import RECORDS
 from rowlane._packed.pack import MisfitError, Packer
 from rowlane._packed.plan import Plan, Source
-from rowlane._queue import Steps
+from rowlane._queue import Queue, Steps
+
+SYNC_SECONDS = 0.1
 
 
 class Stream(Protocol):
@@ -44,8 +48,27 @@ def write_pack(
         os.ftruncate(descriptor, 0)
         return draft_for(plan, descriptor, key)
 
-    plan, draft = write_records(features, source, begin)
-    draft.seal(side_sections(plan))
+    with syncing(descriptor):
+        plan, draft = write_records(features, source, begin)
+        draft.seal(side_sections(plan))
+
+
+@contextlib.contextmanager
+def syncing(descriptor: int) -> Iterator[None]:
+    """Lets the disk work during the block, which leaves the last `fsync` little to wait for."""
+    is_over = threading.Event()
+
+    def sync() -> None:
+        while not is_over.wait(SYNC_SECONDS):
+            os.fsync(descriptor)
+
+    with Queue._internal("disk", workers=1) as queue:
+        if os.fstat(descriptor).st_nlink:  # a file without a name need never reach the disk
+            queue.submit(sync)
+        try:
+            yield
+        finally:
+            is_over.set()
 
 
 def draft_for(plan: Plan, descriptor: int, key: str | None) -> Draft:

@@ -25,7 +25,7 @@ from rowlane._native.memory import map_file
 from rowlane._packed.container import Container, Draft
 from rowlane._packed.plan import Plan
 from rowlane._packed.rows import PackedRows
-from rowlane._packed.writer import draft_for, side_sections, write_records
+from rowlane._packed.writer import draft_for, side_sections, syncing, write_records
 from rowlane._queue import Steps
 from rowlane._queue.crew import Crew
 from rowlane.distributed._team import Team
@@ -66,7 +66,8 @@ def pack_locally(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
         if key is not None and site.rank == 0:
             cache.trim()
         with _shared_draft(site, folder, keeps_name=key is not None) as (descriptor, path):
-            _fill(team, site, dataset, features, descriptor, key)
+            with syncing(descriptor) if site.rank == 0 else contextlib.nullcontext():
+                _fill(team, site, dataset, features, descriptor, key)
             if key is not None and site.rank == 0:
                 cache.adopt(key, descriptor, path)
             team.barrier()
