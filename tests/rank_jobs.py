@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib.util
 import os
 import pickle
 import shutil
@@ -9,11 +10,13 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch.distributed as dist
+from gpu_checks import assert_same_on
 from support import assert_same, refused
 
 import rowlane as rl
@@ -111,6 +114,15 @@ def assert_same_rows(rows, expected, **ranks):
     assert_same(out, records.read().reshape(records.shape)[indices])
 
 
+def assert_a_device_unpacks(sharded, expected):
+    indices = [0, len(expected) // 2, -1]
+    with mock.patch.dict(os.environ, ROWLANE_KERNELS="triton"):
+        assert_same_on("cpu", sharded.take(indices, device="cpu"), expected.take(indices))
+        with refused(ValueError, "sharded rows cannot move"):
+            sharded.to("cpu")
+    assert sharded._sources
+
+
 def pack_as_one_process_does(folder, caches):
     """Returns the address that this rank listened on, and how many shards it could not map."""
     rank = join_group()
@@ -126,6 +138,8 @@ def pack_as_one_process_does(folder, caches):
                 expected = {name: one for name, one, _ in datasets(folder)}[name].pack(features)
             for rows in local, sharded:
                 assert_same_rows(rows, expected)
+            if name == "narrowed" and importlib.util.find_spec("triton"):
+                assert_a_device_unpacks(sharded, expected)
             store = sharded._store
             address = Ticket.decode(store.service._team.agent.ticket()).host
     return address, store._sections[RECORDS].remote_count

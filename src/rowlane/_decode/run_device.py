@@ -12,7 +12,7 @@ from rowlane._decode import gpu
 from rowlane._decode.parcel import Launch, Parcel
 from rowlane._decode.run import Job, Rows
 from rowlane._native.gpu import launch
-from rowlane._native.streams import as_bytes, staging
+from rowlane._native.streams import as_bytes, sent, staging
 from rowlane.trace._device import device_span
 from rowlane.trace._spans import stage
 
@@ -25,8 +25,7 @@ class Shipment:
             self._parcel = parcel = Parcel(jobs, rows, span)
             staged = staging(parcel.words, device)
             parcel.write(staged.numpy())
-        with device_span("copy", device, {"bytes": staged.nbytes}):
-            self._words = staged.to(device, non_blocking=True)
+        self._words = sent(staged, device)
         self._tables = torch.empty(parcel.table_words + 1, dtype=torch.int64, device=device)
         self._columns, self._span = len(jobs), span
 

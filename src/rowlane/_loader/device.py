@@ -28,7 +28,7 @@ FETCHING_WORKERS = 8
 
 class DevicePass(Pass):
     def __init__(self, store: Store, order: Order, schedule: Schedule, source: Any) -> None:
-        """`source` is the store's `StagedRows` or `ResidentRows`."""
+        """`source` is what `rows` unpack with on the device."""
         device, self._is_resident = source.device, isinstance(source, ResidentRows)
         most_workers = 1 if self._is_resident else FETCHING_WORKERS
         super().__init__(store, order, schedule, device, {}, most_workers)

@@ -9,10 +9,18 @@ from typing import Any
 
 import torch
 
+from rowlane.trace._device import device_span
+
 
 def staging(words: int, device: Any) -> Any:
     """int64 host memory to copy from. torch reuses a pinned block only once its copy has run."""
     return torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+
+
+def sent(staged: Any, device: Any) -> Any:
+    """Starts the copy, on the current stream."""
+    with device_span("copy", device, {"bytes": staged.nbytes}):
+        return staged.to(device, non_blocking=True)
 
 
 def as_bytes(tensor: Any) -> Any:

@@ -37,8 +37,7 @@ def concat(packs: Iterable[Rows[Any]]) -> ConcatRows:
             )
         if not isinstance(rows._store, HostStore):
             raise ArgumentTypeError(
-                "rl.concat takes packs in this host's files, not rows on a GPU or on other ranks. "
-                "Concatenate first, and then move the rows."
+                "rl.concat takes packs in this host's files, not rows that are sharded over ranks"
             )
         stores.append(rows._store)
     members = [member for store in stores for member in store.members]

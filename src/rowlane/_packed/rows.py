@@ -129,12 +129,12 @@ class Rows(Generic[Held]):
     def _source_for(self, device: Any) -> Any:
         """None if batches for this resolved device are unpacked on the CPU."""
         store = self._store
-        if not (runs_triton(device) and isinstance(store, HostStore)):
+        if not runs_triton(device):
             return None
         if device not in self._sources:
-            from rowlane._packed.device.staged import StagedRows
+            from rowlane._packed.device.staged import source_for
 
-            self._sources[device] = StagedRows(store, device)
+            self._sources[device] = source_for(store, device)
         return self._sources[device]
 
     def __getitem__(self, index: int) -> Batch:

@@ -16,7 +16,7 @@ from rowlane._native.memory import Array, address
 from rowlane._native.tensors import storage_dtype
 from rowlane._packed import cpu, layout
 from rowlane._packed.container import Container, damaged, verify
-from rowlane._packed.layout import RECORDS, Group
+from rowlane._packed.layout import RECORDS, Group, Record
 from rowlane._packed.unpack import Unpacker
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
@@ -75,6 +75,16 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def take_lists(self, feature: str, spans: Array) -> Ragged:
         """The items of the lists that `take_records` gave."""
+
+
+class RemoteStore(Store):
+    """Records of one layout, which may have to come from other processes."""
+
+    layout: dict[str, Record]
+
+    @abc.abstractmethod
+    def fetch(self, indices: Array, out: Array) -> None:
+        """Copies whole records into contiguous `[len(indices), record size]` bytes."""
 
 
 class HostStore(Store):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rowlane._dataset.dataset import Dataset
-from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, NoMemoryError
+from rowlane._errors import ArgumentTypeError, DataError, NoMemoryError
 from rowlane._features.fitted import Features
 from rowlane._features.ragged import Ragged
 from rowlane._features.specs import Feature
@@ -21,7 +21,7 @@ from rowlane._packed.cpu import list_offsets
 from rowlane._packed.layout import RECORDS
 from rowlane._packed.plan import Plan
 from rowlane._packed.rows import Rows
-from rowlane._packed.store import Allocate, Store, allocate_new
+from rowlane._packed.store import Allocate, RemoteStore, allocate_new
 from rowlane._packed.unpack import Unpacker
 from rowlane._packed.writer import Stream, write_records
 from rowlane.distributed import cpu
@@ -79,7 +79,7 @@ class _Sections(dict[str, Shards]):
         return self[section].stream(offset)
 
 
-class ShardedStore(Store):
+class ShardedStore(RemoteStore):
     """All ranks have one layout, so one unpack serves records from anywhere, by their addresses."""
 
     def __init__(self, plan: Plan, sections: Mapping[str, Shards], team: Team) -> None:
@@ -109,14 +109,9 @@ class ShardedStore(Store):
         return max(1, unpacked // max(self.rows, 1))
 
     def fetch(self, indices: Array, out: Array) -> None:
-        """Copies whole records into `[len(indices), record size]` bytes."""
-        size = self.layout[RECORDS].size
-        is_usable = out.flags.c_contiguous and out.flags.writeable and out.dtype == np.uint8
-        if not is_usable or out.shape != (len(indices), size):
-            raise ArgumentError(f"out must be contiguous uint8 of shape {(len(indices), size)}")
         self.service.check_open()
         located = self._sections[RECORDS].locate(indices)
-        cpu.copy_records(located.addresses, size, address(out))
+        cpu.copy_records(located.addresses, out.shape[1], address(out))
 
     def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
         self.service.check_open()

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from rowlane._features.output import deliver
 from rowlane._features.ragged import Ragged
 from rowlane._native.memory import Array
-from rowlane._native.streams import staging
+from rowlane._native.streams import sent, staging
 from rowlane._native.tensors import to_device
 from rowlane._packed.cpu import MEMBER_SHIFT
 from rowlane._packed.device import cpu
 from rowlane._packed.device.unpack import DeviceUnpacker
 from rowlane._packed.layout import RECORDS
-from rowlane._packed.store import HostStore
+from rowlane._packed.store import HostStore, RemoteStore, Store
 from rowlane.trace import _recorder
-from rowlane.trace._device import device_span
 from rowlane.trace._spans import stage
 
 _ONE_EACH = np.ones(1, np.int64)
@@ -46,10 +46,9 @@ class _Section:
                 staged.numpy()[words:].view(np.int32)[:rows] = members.repeat(counts)
         if (recorder := _recorder.active) is not None:
             recorder.count("bytes", rows * stride)
-        with device_span("copy", self._device, {"bytes": staged.nbytes}):
-            sent = staged.to(self._device, non_blocking=True)
-        owners = None if members is None else sent[words:].view(torch.int32)
-        return self._unpacker.unpack(sent, rows, None, owners)
+        there = sent(staged, self._device)
+        owners = None if members is None else there[words:].view(torch.int32)
+        return self._unpacker.unpack(there, rows, None, owners)
 
 
 class StagedRows:
@@ -81,3 +80,28 @@ class StagedRows:
             members, starts, lengths, int(offsets[-1])
         )
         return Ragged(items[feature], to_device(offsets, "int64", self.device))
+
+
+class FetchedRows:
+    """As `StagedRows`, for records of other ranks. The host unpacks the items of lists."""
+
+    def __init__(self, store: RemoteStore, device: Any) -> None:
+        self._store, self.device = store, device
+        self._unpacker = DeviceUnpacker([store.layout[RECORDS]], device)
+
+    def take(self, indices: Array) -> dict[str, Any]:
+        store, shape = self._store, (len(indices), self._unpacker.stride)
+        staged = staging(shape[0] * shape[1] // 8 + 1, self.device)
+        store.fetch(indices, np.ndarray(shape, np.uint8, staged.numpy()))
+        batch = self._unpacker.unpack(sent(staged, self.device), len(indices), None, None)
+        for feature in store.heaps:
+            lists = store.take_lists(feature, batch[feature].cpu().numpy())
+            batch[feature] = deliver(lists, str(store.features[feature].dtype), self.device)
+        return batch
+
+
+def source_for(store: Store, device: Any) -> StagedRows | FetchedRows:
+    if isinstance(store, HostStore):
+        return StagedRows(store, device)
+    assert isinstance(store, RemoteStore)
+    return FetchedRows(store, device)
