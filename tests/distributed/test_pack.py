@@ -11,7 +11,7 @@ from support import assert_same, refused, write_parquet
 import rowlane as rl
 from rowlane._packed.layout import RECORDS
 from rowlane._queue.crew import Crew
-from rowlane.distributed import _meeting, _shards, cpu
+from rowlane.distributed import _cpu, _meeting, _shards
 
 
 @pytest.fixture(scope="module")
@@ -165,12 +165,12 @@ def test_shares_cover_all_parts_in_order_and_are_even(sizes, members):
 @given(st.lists(st.sampled_from([0, 1, 7, 2**33]), min_size=1, max_size=70).filter(any))
 def test_rows_are_found_among_any_shards_also_beyond_2_to_the_32(counts):
     firsts = np.cumsum([0, *counts])
-    shards = np.zeros(len(counts), cpu.SHARD)
+    shards = np.zeros(len(counts), _cpu.SHARD)
     shards["first"], shards["stop"] = firsts[:-1], firsts[1:]
     shards["address"] = np.arange(len(counts)) << 44
     starts = np.clip(np.concatenate([firsts, firsts - 1]), 0, firsts[-1] - 1)
     owners, addresses = np.empty(len(starts), np.uint16), np.empty(len(starts), np.int64)
-    cpu.locate(starts, 92, shards, *_shards.guide_to(firsts), owners, addresses)
+    _cpu.locate(starts, 92, shards, *_shards.guide_to(firsts), owners, addresses)
     expected = np.searchsorted(firsts, starts, side="right") - 1
     assert owners.tolist() == expected.tolist()
     assert_same(addresses, (expected << 44) + (starts - firsts[expected]) * 92)

@@ -24,7 +24,7 @@ from rowlane._packed.rows import Rows
 from rowlane._packed.store import Allocate, RemoteStore, allocate_new
 from rowlane._packed.unpack import Unpacker
 from rowlane._packed.writer import Stream, write_records
-from rowlane.distributed import cpu
+from rowlane.distributed import _cpu
 from rowlane.distributed._service import Service
 from rowlane.distributed._shards import Shards
 from rowlane.distributed._team import Team
@@ -111,7 +111,7 @@ class ShardedStore(RemoteStore):
     def fetch(self, indices: Array, out: Array) -> None:
         self.service.check_open()
         located = self._sections[RECORDS].locate(indices)
-        cpu.copy_records(located.addresses, out.shape[1], address(out))
+        _cpu.copy_records(located.addresses, out.shape[1], address(out))
 
     def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
         self.service.check_open()

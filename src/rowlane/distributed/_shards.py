@@ -13,7 +13,7 @@ from rowlane._native.memory import Array, address, recycled
 from rowlane._native.vector import OVERREAD
 from rowlane._queue import Event
 from rowlane._transfer.limits import MAX_ROWS
-from rowlane.distributed import cpu
+from rowlane.distributed import _cpu
 from rowlane.distributed._team import Team
 from rowlane.trace._spans import stage
 
@@ -37,7 +37,7 @@ def guide_to(firsts: Sequence[int]) -> tuple[Array, int]:
 class Shards:
     def __init__(self, team: Team, name: str, size: int, firsts: list[int]) -> None:
         self._team, self._name, self._size, self.count = team, name, size, firsts[-1]
-        self._table = np.array([(*pair, 0, 1) for pair in itertools.pairwise(firsts)], cpu.SHARD)
+        self._table = np.array([(*pair, 0, 1) for pair in itertools.pairwise(firsts)], _cpu.SHARD)
         self._guide = guide_to(firsts)
         self._first_byte = firsts[team.rank] * size
         self._own = team.agent.empty(name, self.bytes_of(team.rank) + OVERREAD, "uint8")
@@ -72,7 +72,7 @@ class Shards:
         """
         self._team.check()
         owners, addresses = np.empty(len(starts), np.uint16), np.empty(len(starts), np.int64)
-        cpu.locate(starts, self._size, self._table, *self._guide, owners, addresses)
+        _cpu.locate(starts, self._size, self._table, *self._guide, owners, addresses)
         if lengths is not None and (starts + lengths > self._table["stop"][owners]).any():
             raise DataError("a list lies outside its shard, so a network or a memory is faulty")
         if not self.remote_count:
@@ -86,14 +86,14 @@ class Shards:
         self._table["address"][rank], self._table["is_remote"][rank] = address(memory), False
 
     def _fetch_remote(self, owners: Array, sizes: Array, addresses: Array) -> Array:
-        shares, cursors = np.zeros((2, len(self._table)), cpu.SHARE)
-        cpu.tally(owners, sizes, shares)
+        shares, cursors = np.zeros((2, len(self._table)), _cpu.SHARE)
+        _cpu.tally(owners, sizes, shares)
         runs, remote_bytes = shares["runs"], shares["bytes"] * self._table["is_remote"]
         first_runs, first_bytes = runs.cumsum() - runs, remote_bytes.cumsum() - remote_bytes
         staging = recycled((int(remote_bytes.sum()) + OVERREAD,), np.dtype(np.uint8))
         wanted = recycled((len(owners), 2), np.dtype(np.int64))
         cursors["runs"], cursors["bytes"] = first_runs, first_bytes + address(staging)
-        cpu.stage_remote(owners, sizes, self._table, cursors, addresses, wanted)
+        _cpu.stage_remote(owners, sizes, self._table, cursors, addresses, wanted)
         reads: list[tuple[int, Event]] = []
         for rank in (rank for rank in self._team.peers if remote_bytes[rank]):
             own, out = wanted[first_runs[rank] :][: runs[rank]], staging[first_bytes[rank] :]
