@@ -6,7 +6,7 @@ NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 
 .PHONY: test demo bench
 
-test: .venv/dev.installed
+test: .venv/dev.installed $(if $(shell command -v micromamba),.tools/bin/weed)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -20,6 +20,10 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks run --preset $(PRESET)
 	$(BIN)/python -m benchmarks compare --record $(COMPARE)
 	$(BIN)/python -m benchmarks report
+
+# The S3 server that the object-store tests start. They are skipped without it.
+.tools/bin/weed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -10,16 +10,12 @@ from rowlane._progress import progress
 
 
 def take_turns(
-    contenders: Mapping[str, Callable[[], object]],
-    rounds: int,
-    *,
-    warm_each_turn: bool = False,
-    before_each: Callable[[], object] = lambda: None,
+    contenders: Mapping[str, Callable[[], object]], rounds: int, *, warm_each_turn: bool = False
 ) -> dict[str, list[float]]:
     """Each contender's seconds in each round, after a round that is not counted.
 
     `warm_each_turn` runs each twice a turn and counts the second, for work whose time depends on
-    memory that the contender before it has just freed. `before_each` is not timed.
+    memory that the contender before it has just freed.
     """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     with progress("Timing", rounds + 1) as advance:
@@ -27,7 +23,6 @@ def take_turns(
             for name, run in contenders.items():
                 if warm_each_turn:
                     run()
-                before_each()
                 start = time.perf_counter()
                 run()
                 seconds[name].append(time.perf_counter() - start)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import fnmatch
+import functools
+import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -21,6 +25,9 @@ _URL = re.compile(r"(?P<scheme>[a-zA-Z][a-zA-Z0-9+.-]*)://")
 _OPTIONS = re.compile(r"\?\w+=[^/]*$")
 _WILDCARD = re.compile(r"[*?\[]")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+REMOTE_REQUESTS = 16
+
+Answer = TypeVar("Answer")
 
 
 def find_files(locations: Sequence[str], filesystem: Any) -> list[SourceFile]:
@@ -43,8 +50,12 @@ def find_files(locations: Sequence[str], filesystem: Any) -> list[SourceFile]:
                 f"no file matches {shown!r}. Check the path; "
                 "folders and globs skip names that begin with '_' or '.'."
             )
-        files += [SourceFile(system, path, prefix + path) for path in paths]
+        files += _side_by_side(system, functools.partial(_found, system, prefix), paths)
     return sorted(files, key=lambda file: file.name)
+
+
+def _found(system: pa.fs.FileSystem, prefix: str, path: str) -> SourceFile:
+    return SourceFile(system, path, prefix + path)
 
 
 def _without_secrets(location: str) -> str:
@@ -87,25 +98,44 @@ def _matches(system: pa.fs.FileSystem, pattern: str) -> Iterator[str]:
         )
 
 
-def _expand(system: pa.fs.FileSystem, folder: str, parts: list[str]) -> Iterator[str]:
-    """The files that `parts` match below a folder. A matched folder stands for all within it."""
-    first, *rest = parts or ["*"]
+def _expand(system: pa.fs.FileSystem, top: str, pattern: list[str]) -> Iterator[str]:
+    """The files that match below a folder. A matched folder stands for all within it."""
+
+    def listing(folder: str) -> list[pa.fs.FileInfo]:
+        return system.get_file_info(pa.fs.FileSelector(folder or ".", allow_not_found=True))
+
+    level = {top: {tuple(pattern)}}
+    while level:
+        deeper = collections.defaultdict(set)
+        for folder, entries in zip(level, _side_by_side(system, listing, level), strict=True):
+            for entry, parts in itertools.product(entries, level[folder]):
+                path = posixpath.join(folder, entry.base_name)
+                is_folder = entry.type == pa.fs.FileType.Directory
+                for rest in _remainders(entry.base_name, parts):
+                    if is_folder and not _loops_back(system, path):
+                        deeper[path].add(rest)
+                    elif not is_folder and not rest:
+                        yield path
+        level = deeper
+
+
+def _remainders(name: str, parts: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """What is left of a pattern after a name, for each way in which the name matches."""
+    first, rest = (parts or ("*",))[0], parts[1:]
     if first == "**":
-        if not rest:
-            yield from _expand(system, folder, [])
-            return
-        yield from _expand(system, folder, rest)
-    for entry in system.get_file_info(pa.fs.FileSelector(folder or ".", allow_not_found=True)):
-        name = entry.base_name
-        path = posixpath.join(folder, name)
-        if name != first and (name.startswith(("_", ".")) or not fnmatch.fnmatchcase(name, first)):
-            continue
-        if entry.type == pa.fs.FileType.Directory:
-            if _loops_back(system, path):
-                continue
-            yield from _expand(system, path, parts if first == "**" else rest)
-        elif not rest:
-            yield path
+        yield from _remainders(name, rest)
+    if name == first or (not name.startswith(("_", ".")) and fnmatch.fnmatchcase(name, first)):
+        yield parts if first == "**" else rest
+
+
+def _side_by_side(
+    system: pa.fs.FileSystem, request: Callable[[str], Answer], paths: Collection[str]
+) -> list[Answer]:
+    """A remote request is nearly all waiting."""
+    if len(paths) < 2 or isinstance(system, pa.fs.LocalFileSystem):
+        return list(map(request, paths))
+    with ThreadPoolExecutor(REMOTE_REQUESTS) as pool:
+        return list(pool.map(request, paths))
 
 
 def _loops_back(system: pa.fs.FileSystem, folder: str) -> bool:

@@ -17,6 +17,7 @@ import pyarrow.fs
 
 from rowlane._decode.batch import AnyBatch
 from rowlane._errors import Error, FileError, FormatError, file_error
+from rowlane._formats.outages import Outage, patiently
 from rowlane._native.memory import Array
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
@@ -24,7 +25,9 @@ from rowlane.trace._spans import past_span
 
 BATCH_ROWS = 1 << 16
 BATCH_BYTES = 32 << 20
+REMOTE_BATCHES_A_CHECK = 8  # a check is a request, which takes longer than decoding a batch
 _FOOTER_BYTES = 1 << 16
+_S3_STAMP = "Last-Modified", "ETag"
 
 OnRead = Callable[[int, int, int], None]
 """Takes the start, the end and the size of a read."""
@@ -81,12 +84,17 @@ class SourceFile:
             self._stamp = self._current_stamp()
         except OSError as error:
             raise file_error("read", name, error) from error
-        self.size = self._stamp[0]
+        self.size: int = self._stamp[0]
 
-    def _current_stamp(self) -> tuple[int, ...]:
+    def _current_stamp(self) -> tuple[Any, ...]:
         if self.is_local:
             status = os.stat(self.path)
             return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if getattr(self.filesystem, "base_fs", self.filesystem).type_name == "s3":
+            # Its times count whole seconds, so only the ETag shows a quick overwrite.
+            with self.filesystem.open_input_file(self.path) as stream:
+                head = stream.metadata()
+                return stream.size(), *(head.get(key, b"").decode() for key in _S3_STAMP)
         info = self.filesystem.get_file_info(self.path)
         if not info.is_file:
             raise FileNotFoundError("no such file")
@@ -95,21 +103,26 @@ class SourceFile:
     def open(self, on_read: OnRead | None = None) -> pa.NativeFile:
         """While tracing, each read becomes a span, unless `on_read` takes it."""
         # Not a mapping: if the file shrank, reading one would kill the process.
-        stream = self.filesystem.open_input_file(self.path)
+        stream = self._open()
         if _recorder.active is None:
             return stream
         return pa.PythonFile(_TracedFile(stream, on_read or trace_read), "r")
 
     @contextmanager
     def ranges(self) -> Iterator[Ranges]:
-        with self.filesystem.open_input_file(self.path) as stream:
-            yield Ranges(stream)
+        with self._open() as stream:
+            yield Ranges(stream, self.name)
+
+    def _open(self) -> pa.NativeFile:
+        return patiently(self.name, lambda: self.filesystem.open_input_file(self.path))
 
     def check_unchanged(self) -> None:
         try:
-            unchanged = self._current_stamp() == self._stamp
+            unchanged = patiently(self.name, self._current_stamp) == self._stamp
         except FileNotFoundError:
             unchanged = False
+        except Error:
+            raise
         except OSError as error:
             raise file_error("read", self.name, error) from error
         if not unchanged:
@@ -117,9 +130,9 @@ class SourceFile:
 
     def identity(self) -> list[object]:
         """What a cache key knows of the file: its path, size, times and footer."""
-        with self.reading(), self.open() as stream:
+        with self.reading(), self.ranges() as ranges:
             length = min(self.size, _FOOTER_BYTES)
-            footer = hashlib.sha256(stream.read_at(length, self.size - length)).hexdigest()
+            footer = hashlib.sha256(ranges.read_at(self.size - length, length)).hexdigest()
         self.check_unchanged()
         system = self.filesystem.type_name, getattr(self.filesystem, "base_path", "")
         return [*system, self.path, *self._stamp, footer]
@@ -133,7 +146,9 @@ class SourceFile:
             raise
         except BaseException as error:  # a Rust panic is not an Exception
             self.check_unchanged()
-            if isinstance(error, OSError) and error.errno is not None:
+            if isinstance(error, OSError) and (
+                error.errno is not None or "AWS Error" in str(error)
+            ):
                 raise file_error("read", self.name, error) from error
             reason = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
             if isinstance(error, struct.error):
@@ -154,8 +169,8 @@ def trace_read(start: int, stop: int, size: int) -> None:
 class Ranges:
     """Reads at any offset, from any thread."""
 
-    def __init__(self, stream: pa.NativeFile) -> None:
-        self._stream = stream
+    def __init__(self, stream: pa.NativeFile, name: str) -> None:
+        self._stream, self._name = stream, name
 
     def size(self) -> int:
         return self._stream.size()
@@ -165,6 +180,9 @@ class Ranges:
 
     def buffer_at(self, offset: int, length: int) -> pa.Buffer:
         """In memory from Arrow's pool, which seldom has pages to fault in."""
+        return patiently(self._name, lambda: self._buffer_at(offset, length))
+
+    def _buffer_at(self, offset: int, length: int) -> pa.Buffer:
         window = self._stream.get_stream(offset, length)
         is_traced = _recorder.active is not None
         data = (_TracedFile(window, trace_read) if is_traced else window).read_buffer(length)
@@ -207,14 +225,36 @@ class FileReader(Reader):
         self.file.check_unchanged()
         remaining = self.part_rows[part]
         with self.file.reading():
-            for batch in self._decode(part, request):
-                self.file.check_unchanged()
+            for batch in self._checked(self._decode_patiently(part, request)):
                 remaining -= batch.num_rows
                 if remaining < 0:
                     break
                 yield batch
             if remaining:
                 raise ValueError("its data and its footer disagree on the number of rows")
+
+    def _checked(self, batches: Iterator[AnyBatch]) -> Iterator[AnyBatch]:
+        """Gives no batch until the file is known to have been the same after it was read."""
+        at_once = 1 if self.file.is_local else REMOTE_BATCHES_A_CHECK
+        while held := list(itertools.islice(batches, at_once)):
+            self.file.check_unchanged()
+            while held:
+                yield held.pop(0)
+
+    def _decode_patiently(self, part: int, request: Request) -> Iterator[AnyBatch]:
+        """A library cannot go on after a failed read, so the part begins anew."""
+        given, outage = 0, Outage(self.name)
+        while True:
+            decoded = 0
+            try:
+                for batch in self._decode(part, request):
+                    known, decoded = given - decoded, decoded + batch.num_rows
+                    if known < batch.num_rows:
+                        yield batch[known:] if known else batch
+                        given, outage = decoded, Outage(self.name)
+                return
+            except OSError as error:
+                outage.endure(error)
 
 
 def batch_rows(rows: int, size: int, wanted: int = BATCH_ROWS) -> int:
