@@ -1,4 +1,4 @@
-"""A first "block" epoch from a cold page cache, against reading the same file from end to end.
+"""A first "block" epoch from a cold page cache, against reading the same file sequentially.
 
 The Loader is told that it has half as much memory as the pack needs, so it evicts what lies behind
 it, as it would with data larger than RAM. Its time includes opening, compiling and every checksum.
@@ -8,6 +8,7 @@ import mmap
 import os
 import resource
 import statistics
+import time
 from unittest import mock
 
 import numpy as np
@@ -17,15 +18,15 @@ import rowlane as rl
 from benchmarks import data
 from benchmarks.results import Result, fastest, ratio
 from rowlane._bench.clicks import FEATURES, clicks
-from rowlane._bench.timing import take_turns
 from rowlane._loader import read_ahead
 
-PART_ROWS, READ_BYTES, ROUNDS = 1 << 18, 16 << 20, 3
+PART_ROWS, ROUNDS = 1 << 18, 3
+READ_BYTES, BUFFERED_BYTES = 16 << 20, 2 << 30
 
 
 def floats():
     values = np.random.default_rng(0).standard_normal(PART_ROWS * 128, np.float32)
-    return pa.table({"x": pa.FixedSizeListArray.from_arrays(values, 128)}), {"x": "x"}, 40
+    return pa.table({"x": pa.FixedSizeListArray.from_arrays(values, 128)}), {"x": "x"}, 200
 
 
 def histories():
@@ -40,12 +41,13 @@ KINDS = {
     "floats_128": floats,
     "histories": histories,
 }
-"""Each gives a table, its features, and how many copies of it pack to about 5 GB."""
+"""Each gives a table, its features, and how many copies to pack: 27 GB of floats, else 5 GB."""
 
 
 def run(preset):
     for kind in KINDS:
         yield from compare(kind)
+        stored_pack(kind).unlink()
 
 
 def stored_pack(kind):
@@ -72,23 +74,31 @@ def compare(kind):
                 total += int(batch["row"].sum())
         assert total == len(rows) * (len(rows) - 1) // 2
         amounts.append(512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before))
+        return size
 
-    peers = {"direct": lambda: read_all(path, os.O_DIRECT), "buffered": lambda: read_all(path, 0)}
-    runs = {"rowlane": epoch, **peers}
-    seconds = take_turns(runs, ROUNDS, before_each=lambda: evict(path))
+    peers = {
+        "direct": lambda: read_some(path, os.O_DIRECT, size),
+        "buffered": lambda: read_some(path, 0, BUFFERED_BYTES),
+    }
+    seconds = {who: [] for who in ("rowlane", *peers)}  # for each byte
+    for _ in range(ROUNDS):
+        for who, read in {"rowlane": epoch, **peers}.items():
+            evict(path)
+            start = time.perf_counter()
+            amount = read()
+            seconds[who].append((time.perf_counter() - start) / amount)
     assert min(amounts) > 0.99 * size, "the page cache was not cold"
     yield ratio(f"{name}.share_of_disk", fastest(seconds, peers), seconds["rowlane"])
     yield Result(f"{name}.times_read", statistics.median(amounts) / size, "x", "info", False)
     for who, times in seconds.items():
-        yield Result(f"{name}.{who}", size / statistics.median(times) / 1e9, "GB/s")
+        yield Result(f"{name}.{who}", 1e-9 / statistics.median(times), "GB/s")
 
 
-def read_all(path, flags):
+def read_some(path, flags, size):
     buffer = mmap.mmap(-1, READ_BYTES, mmap.MAP_PRIVATE)  # aligned, as O_DIRECT needs
     buffer.madvise(mmap.MADV_HUGEPAGE)
     with open(os.open(path, os.O_RDONLY | flags), "rb", buffering=0) as file:
-        while file.readinto(buffer) == READ_BYTES:
-            pass
+        return sum(file.readinto(buffer) for _ in range(0, size, READ_BYTES))
 
 
 def evict(path):

@@ -4,16 +4,26 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import numbered
 
-from rowlane._loader.order import BLOCK_ROWS, WINDOW_BLOCKS, block_shuffled, shuffled
+import rowlane as rl
+from rowlane._loader.order import (
+    BLOCK_ROWS,
+    STRIPE_BLOCKS,
+    WINDOW_BLOCKS,
+    Windows,
+    block_shuffled,
+    sequential,
+    shuffled,
+)
 from rowlane._loader.schedule import Schedule
 
 
-def reference_order(count, seed, epoch, position):
+def reference_order(count, seed, epoch, position, name="rows"):
     """The algorithm as docs/format.md states it."""
-    digest = hashlib.sha256(f"{count} rows {seed} {epoch}".encode()).digest()
+    digest = hashlib.sha256(f"{count} {name} {seed} {epoch}".encode()).digest()
     keys = [int.from_bytes(digest[at : at + 4], "little") for at in range(0, 24, 4)]
     bits = max(6, math.ceil((count - 1).bit_length() / 2))
     highs = max(64, -(-count // 2**bits))
@@ -58,18 +68,22 @@ def test_orders_are_pinned():
         shuffled(2**40, 0, 1).rows(2**40 - 2, 2**40),
         block_shuffled(10**7, 0, 0).rows(0, 2),
         block_shuffled(10**7, 1, 2).rows(10**7 - 2, 10**7),
+        block_shuffled(2**40, 0, 1).rows(2**39, 2**39 + 2),
     ]
     assert [one.tolist() for one in got] == [
         [0, 3, 1, 4, 2],
         [919763, 198178, 698631, 545441],
         [664875263730, 699785230531],
-        [3629538, 6547474],
-        [928623, 2913157],
+        [6427106, 5810194],
+        [7094767, 9701893],
+        [934071680307, 203975709359],
     ]
 
 
 @pytest.mark.parametrize("shuffle", [shuffled, block_shuffled])
-@pytest.mark.parametrize("count", [0, 1, 2, 4095, 4096, 4097, 70_001, 2**20, 2**21 + 4097])
+@pytest.mark.parametrize(
+    "count", [0, 1, 2, 4095, 4096, 4097, 70_001, 2**20, 2**21 + 4097, 3_200_001]
+)
 def test_each_row_comes_once_however_the_order_is_cut(shuffle, count):
     order = shuffle(count, 1, 2)
     whole = order.rows(0, count)
@@ -95,11 +109,84 @@ def test_a_million_rows_are_well_mixed(lag):
         assert chi_squared_sigmas(np.bincount(first % 64 * 64 + second % 64)) < 4
 
 
-def test_a_block_shuffle_reads_few_long_ranges_at_a_time():
+def test_a_block_shuffle_mixes_many_places_and_reads_on_in_each():
     count, window = 8 * BLOCK_ROWS * WINDOW_BLOCKS, BLOCK_ROWS * WINDOW_BLOCKS
-    rows = block_shuffled(count, 0, 0).rows(window, 2 * window)
-    assert WINDOW_BLOCKS // 2 < (np.diff(np.sort(rows)) > 1).sum() <= WINDOW_BLOCKS
+    rows = block_shuffled(count, 0, 0).rows(window, 4 * window)
     assert len(np.unique(rows[:4096] // BLOCK_ROWS)) >= WINDOW_BLOCKS
+    assert WINDOW_BLOCKS // 2 < (np.diff(np.sort(rows[:window])) > 1).sum() <= WINDOW_BLOCKS
+    assert (np.diff(np.sort(rows)) > 1).sum() < 1.5 * WINDOW_BLOCKS
+
+
+def test_a_block_shuffle_is_not_in_step_with_sorted_shards():
+    shard = 8 * BLOCK_ROWS  # as long as a stripe
+    rows = block_shuffled(WINDOW_BLOCKS * shard, 0, 0).rows(0, 4096)
+    assert np.bincount(rows % shard // BLOCK_ROWS).min() > 4096 / 8 / 2
+
+
+def reference_block_order(count, seed, epoch, position):
+    """The row at a position, as docs/format.md states it."""
+    blocks = count // BLOCK_ROWS
+    depth = max(1, min(STRIPE_BLOCKS, -(-blocks // WINDOW_BLOCKS)))
+    stripes = blocks // depth
+    groups = max(1, -(-stripes // WINDOW_BLOCKS))
+    digest = hashlib.sha256(f"{count} rotation {seed} {epoch}".encode()).digest()
+    first = 0
+    for number in range(groups * depth):
+        group, turn = divmod(number, depth)
+        members = range(group * stripes // groups, (group + 1) * stripes // groups)
+        is_last = number == groups * depth - 1
+        stop = count if is_last else first + len(members) * BLOCK_ROWS
+        if position < stop:
+            own = [
+                reference_order(stripes, seed, epoch, at, "stripes") * depth
+                + (turn + reference_order(stripes, seed, epoch, at, "phases")) % depth
+                for at in members
+            ] + [*range(stripes * depth, blocks + 1)]
+            at = reference_order(
+                stop - first, seed, f"{epoch} {number}", position - first, "window"
+            )
+            row = own[at // BLOCK_ROWS] * BLOCK_ROWS + at % BLOCK_ROWS
+            return (row + int.from_bytes(digest, "little")) % count
+        first = stop
+    raise IndexError(position)
+
+
+@given(st.integers(1, 2**23) | st.integers(2**32, 2**33), st.integers(0, 9), st.data())
+@settings(max_examples=25)
+def test_a_block_shuffle_follows_the_reference(count, epoch, data):
+    for position in data.draw(st.integers(0, count - 1)), count - 1:
+        got = block_shuffled(count, 3, epoch).rows(position, position + 1)
+        assert got.tolist() == [reference_block_order(count, 3, epoch, position)]
+
+
+def test_the_windows_of_over_four_billion_rows_hold_each_row_once():
+    count = 2**32 + 123_456_789
+    windows = Windows(count, 0, 1)
+    ranges = np.concatenate([windows.ranges(number) for number in range(len(windows))])
+    assert np.sort(ranges[:, 0]).tolist() == [0, *np.sort(ranges[:, 1])[:-1].tolist()]
+    assert ranges.max() == count
+    for number in 0, len(windows) - 1:
+        positions = windows[number].positions
+        assert {windows.number_at(positions[end]) for end in (0, -1)} == {number}
+        expected = np.concatenate(
+            [np.arange(*one) for one in sorted(windows.ranges(number).tolist())]
+        )
+        assert np.array_equal(np.sort(windows(positions.start, positions.stop)), expected)
+    assert positions.stop == count
+
+
+@pytest.mark.parametrize("shuffle", [True, "block", False])
+def test_a_loader_resumes_beyond_four_billion_rows(shuffle):
+    """The same pack 4,100 times, which takes no more memory than once."""
+    rows, left = rl.concat([numbered(2**20)] * 4100), 10_001
+    loaders = [rl.Loader(rows, 1000, shuffle=shuffle, rank=rank, world_size=2) for rank in (0, 1)]
+    for loader in loaders:
+        loader.load_state_dict(loader.state_dict() | {"position": len(rows) - left})
+    got = np.concatenate([batch["i"] for step in zip(*loaders, strict=True) for batch in step])
+    order = {True: shuffled, "block": block_shuffled}.get(shuffle, lambda n, *_: sequential(n))
+    expected = order(len(rows), 0, 0).rows(len(rows) - left, len(rows))
+    assert len(rows) > 2**32
+    assert np.array_equal(got, expected % 2**20)
 
 
 @given(st.integers(0, 20), st.integers(0, 60), st.integers(1, 5), st.integers(1, 6), st.booleans())

@@ -26,8 +26,8 @@ from rowlane.trace._spans import stage
 
 WINDOW_ROWS = BLOCK_ROWS * WINDOW_BLOCKS
 BYTES_AHEAD, MAX_WINDOWS_AHEAD = 256 << 20, 8
-READERS, PIECES_A_READ = 4, 8
-STRAGGLING_ROWS = WINDOW_ROWS // 8  # other threads may still be fetching this far behind
+READERS, PIECES_A_READ = 8, 8
+STRAGGLING_ROWS = WINDOW_ROWS // 16  # other threads may still be fetching this far behind
 MEMORY_SHARE = 0.75
 """How much of the memory limit the page cache can count on."""
 

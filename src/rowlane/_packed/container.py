@@ -202,7 +202,8 @@ class Section:
                         self._origin, f"block {block} of {self.name!r} fails its checksum"
                     )
                 self._checked[block] = True
-        self.is_verified = bool(self._checked.all())
+        if self._checked.all():
+            self.is_verified = True
 
     @property
     def block_count(self) -> int:
