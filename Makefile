@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The reference for rowlane.nixl. It runs on a CPU without the CUDA packages that it asks for.
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 
-.PHONY: test demo bench
+.PHONY: test demo bench gpu gpu-inputs
 
 test: .venv/dev.installed $(if $(shell command -v micromamba),.tools/bin/weed)
 	$(BIN)/ruff check
@@ -24,6 +24,16 @@ bench: .venv/bench.installed
 # The S3 server that the object-store tests start. They are skipped without it.
 .tools/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs
+
+# It installs nothing, and uses the machine's own Python, so that it works offline.
+gpu: export ROWLANE_TEST_DEVICE ?= cuda
+gpu: export PYTHONPATH := src:$(PYTHONPATH)
+gpu:
+	$(PYTHON) -m pytest -n 4 tests/gpu
+	$(PYTHON) -m benchmarks run --preset gpu
+
+gpu-inputs: .venv/dev.installed
+	$(BIN)/python -m benchmarks gpu-inputs
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -2,17 +2,21 @@
 
 import contextlib
 import gc
+import importlib.util
 import os
 import pickle
+import shutil
 import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch.distributed as dist
+from gpu_checks import assert_same_on
 from support import assert_same, refused
 
 import rowlane as rl
@@ -20,7 +24,7 @@ from benchmarks.launcher import join_group
 from rowlane._dataset.union import Union
 from rowlane._packed.layout import RECORDS
 from rowlane._transfer.handshake import Ticket
-from rowlane.distributed import _local, _shards, _team
+from rowlane.distributed import _local, _sharded, _shards, _team
 
 PLACEMENTS = "local", "sharded"
 FEATURES = {
@@ -110,6 +114,15 @@ def assert_same_rows(rows, expected, **ranks):
     assert_same(out, records.read().reshape(records.shape)[indices])
 
 
+def assert_a_device_unpacks(sharded, expected):
+    indices = [0, len(expected) // 2, -1]
+    with mock.patch.dict(os.environ, ROWLANE_KERNELS="triton"):
+        assert_same_on("cpu", sharded.take(indices, device="cpu"), expected.take(indices))
+        with refused(ValueError, "sharded rows cannot move"):
+            sharded.to("cpu")
+    assert sharded._sources
+
+
 def pack_as_one_process_does(folder, caches):
     """Returns the address that this rank listened on, and how many shards it could not map."""
     rank = join_group()
@@ -125,6 +138,8 @@ def pack_as_one_process_does(folder, caches):
                 expected = {name: one for name, one, _ in datasets(folder)}[name].pack(features)
             for rows in local, sharded:
                 assert_same_rows(rows, expected)
+            if name == "narrowed" and importlib.util.find_spec("triton"):
+                assert_a_device_unpacks(sharded, expected)
             store = sharded._store
             address = Ticket.decode(store.service._team.agent.ticket()).host
     return address, store._sections[RECORDS].remote_count
@@ -200,6 +215,9 @@ def fail_on_one_rank(folder):
         attempt(whole, {"x": rl.column("stock")}, placement=placement)
     with cache_in(Path(folder, "0.parquet") if odd else "good"):
         attempt(whole, ["plain"])
+    if odd:
+        _sharded.memory_limit = lambda: 1000
+    attempt(whole, ["plain"], placement="sharded")
     os.environ["ROWLANE_HOST"] = "a" * 99 if odd else ""  # too long even to be looked up
     attempt(whole, ["plain"])
     return errors
@@ -227,7 +245,8 @@ def read_on_after_rank_1(ending):
             return None
         if ending == "is killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        with rows if ending == "raises within" else contextlib.nullcontext():
+        blocks = {"raises within": rows, "closes finally": contextlib.closing(rows)}
+        with blocks.get(ending, contextlib.nullcontext()):
             if isinstance(ending, int):
                 sys.exit(ending)
             raise RuntimeError("the loss is NaN")
@@ -239,12 +258,14 @@ def read_on_after_rank_1(ending):
             assert sum(batch["i"].sum() for batch in loader) == np.arange(200_000).sum()
             time.sleep(0.1)
     except ConnectionError as error:
-        with refused(ConnectionError, "rank 1"):
-            rows.close()
-        return str(error)
-    rows.close()  # before `others`, though rank 1's exit handler takes them the other way round
-    others.close()
-    return None
+        cause = str(error)
+    else:
+        rows.close()  # before `others`, though rank 1's exit handler takes them the other way round
+        others.close()
+        return None
+    with refused(ConnectionError, "rank 1"):
+        rows.close()
+    return cause
 
 
 def misuse_sharded_rows():
@@ -268,3 +289,24 @@ def misuse_sharded_rows():
         list(batches)
     with refused(ValueError, "closed"):
         rows.take([0])
+
+
+def meet_at_a_name_for_loopback(setting):
+    """As when the first host's own name stands for 127.0.1.1 there. Returns the address."""
+    if os.environ["RANK"] == "0":
+        os.environ["MASTER_ADDR"] = "127.0.0.1"
+    join_group()
+    if os.environ["RANK"] == "1":
+        os.environ["ROWLANE_HOST"] = setting
+    with numbers() as rows:
+        assert rows.take([0, -1])["i"].tolist() == [0, 199_999]
+        return Ticket.decode(rows._store.service._team.agent.ticket()).host
+
+
+def pack_own_copy(folder):
+    """Each rank opens its own copy of the files, and so has a cache key of its own."""
+    copy = Path(os.environ["ROWLANE_CACHE"], f"copy {join_group()}")
+    dataset = rl.open(shutil.copytree(folder, copy))
+    rows = rl.distributed.pack(dataset, ["plain"])
+    assert_same(rows.take(np.arange(len(rows))), dataset.read(["plain"]))
+    assert rows._store.container.path == dataset.pack(["plain"])._store.container.path

@@ -128,14 +128,19 @@ class SourceFile:
         if not unchanged:
             raise FileError(f"{self.name!r} changed or vanished after rl.open. Open it again.")
 
-    def identity(self) -> list[object]:
-        """What a cache key knows of the file: its path, size, times and footer."""
+    @functools.cached_property
+    def footer_digest(self) -> str:
         with self.reading(), self.ranges() as ranges:
             length = min(self.size, _FOOTER_BYTES)
-            footer = hashlib.sha256(ranges.read_at(self.size - length, length)).hexdigest()
+            digest = hashlib.sha256(ranges.read_at(self.size - length, length)).hexdigest()
+        self.check_unchanged()
+        return digest
+
+    def identity(self) -> list[object]:
+        """What a cache key knows of the file: its path, size, times and footer."""
         self.check_unchanged()
         system = self.filesystem.type_name, getattr(self.filesystem, "base_path", "")
-        return [*system, self.path, *self._stamp, footer]
+        return [*system, self.path, *self._stamp, self.footer_digest]
 
     @contextmanager
     def reading(self, column: str | None = None) -> Iterator[None]:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from rowlane._dataset.dataset import Dataset
-from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, NoMemoryError
+from rowlane._errors import ArgumentTypeError, DataError, NoMemoryError
 from rowlane._features.fitted import Features
 from rowlane._features.ragged import Ragged
 from rowlane._features.specs import Feature
+from rowlane._native.cgroups import memory_limit
 from rowlane._native.memory import Array, address
 from rowlane._packed.cpu import list_offsets
 from rowlane._packed.layout import RECORDS
 from rowlane._packed.plan import Plan
 from rowlane._packed.rows import Rows
-from rowlane._packed.store import Allocate, Store, allocate_new
+from rowlane._packed.store import Allocate, RemoteStore, allocate_new
 from rowlane._packed.unpack import Unpacker
 from rowlane._packed.writer import Stream, write_records
 from rowlane.distributed import cpu
@@ -57,16 +59,19 @@ def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
 
 
 def _check_memory(team: Team, plan: Plan) -> None:
-    host, needed = team.members[team.rank].host, 0
-    for name, record in plan.sections.items():
-        counts = np.diff(plan.member_firsts(name)).tolist()
-        pairs = zip(counts, team.members, strict=True)
-        needed += record.size * sum(count for count, member in pairs if member.host == host)
-    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise NoMemoryError(
-            f"this host's shards take {needed:,} bytes, and it has {memory:,} of memory. "
-            "Use more hosts, or placement='local' with shuffle='block'."
-        )
+    """A scheduler's limit may be for each rank, so only this one's share is held to it."""
+    each = [np.diff(plan.member_firsts(name)) * one.size for name, one in plan.sections.items()]
+    sizes = np.sum(each, axis=0)
+    is_here = [member.host == team.members[team.rank].host for member in team.members]
+    for whose, needed, memory in (
+        ("host", sizes[is_here].sum(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")),
+        ("rank", sizes[team.rank], memory_limit()),
+    ):
+        if needed > memory:
+            raise NoMemoryError(
+                f"this {whose}'s share takes {needed:,} bytes, and it has {memory:,} of memory. "
+                "Use more hosts, or placement='local' with shuffle='block'."
+            )
 
 
 class _Sections(dict[str, Shards]):
@@ -74,7 +79,7 @@ class _Sections(dict[str, Shards]):
         return self[section].stream(offset)
 
 
-class ShardedStore(Store):
+class ShardedStore(RemoteStore):
     """All ranks have one layout, so one unpack serves records from anywhere, by their addresses."""
 
     def __init__(self, plan: Plan, sections: Mapping[str, Shards], team: Team) -> None:
@@ -104,14 +109,9 @@ class ShardedStore(Store):
         return max(1, unpacked // max(self.rows, 1))
 
     def fetch(self, indices: Array, out: Array) -> None:
-        """Copies whole records into `[len(indices), record size]` bytes."""
-        size = self.layout[RECORDS].size
-        is_usable = out.flags.c_contiguous and out.flags.writeable and out.dtype == np.uint8
-        if not is_usable or out.shape != (len(indices), size):
-            raise ArgumentError(f"out must be contiguous uint8 of shape {(len(indices), size)}")
         self.service.check_open()
         located = self._sections[RECORDS].locate(indices)
-        cpu.copy_records(located.addresses, size, address(out))
+        cpu.copy_records(located.addresses, out.shape[1], address(out))
 
     def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
         self.service.check_open()
@@ -148,13 +148,13 @@ class ShardedRows(Rows[ShardedStore]):
         self._service = store.service
 
     def close(self) -> None:
-        """Serves the other ranks until all have closed. A pass that is under way fails."""
-        super().close()
-        self._service.finish()
+        """Serves the other ranks until all have closed. A pass that is under way fails.
 
-    def __exit__(self, *details: Any) -> None:
+        While an exception is being handled, as in `finally` or at the end of `with`, it tells
+        them of that and does not wait.
+        """
         super().close()
-        self._service.finish(details[1])
+        self._service.finish(sys.exception())
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(
