@@ -55,7 +55,32 @@ def memory_of(name: str, operand: Any) -> Array:
             f"{name} must be an array or a tensor, not {type(operand).__name__}"
         )
     if not operand.is_cpu:
-        raise DeviceError(f"{name} is on {operand.device}, and only the CPU is supported")
+        raise DeviceError(
+            f"{name} is on {operand.device}, but only the CPU and CUDA are supported, and "
+            "operands on a GPU need the table there"
+        )
+    _check_plain(name, operand)
+    try:
+        return borrowed_view(operand)
+    except RuntimeError as error:
+        raise ArgumentTypeError(f"the values of {name} cannot be reached: {error}") from error
+
+
+def check_on_device(name: str, operand: Any, device: Any) -> None:
+    """As `memory_of`, for the GPU's kernels."""
+    if not is_tensor(operand) or operand.device != device:
+        place = f"on {operand.device}" if is_tensor(operand) else "not a tensor"
+        raise DeviceError(f"{name} is {place}, but the table is on {device}")
+    _check_plain(name, operand)
+    try:
+        has_memory = operand.data_ptr() > operand.storage_offset() * operand.itemsize
+    except RuntimeError:
+        has_memory = False
+    if not has_memory and operand.numel():
+        raise ArgumentTypeError(f"{name} has no memory: its storage is released, or lies elsewhere")
+
+
+def _check_plain(name: str, operand: Any) -> None:
     torch = sys.modules["torch"]
     if operand.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(
@@ -64,29 +89,43 @@ def memory_of(name: str, operand: Any) -> Array:
         )
     if operand.layout != torch.strided or operand.is_nested or operand.is_quantized:
         raise ArgumentTypeError(f"{name} must be a dense tensor, not sparse, nested or quantized")
-    try:
-        return borrowed_view(operand)
-    except RuntimeError as error:
-        raise ArgumentTypeError(f"the values of {name} cannot be reached: {error}") from error
 
 
-def check_table(table: Any) -> None:
-    if memory_of("table", table).ndim == 0:
+def check_table(table: Any, device: Any = None) -> None:
+    """Here and below, a `device` is the table's, and means that the GPU's kernels will run."""
+    if device is None:
+        memory_of("table", table)
+    else:
+        check_on_device("table", table, device)
+    if table.ndim == 0:
         raise ArgumentError("table must have at least one dimension")
 
 
-def check_writable(name: str, operand: Any) -> None:
-    array = memory_of(name, operand)
-    if not array.flags.writeable:
+def check_out(out: Any, table: Any, indices: Any, device: Any = None) -> None:
+    check_writable("out", out, device)
+    dtype, shape = dtype_name(table.dtype), batch_shape(table, indices)
+    if dtype_name(out.dtype) != dtype:
+        raise ArgumentTypeError(f"out must be {dtype}, not {dtype_name(out.dtype)}")
+    if out.shape != shape:
+        raise ArgumentError(f"out must have the shape {shape}, not {tuple(out.shape)}")
+
+
+def check_writable(name: str, operand: Any, device: Any = None) -> None:
+    if device is not None:
+        check_on_device(name, operand, device)
+    elif not memory_of(name, operand).flags.writeable:
         raise ArgumentError(f"{name} is read-only")
     if is_tensor(operand) and (operand.is_neg() or operand.is_conj()):
         raise ArgumentError(f"{name} is a lazily negated or conjugated view. Pass its clone().")
-    if repeats_memory(array):
+    if repeats_memory(operand):
         raise ArgumentError(f"{name} repeats its memory, as a broadcast does. Pass a copy.")
 
 
-def repeats_memory(array: Array) -> bool:
-    """Whether two elements overlap."""
+def repeats_memory(operand: Any) -> bool:
+    """Whether two elements overlap. It reads none, so they may lie on a GPU."""
+    if not isinstance(operand, np.ndarray) and operand.is_contiguous():
+        return False
+    array = np.asarray(operand) if isinstance(operand, np.ndarray) else borrowed_view(operand)
     if array.size == 0 or array.flags.forc:
         return False
     # Two such elements first differ along some axis, and can be moved to its start.
@@ -109,22 +148,50 @@ def as_indices(indices: Any, rows: int) -> Any:
 
 def as_values(values: Any, table: Any, shape: tuple[int, ...]) -> Any:
     """Values of the table's type that broadcast to `shape`."""
-    dtype = dtype_name(table.dtype)
-    if dtype not in ADDABLE:
-        raise ArgumentTypeError(
-            f"cannot add to a table of {dtype}. It must hold floats of up to 64 bits, complex "
-            "numbers, integers or booleans, in this machine's byte order."
-        )
+    dtype = check_addable(table.dtype)
     if not (is_tensor(values) or isinstance(values, np.ndarray)):
         values = _from_python(values, dtype)
-    given = memory_of("values", values).shape
+    if (given := memory_of("values", values).shape) != shape:
+        check_broadcast(given, shape)
+    return values if dtype_name(values.dtype) == dtype else _cast(values, table)
+
+
+def check_addable(dtype: Any) -> str:
+    if (name := dtype_name(dtype)) not in ADDABLE:
+        raise ArgumentTypeError(
+            f"cannot add to a table of {name}. It must hold floats of up to 64 bits, complex "
+            "numbers, integers or booleans, in this machine's byte order."
+        )
+    return name
+
+
+def check_broadcast(given: tuple[int, ...], shape: tuple[int, ...]) -> None:
     if len(given) > len(shape) or any(
         have not in (1, want) for have, want in zip(given[::-1], shape[::-1], strict=False)
     ):
         raise ArgumentError(
             f"values of shape {given} do not broadcast to {shape}, the shape of table[indices]"
         )
-    return values if dtype_name(values.dtype) == dtype else _cast(values, table)
+
+
+def check_cast(values: Any, table: Any) -> None:
+    have, want = dtype_name(values.dtype), dtype_name(table.dtype)
+    source = values.dtype
+    if is_tensor(values):
+        if have not in ADDABLE:
+            raise ArgumentTypeError(f"cannot add values of {have}")
+        source = "float32" if have == BFLOAT16 else have
+    if not np.can_cast(source, "float32" if want == BFLOAT16 else want, "same_kind"):
+        raise ArgumentTypeError(
+            f"values of {have} cannot be added to a table of {want}. Cast one of them first."
+        )
+
+
+def check_bag_count(bounds: int, gradients: int | None = None) -> None:
+    if bounds == 0:
+        raise ArgumentError("offsets must start at 0, not with []")
+    if gradients not in (None, bounds - 1):
+        raise ArgumentError(f"there are {bounds - 1} bags, but gradients for {gradients}")
 
 
 def _as_array(name: str, value: Any) -> Array:
@@ -154,16 +221,10 @@ def _from_python(values: Any, dtype: str) -> Array:
 
 
 def _cast(values: Any, table: Any) -> Any:
-    have, want = dtype_name(values.dtype), dtype_name(table.dtype)
+    check_cast(values, table)
     if is_tensor(values):
-        if have not in ADDABLE:
-            raise ArgumentTypeError(f"cannot add values of {have}")
-        plain = values.float() if have == BFLOAT16 else values.resolve_conj().resolve_neg()
-        values = borrowed_view(plain)
-    if not np.can_cast(values.dtype, "float32" if want == BFLOAT16 else want, "same_kind"):
-        raise ArgumentTypeError(
-            f"values of {have} cannot be added to a table of {want}. Cast one of them first."
-        )
-    if want == BFLOAT16:
+        is_bfloat = dtype_name(values.dtype) == BFLOAT16
+        values = borrowed_view(values.float() if is_bfloat else values.resolve_conj().resolve_neg())
+    if dtype_name(table.dtype) == BFLOAT16:
         return sys.modules["torch"].from_numpy(values.astype(np.float32)).to(table.dtype)
     return values.astype(array_dtype(table.dtype) if is_tensor(table) else table.dtype)

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowlane._index import cpu
+from rowlane._index.devices import kernels_for
 from rowlane._index.operands import ADDABLE, repeats_memory
-from rowlane._native.tensors import borrowed_view
+from rowlane._native.gpu import runs_triton
 from rowlane.nn._library import INDEX_TYPES
 
 _TYPES = frozenset(getattr(torch, name) for name in ADDABLE if not name[1:].startswith("int"))
@@ -31,7 +31,7 @@ _retired: collections.deque[Any] = collections.deque(maxlen=4096)
 
 @contextlib.contextmanager
 def accelerate() -> Iterator[None]:
-    """Speeds up `x[indices]`, its backward pass, and `index_put_(accumulate=True)` on the CPU.
+    """Speeds up `x[indices]`, its backward pass, and `index_put_(accumulate=True)`.
 
     It covers one tensor of indices, in any dimension, and leaves the rest to torch. It holds for
     every thread of the process until the last such block ends.
@@ -52,17 +52,19 @@ def accelerate() -> Iterator[None]:
 
 def _override() -> Any:
     library = torch.library.Library("aten", "IMPL")
-    kernels: dict[str, Any] = {
-        "index.Tensor": _index,
-        "_index_put_impl_": _index_put,
-        "new_zeros": _new_zeros,
+    kernels: dict[tuple[str, str], Any] = {
+        ("index.Tensor", "CPU"): _index,
+        ("_index_put_impl_", "CPU"): _index_put,
+        ("new_zeros", "CPU"): _new_zeros,
     }
+    if torch.backends.cuda.is_built():  # there the other two are one launch each already
+        kernels["_index_put_impl_", "CUDA"] = _index_put_on_gpu
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, ours in kernels.items():
-            theirs = torch.library.get_kernel(f"aten::{name}", "CPU")
-            library.impl(name, functools.partial(_try, ours, theirs), "CPU", with_keyset=True)
-            _retired.append(torch.library.get_kernel(f"aten::{name}", "CPU"))
+        for (name, device), ours in kernels.items():
+            theirs = torch.library.get_kernel(f"aten::{name}", device)
+            library.impl(name, functools.partial(_try, ours, theirs), device, with_keyset=True)
+            _retired.append(torch.library.get_kernel(f"aten::{name}", device))
     return library
 
 
@@ -89,7 +91,7 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
     # torch's result takes after the strides of both, and ours is contiguous.
     if listed is None or not (x.is_contiguous() and listed.is_contiguous()):
         return None
-    return cpu.gather(x.detach(), listed, axis=len(indices) - 1)
+    return kernels_for(x).gather(x.detach(), listed, axis=len(indices) - 1)
 
 
 def _index_put(
@@ -100,10 +102,20 @@ def _index_put(
     unsafe: bool = False,
 ) -> Tensor | None:
     listed = _lone_index(x, indices) if accumulate and values.dtype == x.dtype else None
-    if listed is None or (not x.is_contiguous() and repeats_memory(borrowed_view(x))):
+    if listed is None or repeats_memory(x):
         return None
-    cpu.scatter_add(x, listed, values, axis=len(indices) - 1)
+    kernels_for(x).scatter_add(x, listed, values, axis=len(indices) - 1)
     return x
+
+
+def _index_put_on_gpu(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, *rest: bool, **options: bool
+) -> Tensor | None:
+    """torch sends a call here if any one of its tensors is on a GPU."""
+    devices = {one.device for one in (x, values, *indices) if one is not None}
+    if len(devices) > 1 or not runs_triton(x.device):
+        return None
+    return _index_put(x, indices, values, *rest, **options)
 
 
 def _new_zeros(like: Tensor, size: Sequence[int], **options: Any) -> Tensor | None:
@@ -111,7 +123,7 @@ def _new_zeros(like: Tensor, size: Sequence[int], **options: Any) -> Tensor | No
     node = torch._C._current_autograd_node()
     if node is None or node.name() != "IndexBackward0" or options.get("dtype") != like.dtype:
         return None
-    return cpu.allocate(like, size, is_zeroed=True)
+    return kernels_for(like).allocate(like, size, is_zeroed=True)
 
 
 def _unlock_in_child() -> None:

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from rowlane._errors import ArgumentError, ArgumentTypeError
-from rowlane._index import cpu
+from rowlane._index.devices import kernels_for
 from rowlane._index.operands import FLOATS, NO_PADDING, Bags
 from rowlane._native.tensors import dtype_name
 from rowlane.nn._library import backward_of, check_integers, keep_coalesced, operator
 
 _BAGS = "Tensor indices, Tensor? bounds, Tensor? weights, int padding, bool is_mean"
 _WEIGHTS = 3  # their position among an operator's inputs
-_SUM = 0  # torch's number for the mode
 
 
 def _checked(rows: Tensor, bags: Bags) -> Bags:
@@ -45,7 +44,7 @@ def _fake_bag(table: Tensor, indices: Tensor, bounds: Tensor | None, *rest: Any)
 
 @operator(f"(Tensor table, {_BAGS}, bool is_sparse, bool by_frequency) -> Tensor", _fake_bag)
 def bag(table: Tensor, *rest: Any) -> Tensor:
-    return cpu.sum_bags(table, _checked(table, Bags(*rest[:-2])))
+    return kernels_for(table).sum_bags(table, _checked(table, Bags(*rest[:-2])))
 
 
 @backward_of(bag)
@@ -65,7 +64,7 @@ def _(ctx: Any, gradient: Tensor, table: Tensor | None, *rest: Any) -> dict[int,
 
 def _by_frequency(bags: Bags, rows: int) -> Bags:
     """Divides each index's weight by how often the bags hold that index."""
-    ones = torch.ones(bags.bounds.shape[0] - 1, 1, dtype=torch.float64, device="cpu")
+    ones = torch.ones(bags.bounds.shape[0] - 1, 1, dtype=torch.float64, device=bags.indices.device)
     counts = bag_gradient(ones, bags.indices, bags.bounds, None, NO_PADDING, False, rows)
     # An index after the last bag has not been checked, and its weight is never read.
     shares = 1 / counts[bags.indices.clamp(0, rows - 1), 0].clamp(min=1)
@@ -77,7 +76,8 @@ def _by_frequency(bags: Bags, rows: int) -> Bags:
     lambda gradient, *rest: gradient.new_empty(rest[-1], gradient.shape[1]),
 )
 def bag_gradient(gradient: Tensor, *rest: Any) -> Tensor:
-    return cpu.dense_gradient(gradient, _checked(gradient, Bags(*rest[:-1])), rest[-1])
+    bags = _checked(gradient, Bags(*rest[:-1]))
+    return kernels_for(gradient).dense_gradient(gradient, bags, rest[-1])
 
 
 def _sparse(rows: Tensor, values: Tensor, count: int) -> Tensor:
@@ -94,7 +94,8 @@ def _fake_coalesced(gradient: Tensor, *rest: Any) -> Tensor:
 
 @operator(f"(Tensor gradient, {_BAGS}, SymInt rows) -> Tensor", _fake_coalesced)
 def bag_sparse_gradient(gradient: Tensor, *rest: Any) -> Tensor:
-    held, values = cpu.sparse_gradient(gradient, _checked(gradient, Bags(*rest[:-1])), rest[-1])
+    bags = _checked(gradient, Bags(*rest[:-1]))
+    held, values = kernels_for(gradient).sparse_gradient(gradient, bags, rest[-1])
     return _sparse(held, values, rest[-1])
 
 
@@ -114,13 +115,10 @@ def _(ctx: Any, of_table: Tensor, gradient: Tensor | None, *rest: Any) -> dict[i
     lambda table, gradient, indices, *rest: table.new_empty(indices.shape),
 )
 def bag_dots(table: Tensor, gradient: Tensor, indices: Tensor, bounds: Tensor, padding: int) -> Any:
-    """torch's kernel is fused and repeatable already, but trusts its inputs and has no backward."""
     bags = _checked(table, Bags(indices, bounds, None, padding, False))
-    listed, owners = cpu.bag_items(bags, len(table), len(gradient))
-    dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-        gradient, table, listed, bounds.long(), owners, _SUM, padding
-    )
-    return torch.nn.functional.pad(dots, (0, len(indices) - len(listed)))
+    if gradient.shape[1:] != table.shape[1:] or gradient.dtype != table.dtype:
+        raise ArgumentError("the bags' gradient must have the table's width and type")
+    return kernels_for(table).bag_dots(table, gradient, bags)
 
 
 @backward_of(bag_dots)

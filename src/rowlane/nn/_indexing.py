@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rowlane._errors import ArgumentError, ArgumentTypeError
-from rowlane._index import cpu
+from rowlane._index.devices import kernels_for
 from rowlane._index.operands import ADDABLE, NO_PADDING, batch_shape
 from rowlane._native.tensors import dtype_name
 from rowlane.nn._bags import bag_sparse_gradient
@@ -30,7 +30,7 @@ def _table_shape(gradient: Tensor, indices: Tensor, dim: int, rows: int) -> tupl
 )
 def index(x: Tensor, indices: Tensor, dim: int) -> Tensor:
     _check(x, indices, dim)
-    return cpu.gather(x, indices, axis=dim)
+    return kernels_for(x).gather(x, indices, axis=dim)
 
 
 @backward_of(index)
@@ -45,9 +45,10 @@ def _(ctx: Any, gradient: Tensor, x: None, indices: Tensor, dim: int) -> dict[in
 def index_gradient(gradient: Tensor, indices: Tensor, dim: int, rows: int) -> Tensor:
     if dtype_name(gradient.dtype) not in ADDABLE:
         raise ArgumentTypeError(f"cannot add up gradients of {gradient.dtype}")
-    table = cpu.allocate(gradient, _table_shape(gradient, indices, dim, rows), is_zeroed=True)
+    kernels = kernels_for(gradient)
+    table = kernels.allocate(gradient, _table_shape(gradient, indices, dim, rows), is_zeroed=True)
     _check(table, indices, dim)
-    cpu.scatter_add(table, indices, gradient, axis=dim)
+    kernels.scatter_add(table, indices, gradient, axis=dim)
     return table
 
 
@@ -62,7 +63,7 @@ def _(ctx: Any, of_table: Tensor, _: None, indices: Tensor, dim: int, rows: int)
 )
 def embedding(weight: Tensor, indices: Tensor, padding: int, is_sparse: bool) -> Tensor:
     _check(weight, indices, 0)
-    return cpu.gather(weight, indices, from_end=False)
+    return kernels_for(weight).gather(weight, indices, from_end=False)
 
 
 @backward_of(embedding)

@@ -18,12 +18,13 @@ Formula = Callable[..., dict[int, Tensor]]
 
 
 def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Makes a function the CPU kernel of an operator of its name. `fake` gives only the shape."""
+    """Makes a function the kernel of an operator of its name. `fake` gives only the shape."""
 
     def register(kernel: Callable[..., Any]) -> Any:
         name = kernel.__name__
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(name, kernel, "CPU")
+        for device in "CPU", "CUDA":
+            _library.impl(name, kernel, device)
         torch.library.register_fake(f"rowlane::{name}", fake, lib=_library)
         return getattr(torch.ops.rowlane, name).default
 

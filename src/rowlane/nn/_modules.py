@@ -13,6 +13,7 @@ from torch.nn import functional
 from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
 from rowlane._features.ragged import Ragged
 from rowlane._index.operands import FLOATS, NO_PADDING, as_indices
+from rowlane._native.gpu import runs_triton
 from rowlane.nn import _bags, _indexing
 from rowlane.nn._library import check_integers
 
@@ -32,6 +33,8 @@ def index(x: Tensor, indices: Any, *, dim: int = 0) -> Tensor:
     if not isinstance(indices, Tensor):
         indices = torch.from_numpy(np.array(as_indices(indices, x.shape[dim])))
     check_integers("indices", indices)
+    if x.is_cuda and indices.is_cpu:
+        indices = indices.to(x.device)
     if _are_ours(x, indices) and (x.dtype in _FLOATS or not x.requires_grad):
         return _indexing.index(x, indices, dim)
     return x[(*[slice(None)] * dim, indices)]
@@ -91,13 +94,26 @@ class EmbeddingBag(torch.nn.EmbeddingBag):  # type: ignore[misc]
 
 
 def _are_ours(*tensors: Any) -> bool:
-    """Whether they are ordinary CPU tensors, outside `torch.func` and forward-mode autograd."""
+    """Whether they are ordinary tensors of one device, outside `torch.func` and forward mode."""
+    first = tensors[0]
+    if not ((is_cpu := first.is_cpu) or (first.is_cuda and _has_gpu_kernels())):
+        return False
     for tensor in tensors:
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            return False
+        if not (tensor.is_cpu if is_cpu else tensor.device == first.device):
             return False
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             return False
     return forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
+
+
+def _has_gpu_kernels() -> bool:
+    return runs_triton(torch.device("cuda"))
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that its import takes.
+_has_gpu_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_usual(module: Any, table: Tensor) -> bool:
@@ -129,7 +145,7 @@ def _bounds(indices: Tensor, offsets: Tensor | None, has_last: bool) -> Tensor:
     if indices.ndim == 2:
         if offsets is not None:
             raise ArgumentError("each row of a 2-D input is a bag, so pass no offsets")
-        return torch.arange(indices.shape[0] + 1, device="cpu") * indices.shape[1]
+        return torch.arange(indices.shape[0] + 1, device=indices.device) * indices.shape[1]
     if indices.ndim != 1:
         raise ArgumentError(f"input must have one dimension or two, not {indices.ndim}")
     if offsets is None or offsets.ndim != 1:
@@ -149,6 +165,6 @@ def _checked_weights(weights: Tensor, indices: Tensor, table: Tensor, mode: str)
             f"per_sample_weights must have the input's shape, {tuple(indices.shape)}, "
             f"not {tuple(weights.shape)}"
         )
-    if weights.dtype != table.dtype and not torch.is_autocast_enabled("cpu"):
+    if weights.dtype != table.dtype and not torch.is_autocast_enabled(table.device.type):
         raise ArgumentTypeError(f"per_sample_weights must be {table.dtype}, not {weights.dtype}")
     return weights.to(table.dtype)

@@ -12,11 +12,13 @@ from rowlane._index.cpu.groups import Groups, by_row, sum_groups
 from rowlane._index.cpu.indices import check_range
 from rowlane._index.cpu.results import allocate
 from rowlane._index.cpu.rows import add, as_array
-from rowlane._index.operands import NO_PADDING, Bags
+from rowlane._index.operands import NO_PADDING, Bags, check_bag_count
 from rowlane._native.kernel import kernel
 from rowlane._native.memory import Array
 from rowlane._native.tensors import dtype_name
 from rowlane.trace._spans import span
+
+_SUM = 0  # torch's number for the mode
 
 
 def sum_bags(table: Any, bags: Bags) -> Any:
@@ -49,12 +51,19 @@ def sparse_gradient(gradient: Any, bags: Bags, rows: int) -> tuple[Any, Any]:
     return sys.modules["torch"].from_numpy(distinct), out
 
 
-def bag_items(bags: Bags, rows: int, count: int) -> tuple[Any, Any]:
-    """The checked indices that are in one of the `count` bags, padding too, and each one's bag."""
-    indices, owners, _ = _items(bags._replace(padding=NO_PADDING), count)
-    check_range(indices, rows, from_end=False)
-    as_tensor = sys.modules["torch"].from_numpy
-    return as_tensor(indices), as_tensor(owners)
+def bag_dots(table: Any, gradient: Any, bags: Bags) -> Any:
+    """For each index, its row's dot product with its bag's gradient, or 0 if it counts in none.
+
+    torch's kernel is fused and repeatable already, but trusts its inputs.
+    """
+    indices, owners, _ = _items(bags._replace(padding=NO_PADDING), len(gradient))
+    check_range(indices, len(table), from_end=False)
+    torch = sys.modules["torch"]
+    listed = torch.from_numpy(indices), bags.bounds.long(), torch.from_numpy(owners)
+    dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+        gradient, table, *listed, _SUM, bags.padding
+    )
+    return torch.nn.functional.pad(dots, (0, len(bags.indices) - len(indices)))
 
 
 def _rows_of(gradient: Any) -> Array:
@@ -65,7 +74,8 @@ def _rows_of(gradient: Any) -> Array:
 
 def _checked_bounds(bounds: Any, count: int) -> Array:
     own = as_array(bounds).astype(np.int64)  # another thread could change the caller's
-    if len(own) == 0 or own[0] != 0:
+    check_bag_count(len(own))
+    if own[0] != 0:
         raise ArgumentError(f"offsets must start at 0, not with {own[:1].tolist()}")
     if (at := _first_disorder(own, count)) < len(own):
         reason = f"is past the {count} indices" if own[at] > count else f"follows {own[at - 1]}"
@@ -91,8 +101,7 @@ def _groups(bags: Bags) -> Groups:
 def _items(bags: Bags, count: int) -> tuple[Array, Array, Array | None]:
     """For each index that counts: itself, its bag, and its share of that bag's gradient."""
     indices, bounds, scales = _groups(bags)
-    if len(bounds) != count + 1:
-        raise ArgumentError(f"there are {len(bounds) - 1} bags, but gradients for {count}")
+    check_bag_count(len(bounds), count)
     owners = _owners(bounds)
     if bags.is_mean:
         shares = (1 / np.maximum(bounds[1:] - bounds[:-1], 1)).take(owners)
