@@ -6,13 +6,14 @@ import itertools
 import struct
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rowlane._decode import cpu, plan
-from rowlane._decode.cpu_steps import SLACK, STEP, STEP_FIELDS
-from rowlane._decode.plan import DamagedError, Plan, Step
+from rowlane._decode.cpu_steps import SLACK, STEP
+from rowlane._decode.plan import STEP_FIELDS, DamagedError, Plan, Step
 from rowlane._native.memory import ALIGNMENT, Array, address, frozen, recycled
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
@@ -54,19 +55,11 @@ class _Program:
         self.code = bytearray()
         self.tables: list[tuple[int, int, int, int]] = []
         self._made: dict[tuple[Plan, str], Any] = {}
-        self._held: list[object] = []
 
     def add(self, code: bytes) -> int:
         """Returns the number of steps so far."""
         self.code += code
         return len(self.code) // _STEP_BYTES
-
-    def add_chunk(self, values: Plan, valid: Plan | None) -> tuple[int, int, int]:
-        """Returns where the steps of each begin, and where they end."""
-        first, second = self.lowered(values), b"" if valid is None else self.lowered(valid)
-        end = self.add(first + second)
-        middle = end - len(second) // _STEP_BYTES
-        return middle - len(values.steps), middle, end
 
     def lowered(self, source: Plan) -> bytes:
         found = source.prepared.get("cpu") or self._made.get((source, "cpu"))
@@ -74,8 +67,18 @@ class _Program:
             tables: list[Array] = []
             code = b"".join([self._lower(step, tables) for step in source.steps])
             found = self._made[source, "cpu"] = code, tables
-        self._held.append(found)
         return found[0]
+
+    def add_chunks(self, pieces: Sequence[Piece], chunks: list[int]) -> None:
+        """A `take` spends much of its time in this loop, so it calls little."""
+        code, lowered = self.code, self.lowered
+        for start, values, valid in pieces:
+            # Lowering may add the steps of tables, so it comes first.
+            own, flags = lowered(values), b"" if valid is None else lowered(valid)
+            first = len(code) // _STEP_BYTES
+            code += own + flags
+            end = len(code) // _STEP_BYTES
+            chunks += start, start + values.length, first, first + len(values.steps), end
 
     def _lower(self, step: Step, tables: list[Array]) -> bytes:
         data = 0 if step.data is None else step.data.address
@@ -94,9 +97,9 @@ class _Program:
         return address(found)
 
     def publish(self) -> None:
-        """Once the tables are filled, other calls may use them."""
+        """Once the tables are filled, other calls may use them. So none is ever replaced."""
         for (source, name), made in self._made.items():
-            source.prepared[name] = made
+            source.prepared.setdefault(name, made)
 
 
 def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
@@ -109,20 +112,21 @@ def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
     if total == 0:
         return True
     program, columns = _Program(), []
-    chunks: list[tuple[int, ...]] = []
+    chunks: list[int] = []
     for job in jobs:
         casts = program.add(b"")
         end = program.add(b"".join(_pack_step(*step[:6], 0, 0, 0, 0) for step in job.casts))
         fill = job.fill or 0
-        columns.append((len(chunks), casts, end, fill, job.fill is not None, job.is_gathered))
-        for start, values, valid in job.pieces:
-            chunks.append((start, start + values.length, *program.add_chunk(values, valid)))
+        first = 8 * len(chunks) // cpu.CHUNK.itemsize
+        columns.append((first, casts, end, fill, job.fill is not None, job.is_gathered))
+        program.add_chunks(job.pieces, chunks)
     steps, tables = np.frombuffer(program.code, STEP), np.array(program.tables, cpu.TABLE)
     if isinstance(rows, range):
         starts, run, cost = np.array([rows.start * span]), total, 1
     else:
         starts, run, cost = rows * span if span > 1 else rows, span, max(1, PICK_COST // span)
-    fixed = np.array(chunks, cpu.CHUNK), np.array(columns, cpu.COLUMN), frozen(starts), run
+    described = np.array(chunks, np.int64).view(cpu.CHUNK)
+    fixed = described, np.array(columns, cpu.COLUMN), frozen(starts), run
     target, outcomes = cpu.Target(address(out), out.itemsize), []
 
     def call(tables: Array, first: int, stop: int) -> None:
@@ -153,6 +157,11 @@ def evaluate(pieces: Sequence[Piece], rows: Rows, dtype: Any = np.int64, span: i
     if not decode([Job(pieces)], rows, out, span):
         raise DamagedError("a code lies beyond its dictionary, or a row beyond the last run")
     return out
+
+
+def unfused(column: str | None = None) -> AbstractContextManager[None]:
+    """The span of what the host decodes outside the fused pass. It may inherit its column."""
+    return stage("unfused", lambda: {} if column is None else {"column": column})
 
 
 def _scratch() -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,43 +50,43 @@ class Output:
     def __init__(
         self, features: Mapping[str, Feature], rows: int, out: Mapping[str, Any] | None, device: Any
     ) -> None:
-        if not isinstance(out, Mapping | None):
-            raise ArgumentTypeError("out must be a dict from feature names to arrays or tensors")
-        self._features, self._given, self._device = features, out or {}, device
-        for name in self._given:
-            if name not in features:
-                raise unknown_name("feature", name, features)
-        self.arrays: dict[str, Array] = {}
+        self._features, self._device = features, device
+        self._given = _checked(features, rows, out)
+        self.arrays: dict[str, Any] = {}
         self._in_place: set[str] = set()
         self._lists: dict[str, dict[int, Encoded]] = {}
         for name, feature in features.items():
-            given, dtype, shape = self._given.get(name), str(feature.dtype), feature.shape or ()
             if isinstance(feature, Lists):
                 self._lists[name] = {}
-                if given is not None:
-                    if not isinstance(given, Ragged):
-                        raise ArgumentTypeError(f"out[{name!r}] must be an rl.Ragged")
-                    _check(name, given.values, dtype, (len(given.values), *shape))
-                    _check(name, given.offsets, "int64", (rows + 1,))
-            elif (
-                given is not None
-                and (view := _check(name, given, dtype, (rows, *shape))) is not None
-            ):
-                self.arrays[name] = view
-                self._in_place.add(name)
             else:
-                self.arrays[name] = recycled((rows, *shape), tensors.storage_dtype(dtype))
+                shape, given = (rows, *(feature.shape or ())), self._given.get(name)
+                self.arrays[name] = self._place(name, given, str(feature.dtype), shape)
+
+    def _place(self, name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+        """The caller's own memory, if a kernel can write there."""
+        view = None if given is None else _on_host(given)
+        if view is not None and view.flags.c_contiguous and view.flags.aligned:
+            self._in_place.add(name)
+            return view
+        return recycled(shape, tensors.storage_dtype(dtype))
 
     def write(self, name: str, start: int, encoded: Encoded) -> None:
         """Puts a chunk's values at row `start`. Chunks may come in any order, from any thread."""
-        first = encoded.columns[0]
         if encoded.lengths is not None:
             self._lists[name][start] = encoded
-        elif isinstance(self._features[name], Stack):
-            rows = self.arrays[name][start : start + len(first)]
-            cpu.interleave(np.array([address(column) for column in encoded.columns]), bits(rows))
         else:
-            self.arrays[name][start : start + len(first)] = first
+            rows = self.arrays[name][start : start + len(encoded.columns[0])]
+            self._write_fixed(self._features[name], rows, encoded)
+
+    def _write_fixed(self, feature: Feature, rows: Any, encoded: Encoded) -> None:
+        write_fixed(feature, rows, encoded)
+
+    def collected(self) -> Batch:
+        """The values where they were written, for a caller that delivers them itself."""
+        return {
+            name: self.arrays[name] if name in self.arrays else self._joined(name)
+            for name in self._features
+        }
 
     def finish(self, lists: Mapping[str, Ragged] | None = None) -> Batch:
         """The batch for the caller. `lists` stands in for ragged features that were not written."""
@@ -100,10 +100,8 @@ class Output:
                 values = lists[name] if lists else self._joined(name)
             if given is None:
                 batch[name] = deliver(values, dtype, self._device)
-            elif isinstance(values, Ragged):
-                batch[name] = _fill_ragged(name, given, values, dtype)
             else:
-                batch[name] = _fill(given, None if name in self._in_place else values, dtype)
+                batch[name] = _fill(name, given, None if name in self._in_place else values, dtype)
         return batch
 
     def _joined(self, name: str) -> Ragged:
@@ -115,8 +113,55 @@ class Output:
         return Ragged(values, offsets_of(np.concatenate(lengths)))
 
 
-def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> Array | None:
-    """Validates one of the caller's buffers, and returns its memory if a kernel can write there."""
+def filled(
+    features: Mapping[str, Feature],
+    rows: int,
+    out: Mapping[str, Any] | None,
+    make: Callable[[], Batch],
+) -> Batch:
+    """The batch that `make` gives, with its values copied to wherever `out` has a place."""
+    given, batch = _checked(features, rows, out), make()
+    for name, place in given.items():
+        batch[name] = _fill(name, place, batch[name], str(features[name].dtype))
+    return batch
+
+
+def write_fixed(feature: Feature, rows: Array, encoded: Encoded) -> None:
+    if isinstance(feature, Stack):
+        cpu.interleave(np.array([address(column) for column in encoded.columns]), bits(rows))
+    else:
+        rows[...] = encoded.columns[0]
+
+
+def _on_host(given: Any) -> Array | None:
+    if not tensors.is_tensor(given):
+        return np.asarray(given)
+    return tensors.host_view(given) if given.device.type == "cpu" else None
+
+
+def _checked(
+    features: Mapping[str, Feature], rows: int, out: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    if not isinstance(out, Mapping | None):
+        raise ArgumentTypeError("out must be a dict from feature names to arrays or tensors")
+    for name in out or {}:
+        if name not in features:
+            raise unknown_name("feature", name, features)
+    places = {name: given for name, given in (out or {}).items() if given is not None}
+    for name, given in places.items():
+        dtype, shape = str(features[name].dtype), features[name].shape or ()
+        if not isinstance(features[name], Lists):
+            _check(name, given, dtype, (rows, *shape))
+        elif isinstance(given, Ragged):
+            _check(name, given.values, dtype, (len(given.values), *shape))
+            _check(name, given.offsets, "int64", (rows + 1,))
+        else:
+            raise ArgumentTypeError(f"out[{name!r}] must be an rl.Ragged")
+    return places
+
+
+def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> None:
+    """Validates one of the caller's buffers."""
     if not (isinstance(given, np.ndarray) or tensors.is_tensor(given)):
         raise ArgumentTypeError(f"out[{name!r}] must be an array or a tensor, not {type(given)}")
     given_dtype = str(given.dtype).removeprefix("torch.")
@@ -125,25 +170,22 @@ def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> Array |
             f"out[{name!r}] must be {dtype} of shape {shape}, "
             f"not {given_dtype} of shape {tuple(given.shape)}"
         )
-    if tensors.is_tensor(given):
-        if given.requires_grad:
-            raise ArgumentError(f"out[{name!r}] requires a gradient. Pass its detach().")
-        if given.device.type != "cpu":
-            return None
-        given = tensors.host_view(given)
-    repeats = any(
-        stride == 0 and size > 1 for stride, size in zip(given.strides, shape, strict=True)
-    )
-    if not given.flags.writeable or (repeats and given.size):
+    is_tensor = tensors.is_tensor(given)
+    if is_tensor and given.requires_grad:
+        raise ArgumentError(f"out[{name!r}] requires a gradient. Pass its detach().")
+    strides = given.stride() if is_tensor else given.strides
+    repeats = any(stride == 0 and size > 1 for stride, size in zip(strides, shape, strict=True))
+    if not (is_tensor or given.flags.writeable) or (repeats and 0 not in shape):
         raise ArgumentError(f"out[{name!r}] is read-only, or repeats its memory")
-    return np.asarray(given) if given.flags.c_contiguous and given.flags.aligned else None
 
 
-def _fill(given: Any, values: Array | None, dtype: str) -> Any:
+def _fill(name: str, given: Any, values: Any, dtype: str) -> Any:
     """Completes one of the caller's buffers. No `values` means that it was written in place."""
+    if isinstance(given, Ragged):
+        return _fill_ragged(name, given, values, dtype)
     if not tensors.is_tensor(given):
         if values is not None:
-            given[...] = values
+            given[...] = tensors.on_host(values)
     elif values is None:
         tensors.mark_written(given)
     else:
@@ -158,6 +200,6 @@ def _fill_ragged(name: str, given: Ragged, values: Ragged, dtype: str) -> Ragged
             f"out[{name!r}] has room for {len(given.values)} items, but these rows have {count}"
         )
     return Ragged(
-        _fill(given.values[:count], values.values, dtype),
-        _fill(given.offsets, values.offsets, "int64"),
+        _fill(name, given.values[:count], values.values, dtype),
+        _fill(name, given.offsets, values.offsets, "int64"),
     )
