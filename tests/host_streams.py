@@ -71,7 +71,7 @@ def is_current_stream_capturing():
 
 
 def install(monkeypatch):
-    """Puts them in `torch.cpu`, and has traces time them."""
+    """Puts them in `torch.cpu`, and has traces and queues use them."""
     import torch
 
     from rowlane.trace import _device
@@ -79,4 +79,4 @@ def install(monkeypatch):
     functions = current_stream, default_stream, stream, is_current_stream_capturing
     for part in Stream, Event, *functions:
         monkeypatch.setattr(torch.cpu, part.__name__, part, raising=False)
-    monkeypatch.setattr(_device, "TIMED_DEVICES", {"cpu"})
+    monkeypatch.setattr(_device, "STREAM_DEVICES", {"cpu"})

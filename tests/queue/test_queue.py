@@ -234,7 +234,7 @@ def test_a_running_chain_holds_no_memory():
         (lambda queue: queue.submit(int, after=queue.submit(int)), r"after=\[event\]"),
         (lambda queue: queue.submit(int, after=None), "takes a list"),
         (lambda queue: queue.submit(int).wait("soon"), "timeout must be"),
-        (lambda queue: rl.Queue(device="meta"), "CPU only"),
+        (lambda queue: rl.Queue(device="meta"), "on the CPU or on CUDA"),
     ],
 )
 def test_mistakes_are_named(act, message):

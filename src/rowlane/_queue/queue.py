@@ -27,6 +27,7 @@ from rowlane._queue.event import (
 from rowlane._queue.tracing import CommandTrace
 from rowlane._queue.workers import Workers
 from rowlane.trace import _recorder
+from rowlane.trace._device import has_streams
 
 MIN_WORKERS = 4  # commands may block, so even one core gets a few
 NO_EVENTS = ()
@@ -38,14 +39,22 @@ class Queue:
     """Runs commands on worker threads, each after the events that it names.
 
     An in-order queue runs one command at a time, in the order of submission. Otherwise every
-    command whose dependencies are done may run.
+    command whose dependencies are done may run. With a CUDA `device`, a command runs with one of
+    the queue's streams as its current one, and is done once its work on that stream is.
     """
 
     _event_type = Event
 
+    def __new__(cls, *arguments: Any, device: Any = None, **options: Any) -> Self:
+        if has_streams(resolved := resolve_device(device)):
+            from rowlane._queue.streams import StreamQueue
+
+            cls = StreamQueue  # type: ignore[assignment]
+        elif resolved is not None and resolved.type != "cpu":
+            raise DeviceError(f"queues run on the CPU or on CUDA, not on {device!r}")
+        return object.__new__(cls)
+
     def __init__(self, *, device: Any = None, in_order: bool = True) -> None:
-        if device is not None and resolve_device(device).type != "cpu":
-            raise DeviceError(f"queues run on the CPU only, not on {device!r}")
         self._in_order, self._is_closed = in_order, False
         self._start(f"queue {next(_numbers)}", 1 if in_order else max(thread_count(), MIN_WORKERS))
         with lock:
@@ -68,13 +77,11 @@ class Queue:
         self, function: Callable[..., Any], *args: Any, after: Iterable[Any] = NO_EVENTS
     ) -> Event:
         """Queues `function(*args)`, to start once every event in `after` has succeeded."""
-        if not callable(function):
-            raise ArgumentTypeError(f"a command must be callable, not {function!r}")
+        if not callable(function) or (after is not NO_EVENTS and not hasattr(after, "__iter__")):
+            check_command(function, after)  # which words the error
         event = self._event_type()
         event._queue, event._command, event._state = self, (function, args), BLOCKED
         event._after, event._dependants, event._sleepers = NO_EVENTS, None, None
-        if after is not NO_EVENTS and not hasattr(after, "__iter__"):
-            raise ArgumentTypeError(f"`after` takes a list, as in after=[event]; not {after!r}")
         if (recorder := _recorder.active) is not None:
             after = list(after)
             event._trace = CommandTrace(recorder, self._workers.name, function, after)
@@ -167,6 +174,13 @@ class Queue:
         for event in reversed(events):
             event.cancel()
         return events
+
+
+def check_command(function: Any, after: Any) -> None:
+    if not callable(function):
+        raise ArgumentTypeError(f"a command must be callable, not {function!r}")
+    if not hasattr(after, "__iter__"):
+        raise ArgumentTypeError(f"`after` takes a list, as in after=[event]; not {after!r}")
 
 
 def _depend(event: Event, after: Iterable[Any]) -> None:

@@ -12,6 +12,10 @@ from rowlane.trace._recorder import Recorder
 _arrow_numbers = itertools.count(1)
 
 
+def name_of(function: Callable[..., Any]) -> str:
+    return text(getattr(function, "__name__", type(function).__name__))
+
+
 class CommandTrace:
     """It refers to no other command, so a traced chain holds no more memory than any other."""
 
@@ -21,7 +25,7 @@ class CommandTrace:
         self, recorder: Recorder, queue: str, function: Callable[..., Any], after: Iterable[Any]
     ) -> None:
         self._recorder, self._queue = recorder, queue
-        self._name = text(getattr(function, "__name__", type(function).__name__))
+        self._name = name_of(function)
         self._arrows_out: list[int] = []
         self._ended: int | None = None
         earlier = (getattr(event, "_trace", None) for event in after)

@@ -15,12 +15,16 @@ from rowlane.trace import _recorder
 from rowlane.trace._events import Kind, Mark, Track, now, snapshot
 from rowlane.trace._spans import _NO_SPAN, _Span
 
-TIMED_DEVICES = {"cuda"}
+STREAM_DEVICES = {"cuda"}
 COLLECT_NANOSECONDS = 10**9
 _CLOSE_ENOUGH_NANOSECONDS, _CLOCK_READINGS = 100_000, 4
 
 _timelines: weakref.WeakKeyDictionary[_recorder.Recorder, dict[Any, _Timeline]]
 _timelines = weakref.WeakKeyDictionary()
+
+
+def has_streams(device: Any) -> bool:
+    return device is not None and device.type in STREAM_DEVICES
 
 
 def device_span(
@@ -34,7 +38,7 @@ def device_span(
     if recorder is None:
         return _NO_SPAN
     on_thread = _Span(recorder, name, arguments or {})
-    if device is None or device.type not in TIMED_DEVICES:
+    if not has_streams(device):
         return on_thread
     by_device = _timelines.setdefault(recorder, {})
     if (timeline := by_device.get(device)) is None:

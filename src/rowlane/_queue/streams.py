@@ -1,0 +1,127 @@
+"""Queues on a GPU, whose commands put work on a stream and are done once that work is.
+
+Each command is two events of the graph. Its launch runs the function. Its end, which is the one
+that callers get, waits for the device. A command of a GPU's queue needs only the launch of an
+earlier one, and leaves the waiting to its stream.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from rowlane._native.tensors import resolve_device
+from rowlane._queue.event import Event
+from rowlane._queue.queue import MIN_WORKERS, NO_EVENTS, Queue, check_command
+from rowlane._queue.tracing import name_of
+from rowlane.trace._device import device_span
+
+
+class _Launched(NamedTuple):
+    result: Any
+    ended: Any
+    """The device's event, behind the command's work."""
+
+
+class _StreamEvent(Event):
+    __slots__ = ("_launch",)
+
+    _launch: Event
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits for the command's work on the device, and raises its error."""
+        start = time.monotonic()
+        self._launch.wait(timeout)
+        super().wait(None if timeout is None else timeout - (time.monotonic() - start))
+
+    def result(self) -> Any:
+        """Waits like `wait()`. Tensors in the result may then be used on the current stream."""
+        result = super().result()
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, torch.Tensor) and leaf.is_cuda and leaf.layout == torch.strided:
+                # Or once freed, its memory could go to the next command while it is still in use.
+                leaf.record_stream(torch.cuda.current_stream(leaf.device))
+        return result
+
+    def cancel(self) -> bool:
+        return self._launch.cancel()
+
+
+class StreamQueue(Queue):
+    """What `rl.Queue` makes for a GPU."""
+
+    _event_type = _StreamEvent
+
+    def __init__(self, *, device: Any, in_order: bool = True) -> None:
+        super().__init__(in_order=in_order)
+        self._launches, self._device = Queue(in_order=in_order), resolve_device(device)
+        self._launches._start(self._workers.name, self._workers.limit)
+        self._api = torch.get_device_module(self._device)
+        streams = [self._api.Stream(self._device) for _ in range(1 if in_order else MIN_WORKERS)]
+        self._streams = itertools.cycle(streams)
+
+    def submit(
+        self, function: Callable[..., Any], *args: Any, after: Iterable[Any] = NO_EVENTS
+    ) -> Event:
+        """Queues `function(*args)`. Its work follows `after`, and the current stream's so far."""
+        check_command(function, after)
+        on_stream, on_host = [self._record(self._api.current_stream(self._device))], []
+        for earlier in after:
+            if isinstance(earlier, self._api.Event | _StreamEvent):
+                on_stream.append(earlier := getattr(earlier, "_launch", earlier))
+            if not isinstance(earlier, self._api.Event):
+                on_host.append(earlier)
+        command: Any = functools.partial(self._run, next(self._streams), on_stream, function, args)
+        command.__name__ = name_of(function)
+        launch = self._launches.submit(command, after=on_host)
+        event: Any = super().submit(wait_for_device, launch, (function, args), after=[launch])
+        event._launch = launch
+        return event
+
+    def close(self) -> None:
+        try:
+            self._launches._drain()
+        except BaseException:
+            self._abandon()
+            raise
+        super().close()
+
+    def _abandon(self) -> None:
+        self._launches._abandon()
+        self._drain()  # what has been launched cannot be stopped, and needs its arguments
+
+    def _run(
+        self, stream: Any, after: list[Any], function: Callable[..., Any], args: tuple[Any, ...]
+    ) -> _Launched:
+        # Without choosing the device first, leaving the stream would start CUDA on device 0.
+        is_cuda = self._device.type == "cuda"
+        with torch.cuda.device(self._device if is_cuda else -1), self._api.stream(stream):
+            for earlier in after:
+                stream.wait_event(earlier._outcome.ended if isinstance(earlier, Event) else earlier)
+            try:
+                with device_span(name_of(function), self._device):
+                    result = function(*args)
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # the command's own error says more
+                    self._record(stream).synchronize()
+                raise
+            return _Launched(result, self._record(stream))
+
+    def _record(self, stream: Any) -> Any:
+        event = self._api.Event(blocking=True)  # whoever waits for it sleeps, and does not spin
+        event.record(stream)
+        return event
+
+
+def wait_for_device(launch: Event, in_use: Any) -> Any:
+    """Holds what the command was given, which torch would otherwise free under the stream."""
+    result, ended = launch._outcome
+    ended.synchronize()
+    return result
