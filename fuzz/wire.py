@@ -98,9 +98,9 @@ def seeds() -> list[bytes]:
     others = [
         b"\2there is no region",
         wire.encode_descriptions([Description(1, 64, 4, True, Storage.SHARED, "float32[4]")] * 2),
-        wire.encode_exports(1, [(4096, b"metadata")]),
+        wire.encode_exports(1, [wire.Export(4096, 0, b"metadata")]),
         ticket,
-        _remotes.encode_metadata("name", ticket, np.array([[4096, 64, 0]])),
+        _remotes.encode_metadata("name", ticket, *[np.array([[4096, 64, 0]])] * 2),
         _lists.serialize(nixlRegDList(DRAM_SEG, [(1, 2, 3, "a"), (4, 5, 6, "bc")])),
     ]
     return [b"\0" + one for one in requests()] + [

@@ -175,8 +175,8 @@ def test_unmapped_memory_is_refused_and_read_only_memory_is_never_written(agent)
             agent.register_memory([(start, size, 0, "")], "DRAM")
     with refused(nixl.nixlInvalidParamError, "device 99999 is no descriptor"):
         agent.register_memory([(0, 8, 99_999, "")], "FILE")
-    with refused(nixl.nixlNotSupportedError, "CPU only"):
-        agent.register_memory([(8, 8, 0, "")], "VRAM")
+    with refused(nixl.nixlNotSupportedError, "'cuda:99' is not available"):
+        agent.register_memory([(8, 8, 99, "")], "VRAM")
     plain = agent.register_memory(tensor := torch.ones(1024)).trim()
     fixed = agent.register_memory([(read_only, 4096, 0, "")], "DRAM").trim()
     for operation, near, far in ("READ", fixed, plain), ("WRITE", plain, fixed):

@@ -218,7 +218,11 @@ def test_bad_arguments_are_refused_at_the_call(agent, tmp_path):
         (lambda: agent.register("a", b"x", writable=True), ValueError, "read-only"),
         (lambda: agent.register("a", [1]), TypeError, "must be an array"),
         (lambda: agent.register("a", np.array([None])), TypeError, "Python objects"),
-        (lambda: agent.register("a", torch.empty(1, device="meta")), RuntimeError, "CPU only"),
+        (
+            lambda: agent.register("a", torch.empty(1, device="meta")),
+            RuntimeError,
+            "on the CPU or on CUDA",
+        ),
         (lambda: agent.register("a", torch.eye(2).to_sparse()), TypeError, "dense"),
         (lambda: agent.register("a", tmp_path / "absent"), FileNotFoundError, "absent"),
         (lambda: agent.register("a", tmp_path / "pipe"), OSError, "not a regular file"),

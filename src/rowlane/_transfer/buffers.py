@@ -11,40 +11,69 @@ from typing import Any
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, DeviceError
-from rowlane._native.memory import Array
-from rowlane._native.tensors import is_tensor, mark_written
+from rowlane._native.gpu import runs_triton
+from rowlane._native.memory import Array, address
+from rowlane._native.tensors import dtype_name, is_tensor, mark_written
 
 _MAX_LAYOUT = 200
 
 
-def refuse_device(device: object) -> DeviceError:
-    return DeviceError(
-        f"transfers take memory on the CPU only, not on {device}. Copy it to the CPU first."
-    )
+def staging_device(device: Any) -> Any:
+    """The device, if its memory is reached by the GPU's kernels, and None for the host's."""
+    if runs_triton(device):
+        return device
+    if device.type == "cuda":
+        raise DeviceError(f"transfers on {device} need Triton. Copy the tensor to the CPU first.")
+    if device.type != "cpu":
+        raise DeviceError(f"transfers take memory on the CPU or on CUDA, not on {device}")
+    return None
 
 
 class Buffer:
     """`role` names it in errors. Only what is merely copied from may be non-contiguous."""
 
-    __slots__ = ("_tensor", "array", "layout", "row_bytes")
+    __slots__ = ("_memory", "_ready", "_tensor", "device", "layout", "nbytes", "row_bytes", "rows")
 
     def __init__(self, value: Any, role: str, *, is_written: bool, in_place: bool = True) -> None:
-        self._tensor = value if is_tensor(value) else None
-        dtype: object
-        if self._tensor is not None:
-            array, dtype = _view_of(value, role), str(value.dtype).removeprefix("torch.")
+        self._tensor = self.device = self._ready = None
+        memory: Any
+        if is_tensor(value):
+            self._tensor, self.device = value, staging_device(value.device)
+            memory, dtype = _plain(value, role), dtype_name(value.dtype)
+            memory = memory if self.device else _view_of(memory)
         else:
-            array = value if isinstance(value, np.ndarray) else _as_array(value, role)
-            dtype = array.dtype
-            if array.dtype.hasobject:
+            memory = value if isinstance(value, np.ndarray) else _as_array(value, role)
+            dtype = memory.dtype
+            if memory.dtype.hasobject:
                 raise ArgumentTypeError(f"{role} holds Python objects, which cannot be transferred")
-        if in_place and not array.flags.c_contiguous:
+        if in_place and not (memory.is_contiguous() if self.device else memory.flags.c_contiguous):
             raise ArgumentError(f"{role} must be contiguous, in C order")
-        if is_written and not array.flags.writeable:
+        if self.device:
+            api = sys.modules["torch"].get_device_module(self.device)
+            self._ready = api.Event()
+            self._ready.record(api.current_stream(self.device))
+        elif is_written and not memory.flags.writeable:
             raise ArgumentError(f"{role} is read-only, and would be written to")
-        self.array = array if array.ndim else array.reshape(1)
-        self.layout = layout_of(dtype, array.shape[1:])
-        self.row_bytes = array.itemsize * math.prod(array.shape[1:])
+        self._memory, row_shape = memory, tuple(memory.shape[1:])
+        self.rows, self.nbytes = len(memory) if memory.ndim else 1, memory.nbytes
+        self.layout = layout_of(dtype, row_shape)
+        self.row_bytes = memory.itemsize * math.prod(row_shape)
+
+    def contiguous(self) -> tuple[int, Any]:
+        """Its address, or that of a copy, and what keeps that alive.
+
+        On a GPU, this waits for the work that was on the current stream when it was given.
+        """
+        if self._ready is None:
+            array = np.ascontiguousarray(self._memory)
+            return address(array), array
+        from rowlane._native.streams import SideStream
+
+        self._ready.synchronize()
+        if not (tensor := self._memory).is_contiguous():
+            with SideStream(self.device).running():
+                tensor = tensor.contiguous()
+        return tensor.data_ptr(), tensor
 
     def mark_written(self) -> None:
         if self._tensor is not None:
@@ -69,12 +98,17 @@ def _as_array(value: Any, role: str) -> Array:
         ) from None
 
 
-def _view_of(tensor: Any, role: str) -> Array:
-    """The same memory, as whatever NumPy type has the same size."""
-    if not tensor.is_cpu:
-        raise refuse_device(tensor.device)
+def _plain(tensor: Any, role: str) -> Any:
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         raise ArgumentTypeError(f"{role} must be a dense tensor whose memory holds its values")
+    if tensor.numel() and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
+        raise ArgumentTypeError(f"{role} has no memory: its storage is released, or lies elsewhere")
+    return tensor.detach()
+
+
+def _view_of(tensor: Any) -> Array:
+    """The same memory, as whatever NumPy type has the same size."""
+    torch = sys.modules["torch"]
     stand_ins = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.cdouble}
-    return tensor.detach().view(stand_ins[tensor.element_size()]).numpy()
+    return tensor.view(stand_ins[tensor.element_size()]).numpy()

@@ -7,6 +7,8 @@ MAX_BLOCKS = 2**32
 """In one transfer, over all of its regions."""
 MAX_REGIONS = 1024
 """In one transfer."""
+MAX_STAGED_BYTES = 2**32
+"""Of one transfer, on a side that copies a GPU's memory through the host's."""
 MAX_NAME_BYTES = 255
 MAX_NOTIFICATION_BYTES = 2**20
 MAX_MESSAGE_BYTES = 32 * MAX_ROWS + 2**16

@@ -116,7 +116,7 @@ def _of_rows(names: Any, indices: Any, arrays: Any, at: Any, *, is_write: bool) 
     elif not 0 < len(names) <= MAX_REGIONS:
         raise ArgumentError(f"a transfer takes 1 to {MAX_REGIONS:,} regions, not {len(names):,}")
     buffers = [Buffer(one, role, is_written=not is_write, in_place=not is_write) for one in arrays]
-    chosen, sizes = integers(indices).astype(np.int64), {len(one.array) for one in buffers}
+    chosen, sizes = integers(indices).astype(np.int64), {one.rows for one in buffers}
     if at is None:
         local = Blocks.end_to_end(len(chosen))
         if wrong := sizes - {len(chosen)}:
@@ -145,7 +145,7 @@ def _of_bytes(name: Any, descs: Any, array: Any, at: Any, *, is_write: bool) -> 
     local = Blocks.end_to_end(remote.total) if at is None else blocks_of(at)
     if local.total != remote.total:
         raise ArgumentError(f"`at` covers {local.total} bytes, and the descriptors {remote.total}")
-    if local.high > buffer.array.nbytes:
+    if local.high > buffer.nbytes:
         kind = ArgumentError if at is None else RowIndexError
-        raise kind(f"{role} has {buffer.array.nbytes} bytes, and the transfer needs {local.high}")
+        raise kind(f"{role} has {buffer.nbytes} bytes, and the transfer needs {local.high}")
     return Transfer(is_write, [checked_name(name)], remote, Buffers([buffer], local, in_rows=False))

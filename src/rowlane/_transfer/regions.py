@@ -21,7 +21,6 @@ from rowlane._errors import (
     file_error,
     unknown_name,
 )
-from rowlane._native.memory import address
 from rowlane._native.syscalls import END_OF_FILE
 from rowlane._transfer.buffers import Buffer
 from rowlane._transfer.limits import MAX_NAME_BYTES, MAX_OFFSET
@@ -47,9 +46,10 @@ class Region:
         descriptor: int = -1,
     ) -> None:
         self.name, self.base, self.buffer, self.descriptor = name, base, buffer, descriptor
-        rows, layout = (len(buffer.array), buffer.layout) if buffer else (0, "")
+        rows, layout = (buffer.rows, buffer.layout) if buffer else (0, "")
         self.description = Description(next(_numbers), nbytes, rows, writable, storage, layout)
         self.readable = self.writable = Ranges.whole(nbytes)
+        self.device = buffer.device if buffer else None
         self.keeps: object = None
         """Whatever else must live as long as the region."""
         if descriptor >= 0:
@@ -59,7 +59,7 @@ class Region:
     def in_memory(name: str, buffer: Buffer, *, writable: bool, descriptor: int = -1) -> Region:
         """With a `descriptor`, peers on this host can map it."""
         storage = Storage.MEMORY if descriptor < 0 else Storage.SHARED
-        extent = address(buffer.array), buffer.array.nbytes
+        extent = buffer.contiguous()[0], buffer.nbytes
         return Region(
             name, storage, *extent, writable=writable, buffer=buffer, descriptor=descriptor
         )
@@ -83,10 +83,11 @@ class Region:
         raise FileError(f"cannot register {str(path)!r}: {fault}")
 
     @staticmethod
-    def of_ranges(name: str, *, in_files: bool) -> Region:
-        """All of memory or of the open files, of which its maker grants ranges."""
+    def of_ranges(name: str, *, in_files: bool, device: Any = None) -> Region:
+        """All of memory, of a GPU's or of the open files, of which its maker grants ranges."""
         region = Region(name, Storage.RANGES, IN_FILE * in_files, MAX_OFFSET, writable=True)
         region.readable = region.writable = NO_RANGES
+        region.device = device
         return region
 
     def check(self, blocks: Blocks | None, unit: int, is_write: bool) -> None:

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-import numpy as np
-
 from rowlane._errors import AccessError, ArgumentError, DataError, RowIndexError, UnknownNameError
-from rowlane._native.memory import Array, address
+from rowlane._native.memory import Array
 from rowlane._native.tensors import row_indices
 from rowlane._transfer import limits
 from rowlane._transfer.buffers import Buffer
 from rowlane._transfer.lists.blocks import Blocks
+from rowlane._transfer.moving.staging import on_host
 from rowlane._transfer.moving.walk import Data, Place
 from rowlane._transfer.regions import read_only
 from rowlane._transfer.transports.stream import Link, Plan
@@ -43,13 +42,13 @@ class Buffers:
 
     @contextlib.contextmanager
     def hold(self, is_written: bool) -> Iterator[Data]:
-        arrays = [np.ascontiguousarray(buffer.array) for buffer in self._buffers]
+        held = [buffer.contiguous() for buffer in self._buffers]
         places = [
-            Place(address(array), buffer.row_bytes if self.layouts else 1)
-            for array, buffer in zip(arrays, self._buffers, strict=True)
+            Place(base, buffer.row_bytes if self.layouts else 1)
+            for (base, _), buffer in zip(held, self._buffers, strict=True)
         ]
         try:
-            yield Data(self._blocks, places)
+            yield Data(self._blocks, places, [buffer.device for buffer in self._buffers])
         finally:
             for buffer in self._buffers if is_written else ():
                 buffer.mark_written()
@@ -84,12 +83,16 @@ class Transfer:
         blocks = self._checked(regions, local.places)
         moving = [index for index, place in enumerate(local.places) if place.unit * blocks.total]
         if len(moving) < len(regions):
-            regions = [regions[index] for index in moving]
-            local = Data(local.blocks, [local.places[index] for index in moving])
+            regions, local = [regions[index] for index in moving], local.only(moving)
         if regions:
             details = {"via": link.via, "blocks": blocks.count * len(regions)}
             with stage("transfer", lambda: {**details, "bytes": local.nbytes}):
-                link.move(Plan(self._is_write, regions, blocks, local))
+                plan = Plan(self._is_write, regions, blocks, local)
+                if not any(local.devices) or link.reaches_gpus(plan):
+                    link.move(plan)
+                    return
+                with on_host(local, is_written=not self._is_write) as staged:
+                    link.move(plan._replace(local=staged))
 
     def _checked(self, regions: list[Description], places: list[Place]) -> Blocks:
         layouts, sizes = self._local.layouts, []

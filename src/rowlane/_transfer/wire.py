@@ -17,11 +17,12 @@ from rowlane._transfer.lists.blocks import Blocks
 
 MAX_REPLY_BYTES = 2**24
 OK = b"\0"
+ON_HOST = -1
 REPORT = struct.Struct("<?qqq")
 """Of a mapped transfer: whether it wrote, its bytes, and its start and stop."""
 
 _HEADER, _PART = struct.Struct("<BBHIq"), struct.Struct("<QQ")
-_DESCRIPTION, _EXPORT = struct.Struct("<QQQ?BH"), struct.Struct("<QI")
+_DESCRIPTION, _EXPORT = struct.Struct("<QQQ?BH"), struct.Struct("<QiI")
 _MAX_TEXT = 2000
 _REFUSALS: dict[int, type[Error]] = {
     1: ProtocolError,
@@ -32,6 +33,7 @@ _REFUSALS: dict[int, type[Error]] = {
     6: errors.FileError,
     7: errors.MissingPackageError,
     8: errors.NetworkError,
+    9: errors.DeviceError,
 }
 _CODES = {kind: code for code, kind in _REFUSALS.items()}
 
@@ -53,6 +55,15 @@ class Description(NamedTuple):
     is_writable: bool
     storage: Storage
     layout: str
+
+
+class Export(NamedTuple):
+    """How NIXL reaches a region."""
+
+    address: int
+    gpu: int
+    """Its number, or ON_HOST."""
+    metadata: bytes
 
 
 class Request(NamedTuple):
@@ -126,18 +137,20 @@ def decode_descriptions(payload: bytes, count: int) -> list[Description]:
         raise malformed(error) from None
 
 
-def encode_exports(generation: int, exports: Sequence[tuple[int, bytes]]) -> bytes:
-    """Each region's address and NIXL metadata, which hold for as long as the generation does."""
-    records = [(generation, b""), *exports]
-    return b"".join(_EXPORT.pack(number, len(blob)) + blob for number, blob in records)
+def encode_exports(generation: int, exports: Sequence[Export]) -> bytes:
+    """They hold for as long as the generation does."""
+    records = [(generation, ON_HOST, b""), *exports]
+    return b"".join(_EXPORT.pack(number, gpu, len(blob)) + blob for number, gpu, blob in records)
 
 
-def decode_exports(payload: bytes, count: int) -> tuple[int, list[tuple[int, bytes]]]:
+def decode_exports(payload: bytes, count: int) -> tuple[int, list[Export]]:
     try:
-        (generation, _), *exports = [
-            (number, blob) for (number,), blob in _records(payload, _EXPORT, count + 1)
+        (generation, _, _), *exports = [
+            Export(number, gpu, blob)
+            for (number, gpu), blob in _records(payload, _EXPORT, count + 1)
         ]
-        _require(all(address < 2**57 for address, _ in exports), "an impossible address")
+        is_sound = all(one.address < 2**57 and one.gpu >= ON_HOST for one in exports)
+        _require(is_sound, "an impossible address")
     except ValueError as error:
         raise malformed(error) from None
     return generation, exports

@@ -12,7 +12,14 @@ import numpy as np
 from rowlane._errors import ArgumentError, ArgumentTypeError, Error
 from rowlane._transfer.lane import checked_notification
 from rowlane.nixl import _exceptions as nixl
-from rowlane.nixl._constants import FILE_SEG, MEMORY_TYPES, NIXL_WRITE, OPERATIONS
+from rowlane.nixl._constants import (
+    FILE_SEG,
+    MEMORY_TYPES,
+    NIXL_WRITE,
+    OPERATIONS,
+    VRAM_SEG,
+    nixl_mem_t,
+)
 from rowlane.nixl._handles import (
     Polling,
     Side,
@@ -22,6 +29,7 @@ from rowlane.nixl._handles import (
 )
 from rowlane.nixl._inputs import required
 from rowlane.nixl._lists import nixlXferDList
+from rowlane.nixl._memory import only_gpu
 from rowlane.nixl._remotes import Remote, text_of
 from rowlane.nixl._setup import Setup, nixl_agent_config
 
@@ -75,8 +83,7 @@ class nixl_agent(Setup):
         if mem_type is None:
             raise ArgumentError("strided descriptors need a mem_type")
         kind = nixl.look_up("memory type", MEMORY_TYPES, mem_type)
-        blocks = self._coverage(remote, kind, backends).blocks(xfer_list)
-        return nixl_prepped_dlist_handle(self, Side(blocks, remote, kind == FILE_SEG))
+        return nixl_prepped_dlist_handle(self, self._checked(remote, kind, xfer_list, backends))
 
     def make_prepped_xfer(
         self,
@@ -196,8 +203,16 @@ class nixl_agent(Setup):
 
     def _side(self, remote: Remote | None, descs: Any, role: str, backends: Sequence[str]) -> Side:
         kind = required(nixlXferDList, descs, role).getType()
-        blocks = self._coverage(remote, kind, backends).blocks(descs._columns())
-        return Side(blocks, remote, kind == FILE_SEG)
+        return self._checked(remote, kind, descs._columns(), backends)
+
+    def _checked(
+        self, remote: Remote | None, kind: nixl_mem_t, descs: Any, backends: Sequence[str]
+    ) -> Side:
+        """From columns, or an N x 5 array."""
+        blocks, gpu = self._coverage(remote, kind, backends).blocks(descs), None
+        if kind == VRAM_SEG:
+            gpu = only_gpu(descs[:, 2] if isinstance(descs, np.ndarray) else descs.devices)
+        return Side(blocks, remote, kind == FILE_SEG, gpu)
 
     def _handle(
         self, operation: str, near: Side, far: Side, message: Any, *, merges: bool

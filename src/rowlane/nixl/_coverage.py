@@ -41,7 +41,7 @@ class Coverage:
             raise nixlNotFoundError("the list of descriptors is empty")
         if self._in_files:
             return self._in_their_files(blocks, table, devices)
-        distinct = devices[:1] if _is_constant(devices) else np.unique(devices)
+        distinct = devices[:1] if is_constant(devices) else np.unique(devices)
         for device in distinct.tolist():
             its_own = blocks if len(distinct) == 1 else Blocks(table[devices == device], length)
             if (outside := self._of_device(device).first_outside(its_own)) is not None:
@@ -77,7 +77,7 @@ def _split(descs: Any) -> tuple[Array, int, Array]:
     """A private or unchanging table, its common length, and each row's device."""
     if isinstance(descs, Columns):
         addresses, lengths, devices, _ = descs
-        if len(lengths) and _is_constant(lengths):
+        if len(lengths) and is_constant(lengths):
             return np.ascontiguousarray(addresses)[:, None], int(lengths[0]), devices
         return np.column_stack([addresses, lengths]), VARIOUS, devices
     runs = checked_array(descs).copy()
@@ -89,5 +89,5 @@ def _split(descs: Any) -> tuple[Array, int, Array]:
     return np.ascontiguousarray(runs[:, [0, 1, 3, 4]]), VARIOUS, devices
 
 
-def _is_constant(column: Array) -> bool:
+def is_constant(column: Array) -> bool:
     return column.strides == (0,) or bool((column == column[0]).all())

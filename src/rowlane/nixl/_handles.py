@@ -22,7 +22,7 @@ from rowlane.nixl._exceptions import (
     nixlNotPostedError,
     nixlRepostActiveError,
 )
-from rowlane.nixl._memory import MEMORY, Registrations
+from rowlane.nixl._memory import Registrations, region_name
 from rowlane.nixl._remotes import Remote
 
 _TIGHT_LOOP_SECONDS, _PAUSE_SECONDS = 0.0001, 0.001
@@ -50,6 +50,7 @@ class Side(NamedTuple):
     blocks: Blocks
     remote: Remote | None
     in_files: bool
+    gpu: int | None
 
 
 @dataclass(frozen=True)
@@ -129,9 +130,10 @@ class nixl_xfer_handle:
         self._polling, self._times, self._verb = Polling(), (0, 0), "write" if is_write else "read"
         if far.in_files:  # with the sides swapped, files need never be offered to peers
             is_write, near, far = not is_write, far, near
-        local = _Local(agent._files if near.in_files else agent._memory, near.blocks)
+        own = agent._files if near.in_files else agent._memory
+        local = _Local(own if near.gpu is None else agent._gpus[near.gpu], near.blocks)
         try:
-            transfer = Transfer(is_write, [MEMORY], far.blocks, local)
+            transfer = Transfer(is_write, [region_name(far.gpu)], far.blocks, local)
         except ArgumentError as error:
             raise nixlInvalidParamError(str(error)) from None
         self._work: tuple[Transfer, _Local, Blocks] | None = transfer, local, far.blocks

@@ -5,47 +5,59 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from rowlane._errors import DeviceError, MissingPackageError
+from rowlane._native.gpu import runs_triton
 from rowlane._native.memory import Array
 from rowlane._native.shared import mapped_ranges
+from rowlane._native.tensors import resolve_device
+from rowlane._transfer.buffers import staging_device
 from rowlane._transfer.lists.blocks import Blocks, Ranges
 from rowlane._transfer.moving.walk import MAX_DESCRIPTOR, MAX_FILE_BYTES, Data, Place
 from rowlane._transfer.regions import Region, Regions
-from rowlane.nixl._coverage import Coverage, ranges_of
+from rowlane.nixl._coverage import Coverage, is_constant, ranges_of
 from rowlane.nixl._exceptions import nixlInvalidParamError, nixlNotFoundError, nixlNotSupportedError
-from rowlane.nixl._lists import nixlRegDList
 
-MEMORY = "DRAM"
-"""The engine's region that stands for all of an agent's registered memory."""
+NO_ROWS = np.empty((0, 3), np.int64)
+
+
+def region_name(gpu: int | None) -> str:
+    """The engine's region for all that an agent has registered on the host, or on one GPU."""
+    return "DRAM" if gpu is None else f"VRAM {gpu}"
 
 
 class Registrations:
-    """Of one memory type. They may repeat and overlap, and each is deregistered as it was given."""
+    """Of the host, its files or one GPU. They may overlap, and each is deregistered as given."""
 
-    def __init__(self, owner: str, regions: Regions, *, in_files: bool) -> None:
+    def __init__(
+        self, owner: str, regions: Regions, *, in_files: bool = False, gpu: int | None = None
+    ) -> None:
         self._owner, self._regions, self._in_files = owner, regions, in_files
-        self._region = Region.of_ranges("FILE" if in_files else MEMORY, in_files=in_files)
+        name, device = "FILE" if in_files else region_name(gpu), None if gpu is None else _gpu(gpu)
+        self._region = Region.of_ranges(name, in_files=in_files, device=device)
         self._lock = threading.Lock()
         self._tensors: dict[int, Any] = {}
         self._region.keeps = self._tensors  # until the engine has stopped serving
-        self._publish(np.empty((0, 3), np.int64), np.empty(0, bool))
+        self._publish(NO_ROWS, np.empty(0, bool))
         regions.add(self._region)
 
-    def add(self, descs: nixlRegDList) -> None:
-        rows = descs._columns().table()
-        is_writable = _check_files(rows) if self._in_files else check_mapped(*rows.T[:2])
+    def add(self, rows: Array, tensors: list[Any]) -> None:
+        if self._in_files:
+            is_writable = _check_files(rows)
+        else:
+            is_writable = check_mapped(rows[:, 0], rows[:, 1], self._region.device)
         with self._lock:
-            self._tensors |= {tensor.data_ptr(): tensor for tensor in descs._tensors}
+            self._tensors |= {tensor.data_ptr(): tensor for tensor in tensors}
             self._publish(np.vstack([self.rows, rows]), np.append(self._is_writable, is_writable))
 
-    def remove(self, descs: nixlRegDList) -> None:
+    def remove(self, rows: Array) -> None:
         """Once this returns, no transfer touches memory that is no longer registered."""
-        rows = descs._columns().table()
         with self._lock:
             stays = _without(self.rows, rows)
             self._publish(self.rows[stays], self._is_writable[stays])
@@ -57,7 +69,7 @@ class Registrations:
     @contextlib.contextmanager
     def hold(self, blocks: Blocks, is_written: bool) -> Iterator[Data]:
         with self._regions.hold([(self._region.description.number, 1)], blocks, is_written):
-            yield Data(blocks, [Place(self._region.base, 1)])
+            yield Data(blocks, [Place(self._region.base, 1)], [self._region.device])
 
     def _publish(self, rows: Array, is_writable: Array) -> None:
         self.rows, self._is_writable = rows, is_writable
@@ -66,19 +78,75 @@ class Registrations:
         self.coverage = Coverage(rows, self._owner, in_files=self._in_files)
 
 
-def check_mapped(starts: Array, lengths: Array) -> Array:
-    """Refuses what this process cannot read, and says of each range whether it can write it."""
+class Gpus:
+    """The registrations of each GPU, which begin with its first."""
+
+    def __init__(self, owner: str, regions: Regions) -> None:
+        self._owner, self._regions, self._lock = owner, regions, threading.Lock()
+        self._by_number: dict[int, Registrations] = {}
+
+    def __getitem__(self, gpu: int) -> Registrations:
+        with self._lock:
+            if gpu not in self._by_number:
+                self._by_number[gpu] = Registrations(self._owner, self._regions, gpu=gpu)
+            return self._by_number[gpu]
+
+    @property
+    def rows(self) -> Array:
+        return np.vstack([NO_ROWS, *(one.rows for one in self._by_number.copy().values())])
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(self.rows, self._owner)
+
+    def add(self, rows: Array, tensors: list[Any]) -> None:
+        if len(rows):
+            self[only_gpu(rows[:, 2])].add(rows, tensors)
+
+    def remove(self, rows: Array) -> None:
+        if len(rows):
+            self[only_gpu(rows[:, 2])].remove(rows)
+
+
+def only_gpu(devices: Array) -> int:
+    if not is_constant(devices):
+        raise nixlNotSupportedError("a list of VRAM must lie on one GPU. Make a list for each.")
+    return int(devices[0])
+
+
+def _gpu(number: int) -> Any:
     try:
-        readable, writable = (Ranges(*ranges.T) for ranges in mapped_ranges())
+        if number == 0 and runs_triton(host := resolve_device("cpu")):
+            return host
+        return staging_device(resolve_device(f"cuda:{number}"))
+    except (DeviceError, MissingPackageError) as error:
+        raise nixlNotSupportedError(f"VRAM cannot be used: {error}") from None
+
+
+def _held_by_torch(device: Any) -> tuple[Array, Array]:
+    """As `mapped_ranges`. Only torch can tell in one way for every make of GPU."""
+    segments = sys.modules["torch"].cuda.memory_snapshot()
+    own = [(one["address"], one["total_size"]) for one in segments if one["device"] == device.index]
+    ranges = np.array(own, np.int64).reshape(-1, 2).cumsum(axis=1)
+    return ranges, ranges
+
+
+def check_mapped(starts: Array, lengths: Array, device: Any = None) -> Array:
+    """Refuses what this process cannot read, and says of each range whether it can write it."""
+    is_on_gpu = device is not None and device.type == "cuda"
+    try:
+        known = _held_by_torch(device) if is_on_gpu else mapped_ranges()
     except OSError as error:
         raise nixlNotSupportedError(
             f"raw addresses are checked in Linux's /proc: {error}"
         ) from None
+    readable, writable = (Ranges(*ranges.T) for ranges in known)
     stops = starts + lengths
     is_sane = (starts | lengths | stops) >= 0
     if not (is_mapped := is_sane & (readable.hold(starts, stops) | (lengths == 0))).all():
         start, length = (column.item(is_mapped.argmin()) % 2**64 for column in (starts, lengths))
-        raise nixlInvalidParamError(f"the {length:,} bytes at {start:#x} are not mapped")
+        fault = f"allocated by torch on {device}" if is_on_gpu else "mapped"
+        raise nixlInvalidParamError(f"the {length:,} bytes at {start:#x} are not {fault}")
     return writable.hold(starts, stops) | (lengths == 0)
 
 

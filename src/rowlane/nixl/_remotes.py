@@ -16,6 +16,7 @@ from rowlane._queue import Event
 from rowlane._transfer import Agent
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.limits import MAX_OFFSET
+from rowlane.nixl._constants import DRAM_SEG, VRAM_SEG, nixl_mem_t
 from rowlane.nixl._coverage import Coverage
 from rowlane.nixl._exceptions import (
     nixlInvalidParamError,
@@ -27,7 +28,7 @@ from rowlane.nixl._exceptions import (
 
 SILENCE_SECONDS = 30.0
 
-_HEAD, _MAGIC = struct.Struct("<8sHH"), b"rl.meta1"
+_HEAD, _MAGIC = struct.Struct("<8sHHQ"), b"rl.meta1"
 
 
 def text_of(name: Any) -> str:
@@ -37,22 +38,24 @@ def text_of(name: Any) -> str:
     return name if isinstance(name, str) else name.decode(errors="replace")
 
 
-def encode_metadata(name: str, ticket: bytes, registered: Array) -> bytes:
-    head = _HEAD.pack(_MAGIC, len(name.encode()), len(ticket))
-    return head + name.encode() + ticket + registered.tobytes()
+def encode_metadata(name: str, ticket: bytes, on_host: Array, on_gpus: Array) -> bytes:
+    head = _HEAD.pack(_MAGIC, len(name.encode()), len(ticket), len(on_host))
+    return head + name.encode() + ticket + on_host.tobytes() + on_gpus.tobytes()
 
 
-def decode_metadata(metadata: Any) -> tuple[str, Ticket, Array]:
+def decode_metadata(metadata: Any) -> tuple[str, Ticket, dict[nixl_mem_t, Coverage]]:
     try:
-        magic, name_size, ticket_size = _HEAD.unpack_from(metadata)
+        magic, name_size, ticket_size, on_host = _HEAD.unpack_from(metadata)
         if magic != _MAGIC:
             raise ValueError("both ends must use rowlane.nixl")
         start, end = _HEAD.size + name_size, _HEAD.size + name_size + ticket_size
         registered = np.frombuffer(metadata, np.int64, offset=end).reshape(-1, 3).copy()
-        if (registered[:, :2].view(np.uint64) >= MAX_OFFSET).any():
+        if on_host > len(registered) or (registered[:, :2].view(np.uint64) >= MAX_OFFSET).any():
             raise ValueError("it has an impossible range")
         name = bytes(metadata[_HEAD.size : start]).decode()
-        return name, Ticket.decode(metadata[start:end]), registered
+        rows = {DRAM_SEG: registered[:on_host], VRAM_SEG: registered[on_host:]}
+        coverage = {kind: Coverage(its_own, name) for kind, its_own in rows.items()}
+        return name, Ticket.decode(metadata[start:end]), coverage
     except (struct.error, TypeError, ValueError) as error:
         raise nixlMismatchError(f"this is not an agent's metadata: {error}") from None
 
@@ -60,8 +63,10 @@ def decode_metadata(metadata: Any) -> tuple[str, Ticket, Array]:
 class Remote:
     """It is dialled when it is first used."""
 
-    def __init__(self, engine: Agent, name: str, ticket: Ticket, registered: Array) -> None:
-        self.name, self.coverage, self.is_removed = name, Coverage(registered, name), False
+    def __init__(
+        self, engine: Agent, name: str, ticket: Ticket, coverage: dict[nixl_mem_t, Coverage]
+    ) -> None:
+        self.name, self.coverage, self.is_removed = name, coverage, False
         self.lane = engine._new_lane(ticket, None, SILENCE_SECONDS)
         self._notifying: collections.deque[Event] = collections.deque()
         self._lock = threading.Lock()
@@ -101,11 +106,11 @@ class Remotes:
         self._engine, self._own_name = engine, own_name
         self._lock = threading.Lock()
         self._by_name: dict[str, Remote] = {}
-        self.own = Remote(engine, own_name, engine._owner.ticket, np.empty((0, 3), np.int64))
+        self.own = Remote(engine, own_name, engine._owner.ticket, {})
 
     def add(self, metadata: Any, expected: str | None = None) -> str:
         """Newer metadata of a known agent replaces its ranges."""
-        name, ticket, registered = decode_metadata(metadata)
+        name, ticket, coverage = decode_metadata(metadata)
         if name == self._own_name or expected not in (None, name):
             whose = "this agent's own" if name == self._own_name else f"not that of {expected!r}"
             raise nixlInvalidParamError(f"the metadata of {name!r} is {whose}")
@@ -114,9 +119,9 @@ class Remotes:
             if known is not None and known.lane.loss is None:
                 if known.lane.ticket != ticket:
                     raise nixlNotAllowedError(f"another agent is known as {name!r}. Remove it.")
-                known.coverage = Coverage(registered, name)
+                known.coverage = coverage
                 return name
-            self._by_name[name] = Remote(self._engine, name, ticket, registered)
+            self._by_name[name] = Remote(self._engine, name, ticket, coverage)
         if known is not None:
             known.close()
         return name

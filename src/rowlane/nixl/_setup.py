@@ -13,7 +13,6 @@ from typing import Any
 
 from rowlane._errors import ArgumentTypeError, Error
 from rowlane._transfer import Agent
-from rowlane._transfer.buffers import refuse_device
 from rowlane._transfer.regions import Regions, checked_name
 from rowlane.nixl import _exceptions as nixl
 from rowlane.nixl import _lists
@@ -31,10 +30,10 @@ from rowlane.nixl._coverage import Coverage
 from rowlane.nixl._inputs import required, to_list
 from rowlane.nixl._listener import FETCH, SEND, Listener, call
 from rowlane.nixl._lists import nixlRegDList, nixlXferDList
-from rowlane.nixl._memory import Registrations
+from rowlane.nixl._memory import Gpus, Registrations
 from rowlane.nixl._remotes import Remote, Remotes, encode_metadata, text_of
 
-_PLUGINS = {"POSIX": (DRAM_SEG, FILE_SEG), "UCX": (DRAM_SEG,)}
+_PLUGINS = {"POSIX": (DRAM_SEG, FILE_SEG), "UCX": (DRAM_SEG, VRAM_SEG)}
 _CLOSING_SECONDS = 5.0
 
 
@@ -69,11 +68,14 @@ class Setup:
         self._engine = engine = Agent()
         parts: list[Any] = [engine]
         weakref.finalize(self, _close_soon, parts, os.getpid()).atexit = False
-        self._memory = Registrations(name, engine._owner.regions, in_files=False)
+        self._memory = Registrations(name, engine._owner.regions)
+        self._gpus = Gpus(name, engine._owner.regions)
         self._files = Registrations(name, Regions(), in_files=True)
         self._remotes = Remotes(engine, name)
         # Not a bound method, which the listener's thread would keep this agent alive by.
-        self._metadata = functools.partial(_metadata, name, engine.ticket(), self._memory)
+        self._metadata = functools.partial(
+            _metadata, name, engine.ticket(), self._memory, self._gpus
+        )
         self._listener: Listener | None = None
         if config.enable_listen:
             self._listener = Listener(config.port, self._metadata, self._remotes.add)
@@ -110,13 +112,13 @@ class Setup:
     ) -> nixlRegDList:
         """Raw memory must outlive its registration. Tensors are kept alive."""
         descs = required(nixlRegDList, self.get_reg_descs(reg_list, mem_type), "reg_list")
-        self._registrations(descs.getType(), backends).add(descs)
+        self._registrations(descs.getType(), backends).add(descs._columns().table(), descs._tensors)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
         """Waits for the transfers in flight."""
         descs = required(nixlRegDList, dereg_list, "dereg_list")
-        self._registrations(descs.getType(), backends).remove(descs)
+        self._registrations(descs.getType(), backends).remove(descs._columns().table())
 
     def query_memory(
         self, reg_list: Any, backend: str, mem_type: str | None = None
@@ -163,12 +165,12 @@ class Setup:
         for backend in backends:
             nixl.look_up("backend", self.backends, backend)
 
-    def _registrations(self, kind: nixl_mem_t, backends: Sequence[str]) -> Registrations:
+    def _registrations(self, kind: nixl_mem_t, backends: Sequence[str]) -> Registrations | Gpus:
         self._check_backends(backends)
-        if kind == VRAM_SEG:
-            raise nixl.translated(refuse_device("a GPU"))
         if not any(kind in _PLUGINS[backend] for backend in backends or self.backends):
             raise nixl.nixlNotFoundError(f"no backend of {list(self.backends)} takes {kind.name}")
+        if kind == VRAM_SEG:
+            return self._gpus
         return self._files if kind == FILE_SEG else self._memory
 
     def _coverage(
@@ -179,11 +181,11 @@ class Setup:
             return own.coverage
         if kind == FILE_SEG:
             raise nixl.nixlNotFoundError("files are local: name this agent itself as the remote")
-        return remote.coverage
+        return remote.coverage[kind]
 
 
-def _metadata(name: str, ticket: bytes, memory: Registrations) -> bytes:
-    return encode_metadata(name, ticket, memory.rows)
+def _metadata(name: str, ticket: bytes, memory: Registrations, gpus: Gpus) -> bytes:
+    return encode_metadata(name, ticket, memory.rows, gpus.rows)
 
 
 def _describe_file(path: bytes) -> dict[str, str] | None:

@@ -163,6 +163,13 @@ def next_pieces(walk: Walk, pieces: Array, budget: int) -> tuple[int, int]:
     return expand(walk, pieces, budget)
 
 
+@kernel
+def paint(starts: Array, stops: Array, winners: Array) -> None:
+    """Writes each range's number over it, in turn."""
+    for number in range(len(starts)):
+        winners[starts[number] : stops[number]] = number
+
+
 @gil_kernel
 def add_then_read(words: Array, added: int, read: int) -> int:
     """Of two sides that each add to one word and read the other's, at least one sees the change."""

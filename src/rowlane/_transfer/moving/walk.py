@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,12 @@ class Data(NamedTuple):
 
     blocks: Blocks
     places: list[Place]
+    devices: Sequence[Any] = ()
+    """The GPU of each place, or None for the host. It may be empty if all are on the host."""
+
+    def only(self, chosen: Sequence[int]) -> Data:
+        devices = [self.devices[at] for at in chosen] if self.devices else ()
+        return Data(self.blocks, [self.places[at] for at in chosen], devices)
 
     @property
     def nbytes(self) -> int:

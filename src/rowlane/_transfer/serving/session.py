@@ -11,6 +11,7 @@ from rowlane._errors import Error, PeerLostError, ProtocolError
 from rowlane._native.syscalls import NO_SIGPIPE
 from rowlane._native.vector import CACHE_LINE
 from rowlane._transfer import limits, wire
+from rowlane._transfer.moving.staging import on_host
 from rowlane._transfer.moving.walk import IN_FILE, Data, Place
 from rowlane._transfer.regions import Region, Regions, file_failure
 from rowlane._transfer.serving.inbox import Inbox
@@ -99,8 +100,11 @@ class Session:
         is_write = verb is Verb.WRITE
         with self._regions.hold(parts, blocks, is_write) as regions:
             places = [Place(one.base, unit) for one, (_, unit) in zip(regions, parts, strict=True)]
-            data = Data(blocks, places)
-            with stage(_SPANS[is_write], lambda: _details(regions, data.nbytes)):
+            held = Data(blocks, places, [one.device for one in regions])
+            with (
+                stage(_SPANS[is_write], lambda: _details(regions, held.nbytes)),
+                on_host(held, is_written=is_write) as data,
+            ):
                 if is_write:
                     self._channel.send(wire.OK)
                     error = self._channel.move(data, is_sending=False)

@@ -9,7 +9,7 @@ import importlib.util
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,12 @@ from rowlane._native.memory import Array
 from rowlane._native.shared import has_rdma
 from rowlane._transfer import wire
 from rowlane._transfer.moving.cpu import next_pieces
-from rowlane._transfer.moving.walk import Data
+from rowlane._transfer.moving.walk import Data, Place
 from rowlane._transfer.regions import Region
 from rowlane._transfer.streaming import sockets
 from rowlane._transfer.streaming.channel import Channel
 from rowlane._transfer.transports.stream import Link, Plan
-from rowlane._transfer.wire import Request, Storage, Verb
+from rowlane._transfer.wire import ON_HOST, Export, Request, Storage, Verb
 
 # NIXL shows no progress within a request, so each is kept short enough for a deadline.
 _BATCH_BYTES, _BATCH_PIECES = 32 << 20, 8192
@@ -56,8 +56,16 @@ def _new_agent(host: str, *, is_owner: bool) -> Any:
     return agent
 
 
-def _registration(extents: Sequence[tuple[int, int]]) -> Any:
-    return bindings().nixlRegDList(bindings().DRAM_SEG, [(*extent, 0, "") for extent in extents])
+def _gpu_number(device: Any) -> int:
+    return device.index if device is not None and device.type == "cuda" else ON_HOST
+
+
+def _segment(gpu: int) -> Any:
+    return bindings().DRAM_SEG if gpu == ON_HOST else bindings().VRAM_SEG
+
+
+def _registration(start: int, size: int, gpu: int) -> Any:
+    return bindings().nixlRegDList(_segment(gpu), [(start, size, max(gpu, 0), "")])
 
 
 @contextlib.contextmanager
@@ -77,19 +85,21 @@ class Exporter:
     def __init__(self, host: str) -> None:
         self._host, self._lock, self._generation = host, threading.Lock(), 0
         self._agent: Any = None
-        self._metadata: dict[tuple[int, int], bytes] = {}
-        self._users: dict[tuple[int, int], set[int]] = collections.defaultdict(set)
+        self._metadata: dict[tuple[int, int, int], bytes] = {}
+        self._users: dict[tuple[int, int, int], set[int]] = collections.defaultdict(set)
 
-    def export(self, regions: list[Region]) -> tuple[int, list[tuple[int, bytes]]]:
+    def export(self, regions: list[Region]) -> tuple[int, list[Export]]:
         with self._lock, _failing_as(NetworkError, "NIXL cannot serve the region"):
             self._agent = self._agent or _new_agent(self._host, is_owner=True)
             for region in regions:
                 if (extent := _extent(region)) not in self._metadata:
-                    registration = _registration([extent])
+                    registration = _registration(*extent)
                     self._agent.registerMem(registration, [])
                     self._metadata[extent] = self._agent.getLocalPartialMD(registration, True, [])
                 self._users[extent].add(region.description.number)
-            return self._generation, [(one.base, self._metadata[_extent(one)]) for one in regions]
+            return self._generation, [
+                Export(one[0], one[2], self._metadata[one]) for one in map(_extent, regions)
+            ]
 
     def withdraw(self, region: Region) -> None:
         with self._lock:
@@ -98,7 +108,7 @@ class Exporter:
                 if not self._users[extent]:
                     del self._users[extent], self._metadata[extent]
                     self._generation += 1
-                    self._agent.deregisterMem(_registration([extent]), [])
+                    self._agent.deregisterMem(_registration(*extent), [])
 
     def close(self) -> None:
         with self._lock:
@@ -106,8 +116,8 @@ class Exporter:
             self._users.clear()
 
 
-def _extent(region: Region) -> tuple[int, int]:
-    return region.base, region.description.nbytes
+def _extent(region: Region) -> tuple[int, int, int]:
+    return region.base, region.description.nbytes, _gpu_number(region.device)
 
 
 class NixlLink(Link):
@@ -125,30 +135,35 @@ class NixlLink(Link):
         self.ask(Request(Verb.LEASE))  # shows that the owner has NIXL as well
         self.ask(Request(Verb.RELEASE))
 
-    def move(self, plan: Plan) -> None:
-        if not all(
+    def reaches_gpus(self, plan: Plan) -> bool:
+        """It does whenever NIXL moves the bytes."""
+        return all(
             region.storage in (Storage.MEMORY, Storage.SHARED)
             and (region.is_writable or self._was_asked_for)
             for region in plan.regions
-        ):
+        )
+
+    def move(self, plan: Plan) -> None:
+        if not self.reaches_gpus(plan):
             super().move(plan)
             return
         lease = self.ask(Request(Verb.LEASE, plan.parts, payload=bytes([plan.is_write])))
         generation, exports = wire.decode_exports(lease, len(plan.regions))
         with _failing_as(PeerLostError, f"NIXL has failed to reach {self.channel.other}"):
-            self._load(generation, [metadata for _, metadata in exports])
+            self._load(generation, [one.metadata for one in exports])
             low, high = plan.local.blocks.low, plan.local.blocks.high
-            local = _registration(
-                [(base + low * unit, (high - low) * unit) for base, unit in plan.local.places]
-            )
-            self._agent.registerMem(local, [])
+            devices = plan.local.devices or [None] * len(exports)
             # One region at a time: NIXL refuses a piece that runs on into the next registration.
-            remote = plan.remote([base for base, _ in exports])
-            for near, far in zip(plan.local.places, remote.places, strict=True):
-                for rows in _batches(Data(plan.local.blocks, [near]), Data(plan.blocks, [far])):
-                    self._run(plan.is_write, *rows)
+            for near, device, export in zip(plan.local.places, devices, exports, strict=True):
+                gpus, far = (_gpu_number(device), export.gpu), Place(export.address, near.unit)
+                local = _registration(
+                    near.base + low * near.unit, (high - low) * near.unit, gpus[0]
+                )
+                self._agent.registerMem(local, [])
+                for sides in _batches(Data(plan.local.blocks, [near]), Data(plan.blocks, [far])):
+                    self._run(plan.is_write, sides, gpus)
                     self.channel.send(*wire.encode(Request(Verb.RENEW)))
-            self._agent.deregisterMem(local, [])
+                self._agent.deregisterMem(local, [])
         self.ask(Request(Verb.RELEASE))
 
     def close(self) -> None:
@@ -164,9 +179,11 @@ class NixlLink(Link):
             self._owner = self._agent.loadRemoteMD(blob)
             self._loaded.add(blob)
 
-    def _run(self, is_write: bool, ours: Array, theirs: Array) -> None:
-        nixl, began = bindings(), time.monotonic()
-        lists = [nixl.nixlXferDList(nixl.DRAM_SEG, rows) for rows in (ours, theirs)]
+    def _run(self, is_write: bool, sides: tuple[Array, Array], gpus: tuple[int, int]) -> None:
+        nixl, began, lists = bindings(), time.monotonic(), []
+        for rows, gpu in zip(sides, gpus, strict=True):
+            rows[:, 2] = max(gpu, 0)
+            lists.append(nixl.nixlXferDList(_segment(gpu), rows))
         operation = nixl.NIXL_WRITE if is_write else nixl.NIXL_READ
         request = self._agent.createXferReq(operation, *lists, self._owner, "", [])
         try:

@@ -61,6 +61,10 @@ class Link:
         self._described.update(zip(names, regions, strict=True))
         return regions
 
+    def reaches_gpus(self, plan: Plan) -> bool:
+        """Whether `move` takes this plan with local places on a GPU."""
+        return False
+
     def move(self, plan: Plan) -> None:
         verb = Verb.WRITE if plan.is_write else Verb.READ
         self.ask(Request(verb, plan.parts, plan.blocks))
