@@ -27,6 +27,16 @@ def stack_words(typing: Any, count: Any) -> Any:
 
 
 @intrinsic
+def on_stack(typing: Any, words: Any) -> Any:
+    """The address of a copy of a tuple of integers, which lasts until the caller returns."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, arguments[0]), _I64)
+
+    return types.int64(types.UniTuple(types.int64, len(words))), generate
+
+
+@intrinsic
 def words_at(typing: Any, address: Any) -> Any:
     """The int64 values at an address, to be indexed like an array."""
 

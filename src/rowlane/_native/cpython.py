@@ -1,7 +1,12 @@
-"""Kernels that take and give Python objects, as a C extension's functions do."""
+"""Python objects in kernels that hold the GIL, as in a C extension's functions.
+
+Within a kernel an object is its address, which is its `id`. Nothing here runs Python code, so
+borrowed references stay good.
+"""
 
 from __future__ import annotations
 
+import sysconfig
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +14,14 @@ from llvmlite import ir
 from numba import types
 from numba.extending import NativeValue, box, intrinsic, models, register_model, unbox
 
-from rowlane._native.kernel import kernel
+from rowlane._native.addresses import on_stack, words_at
+from rowlane._native.kernel import gil_kernel, inline
+
+CAN_BORROW = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+# An object's header ends in its type. A tuple's goes on with its size, and ends before its items.
+_SIZE_FIELD, _ITEMS_FIELD = object.__basicsize__ // 8, tuple.__basicsize__ // 8
+_TYPE_FIELD = _SIZE_FIELD - 1
 
 
 class _Object(types.Opaque):  # type: ignore[misc]
@@ -27,6 +39,9 @@ clear_error = types.ExternalFunction("PyErr_Clear", types.void())
 add_reference = types.ExternalFunction("Py_IncRef", types.void(WORD))
 drop_reference = types.ExternalFunction("Py_DecRef", types.void(WORD))
 new_integer = types.ExternalFunction("PyLong_FromLongLong", OBJECT(WORD))
+list_size = types.ExternalFunction("PyList_Size", WORD(WORD))
+list_item = types.ExternalFunction("PyList_GetItem", WORD(WORD, WORD))
+_as_integer = types.ExternalFunction("PyLong_AsLongLongAndOverflow", WORD(WORD, WORD))
 
 
 @intrinsic
@@ -45,11 +60,35 @@ def object_at(typing: Any, address: Any) -> Any:
     return OBJECT(WORD), generate
 
 
+@inline
+def type_of(thing: int) -> int:
+    return words_at(thing)[_TYPE_FIELD]
+
+
+@inline
+def tuple_size(thing: int) -> int:
+    return words_at(thing)[_SIZE_FIELD]
+
+
+@inline
+def tuple_item(thing: int, index: int) -> int:
+    return words_at(thing)[_ITEMS_FIELD + index]
+
+
+@inline
+def integer_of(thing: int, int_type: int) -> tuple[bool, int]:
+    """Whether an object is a plain `int` that fits 64 bits, and if so its value."""
+    if type_of(thing) != int_type:
+        return False, 0
+    overflow = on_stack((0,))
+    value = _as_integer(thing, overflow)
+    return words_at(overflow)[0] == 0, value
+
+
 def compile_for_objects(function: Callable[..., Any], objects: int, words: int) -> Any:
     """A kernel of some objects and then some integers, which starts with the GIL held.
 
     Calling it skips Numba's look at the arguments' types.
     """
-    compiled: Any = kernel(function)
-    compiled.targetoptions["nogil"] = False
+    compiled: Any = gil_kernel(function)
     return compiled.compile((*[OBJECT] * objects, *[WORD] * words))

@@ -53,8 +53,16 @@ def _kernel_sources() -> int:
 def kernel(function: Function) -> Function:
     """Compiles on first use, runs without the GIL, and checks no bounds."""
     # Without `_nrt`, a kernel that an inline helper calls would inherit its lack of an allocator.
-    options = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": True}
-    compiled = numba.njit(nogil=True, **options)(function)
+    return _cached(function, nogil=True, _nrt=True)
+
+
+def gil_kernel(function: Function) -> Function:
+    """As `kernel`, for Python objects and for work that is shorter than winning the GIL back."""
+    return _cached(function, _nrt=False)
+
+
+def _cached(function: Function, **options: bool) -> Function:
+    compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles
         compiled._cache = _KernelCache(function)
     return cast(Function, compiled)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowlane._native.addresses import fill_bytes, stack_words, words_at
-from rowlane._native.cpython import add_reference, clear_error
+from rowlane._native.cpython import add_reference, clear_error, type_of
 from rowlane._native.intrinsics import call_program, item_at
 from rowlane._native.kernel import inline
 from rowlane._native.memory import ALIGNMENT, address
@@ -23,9 +23,8 @@ SIGNED, UNSIGNED, FLOAT, BFLOAT, COMPLEX, BOOL, UNKNOWN = 0, 1, 2, 4, 5, 6, 7
 FAMILIES = {"i": SIGNED, "u": UNSIGNED, "f": FLOAT, "c": COMPLEX, "b": BOOL}
 _KINDS, _FAMILIES = tuple(map(ord, FAMILIES)), tuple(FAMILIES.values())
 
-# Byte offsets: in every object, and then in an array, its dtype, and a DLTensor.
+# Byte offsets: in an array, its dtype, and a DLTensor.
 _HEADER = object.__basicsize__
-_TYPE = _HEADER - 8
 _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = (_HEADER + offset for offset in (0, 8, 16, 40, 48))
 _KIND, _BYTE_ORDER, _ITEM_SIZE = (_HEADER + offset for offset in (8, 10, 24))
 _DL_DEVICE, _DL_RANK, _DL_FAMILY, _DL_BITS, _DL_LANES = 8, 16, 20, 21, 22
@@ -98,7 +97,7 @@ class Dense(NamedTuple):
 def dense(at: int, known_types: int) -> Dense:
     """Describes the object at an address."""
     known = words_at(known_types)
-    kind = _word(at + _TYPE)
+    kind = type_of(at)
     if kind == known[_ARRAY]:
         return _dense_array(at)
     if kind == known[_TENSOR] or kind == known[_PARAMETER]:
@@ -114,7 +113,7 @@ def dense(at: int, known_types: int) -> Dense:
 def new_like(at: int, like: Dense, rank: int, shape: int, known_types: int) -> tuple[int, int]:
     """A new array or tensor of the type of the object at `at`, and its memory. Zeros on failure."""
     known = words_at(known_types)
-    if _word(at + _TYPE) == known[_ARRAY]:
+    if type_of(at) == known[_ARRAY]:
         add_reference(_word(at + _DTYPE))  # which NumPy takes over
         array = call_program(known[_EMPTY], (rank, shape, _word(at + _DTYPE), 0))
         if array:

@@ -6,13 +6,10 @@ import errno
 import select
 import socket
 import sys
-from typing import Any
 
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from rowlane._native.addresses import on_stack
 from rowlane._native.intrinsics import item_at
 from rowlane._native.kernel import inline
 from rowlane._native.memory import Array
@@ -33,16 +30,6 @@ _recvmsg = types.ExternalFunction("recvmsg", _word(_int, _word, _int))
 _poll = types.ExternalFunction("poll", _int(_word, _word, _int))
 _pread = types.ExternalFunction("pread", _word(_int, _word, _word, _word))
 _pwrite = types.ExternalFunction("pwrite", _word(_int, _word, _word, _word))
-
-
-@intrinsic
-def on_stack(typing: Any, words: Any) -> Any:
-    """The address of a copy of a tuple of integers, which lasts until the caller returns."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once_value(builder, arguments[0]), ir.IntType(64))
-
-    return _word(types.UniTuple(_word, len(words))), generate
 
 
 @inline

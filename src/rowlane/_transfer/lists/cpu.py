@@ -6,8 +6,7 @@ With one column, every block has the `common` length.
 
 from __future__ import annotations
 
-from rowlane._native.gil import (
-    gil_kernel,
+from rowlane._native.cpython import (
     integer_of,
     list_item,
     list_size,
@@ -16,7 +15,7 @@ from rowlane._native.gil import (
     type_of,
 )
 from rowlane._native.intrinsics import prefetch
-from rowlane._native.kernel import inline, kernel
+from rowlane._native.kernel import gil_kernel, inline, kernel
 from rowlane._native.memory import Array
 from rowlane._transfer.limits import MAX_OFFSET
 

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
-import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
-from rowlane._native.gil import CAN_BORROW
-from rowlane._native.memory import Array, BufferPool, frozen
+from rowlane._native import recycling
+from rowlane._native.cpython import CAN_BORROW
+from rowlane._native.memory import Array, frozen
 from rowlane._native.tensors import on_host
 from rowlane._queue import Steps, run_parts
 from rowlane._transfer.lists import cpu
 
 _KERNEL_TYPES = np.dtype(np.int32), np.dtype(np.int64)
 _ROWS_A_PART = 1 << 17
-_POOLED_WORDS = range(1 << 17, 1 << 22)
-
-
-@functools.cache
-def _pool(size_class: int) -> BufferPool:
-    return BufferPool((), np.dtype(np.int64), capacity=3)
-
-
-os.register_at_fork(after_in_child=_pool.cache_clear)  # another thread may have held its lock
 
 
 def integers(values: Any, what: str = "indices") -> Array:
@@ -124,9 +114,9 @@ def all_parts(succeeds: Callable[[slice], bool], count: int) -> bool:
 
 
 def new_table(rows: int, width: int) -> Array:
-    """Faulting in the pages of a long list takes longer than filling it, so a few are reused."""
-    if rows * width in _POOLED_WORDS:
-        return _pool((rows * width).bit_length()).lease(rows * width)[0].reshape(rows, width)
+    """Faulting in the pages of a long list takes longer than filling it, so they are reused."""
+    if (size := 8 * rows * width) >= recycling.SMALLEST:
+        return np.ndarray((rows, width), np.int64, recycling.recycled(size)[0])
     return np.empty((rows, width), np.int64)
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from rowlane._native.copying import copy_bytes, fence, fetch_add, stream_bytes
-from rowlane._native.gil import gil_kernel
 from rowlane._native.intrinsics import clock, prefetch
-from rowlane._native.kernel import inline, kernel
+from rowlane._native.kernel import gil_kernel, inline, kernel
 from rowlane._native.memory import Array
 from rowlane._native.syscalls import file_io, is_ready
 from rowlane._native.vector import CACHE_LINE
