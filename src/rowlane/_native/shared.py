@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import fcntl
 import mmap
@@ -12,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rowlane._native.memory import Array
+from rowlane._native.memory import HUGE_PAGE, Array, address
 
 CAN_SHARE = sys.platform == "linux" and hasattr(os, "memfd_create")
 
 _SEAL_FUTURE_WRITE = 0x10  # Linux 5.1; Python names it from 3.13
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_COLLAPSED_FROM, _COLLAPSED_AT_ONCE = 4 * HUGE_PAGE, 32 * HUGE_PAGE
 
 
 def private_memory(size: int) -> Array:
@@ -30,6 +31,7 @@ def create_shared(size: int, *, others_may_write: bool) -> tuple[Array, int]:
     try:
         os.ftruncate(descriptor, size)
         memory = _map(descriptor, size, writable=True)
+        _use_huge_pages(memory)
         # The system enforces these, however a peer reopens the descriptor.
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(
@@ -49,10 +51,34 @@ def map_shared(descriptor: int, size: int, *, writable: bool) -> Array:
 
 
 def _map(descriptor: int, size: int, *, writable: bool) -> Array:
-    mapping = mmap.mmap(descriptor, size, prot=mmap.PROT_READ | writable * mmap.PROT_WRITE)
-    with contextlib.suppress(OSError):  # the kernel may be built without them
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
+    """It starts on a huge page, within a larger mapping whose end also ends this one."""
+    if size > os.fstat(descriptor).st_size:
+        raise ValueError("the memory is smaller than it should be")
+    rights = mmap.PROT_READ | writable * mmap.PROT_WRITE
+    room = np.frombuffer(mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, rights), np.uint8)
+    memory = room[-address(room) % HUGE_PAGE :][:size]
+    start, flags = address(memory), mmap.MAP_SHARED | _MAP_FIXED
+    if _libc("mmap", start, size, rights, flags, descriptor, 0) != start:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _libc("madvise", start, size, mmap.MADV_HUGEPAGE)  # the kernel may be built without them
+    return memory
+
+
+def _use_huge_pages(memory: Array) -> None:
+    """Few systems give shared memory huge pages by themselves. From Linux 6.1, one can ask."""
+    whole = len(memory) & -HUGE_PAGE if len(memory) >= _COLLAPSED_FROM else 0
+    for start in range(0, whole, _COLLAPSED_AT_ONCE):
+        part = memory[start : min(start + _COLLAPSED_AT_ONCE, whole)]
+        part[::HUGE_PAGE] = 0  # it passes over a range that has no page at all
+        if _libc("madvise", address(part), len(part), _MADV_COLLAPSE):
+            return
+
+
+def _libc(name: str, *words: int) -> int:
+    """For what the module `mmap` cannot do, or does while it holds the GIL."""
+    result = ctypes.c_ssize_t if name == "mmap" else ctypes.c_int
+    prototype = ctypes.CFUNCTYPE(result, *[ctypes.c_ssize_t] * len(words), use_errno=True)
+    return prototype((name, ctypes.CDLL(None)))(*words)
 
 
 def mapped_ranges() -> tuple[Array, Array]:
