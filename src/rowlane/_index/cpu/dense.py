@@ -6,7 +6,7 @@ then runs the same code as the long way. Otherwise, or at a bad index, it declin
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from rowlane._index.cpu.adding import BAD_INDEX, Terms, add_rows
 from rowlane._index.cpu.copying import copy_rows, work_of
@@ -32,9 +32,24 @@ BRIEF_WORK = 32 << 10
 """Less is done with the GIL held: getting it back from a busy thread takes far longer."""
 
 
-def add(
-    table: Any, indices: Any, values: Any, known: int, loops: int, threads: int, openmp: int
-) -> int:
+class Request(NamedTuple):
+    """A kernel gets the address of these words, which is quicker to pass than each of them."""
+
+    known: int
+    loops: int
+    options: int = 0
+    threads: int = NO_TEAM
+    openmp: int = 0
+
+
+@inline
+def _request_at(address: int) -> Request:
+    words = words_at(address)
+    return Request(words[0], words[1], words[2], words[3], words[4])
+
+
+def add(table: Any, indices: Any, values: Any, request: int) -> int:
+    known, loops, _, threads, openmp = _request_at(request)
     target, listed = dense(address_of(table), known), dense(address_of(indices), known)
     batch, shape = dense(address_of(values), known), stack_words(MAX_RANK)
     rank = _batch_shape(target, listed, shape)
@@ -54,16 +69,8 @@ def add(
     return DECLINED if strategy == BAD_INDEX else DONE
 
 
-def copy(
-    table: Any,
-    indices: Any,
-    out: Any,
-    known: int,
-    loops: int,
-    options: int,
-    threads: int,
-    openmp: int,
-) -> Any:
+def copy(table: Any, indices: Any, out: Any, request: int) -> Any:
+    known, loops, options, threads, openmp = _request_at(request)
     source, listed = dense(address_of(table), known), dense(address_of(indices), known)
     shape, made = stack_words(MAX_RANK), 0
     rank = _batch_shape(source, listed, shape)

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from rowlane._index.cpu import dense
-from rowlane._index.cpu.dense import CHECKS_FIRST, DECLINED, DONE, FROM_END, NEW_OUT, NO_TEAM
+from rowlane._index.cpu.dense import CHECKS_FIRST, DECLINED, DONE, FROM_END, NEW_OUT, Request
 from rowlane._index.cpu.results import allocate
 from rowlane._index.operands import batch_shape
 from rowlane._native import objects
 from rowlane._native.cpython import compile_for_objects
 from rowlane._native.memory import address
 from rowlane._native.objects import KNOWN_TYPES, tensor_types
-from rowlane._native.team import team_for
+from rowlane._native.team import Team, team_for
 from rowlane._native.tensors import is_tensor
 from rowlane.trace import _recorder
 
@@ -36,6 +36,16 @@ _add_loops, _copy_loops = (
 _ADD_LOOPS, _COPY_LOOPS = address(_add_loops), address(_copy_loops)
 _NEW = NEW_OUT | FROM_END
 _compile = functools.cache(compile_for_objects)
+_requests: list[Any] = []  # owns their words, also if two threads race to make one
+
+
+@functools.cache
+def _request(loops: int, options: int = 0, team: Team = (dense.NO_TEAM, 0)) -> int:
+    _requests.append(words := np.array(Request(KNOWN_TYPES, loops, options, *team), np.int64))
+    return address(words)
+
+
+_ADD_ALONE, _NEW_ALONE = _request(_ADD_LOOPS), _request(_COPY_LOOPS, _NEW)
 
 
 def _decline(*arguments: object) -> Any:
@@ -57,9 +67,9 @@ def scatter_add(table: Any, indices: Any, values: Any) -> bool:
         return False
     if _recorder.active is not None:
         return False
-    outcome = _add(table, indices, values, KNOWN_TYPES, _ADD_LOOPS, NO_TEAM, 0)
+    outcome = _add(table, indices, values, _ADD_ALONE)
     if outcome > 0:
-        outcome = _add(table, indices, values, KNOWN_TYPES, _ADD_LOOPS, *team_for(outcome))
+        outcome = _add(table, indices, values, _request(_ADD_LOOPS, 0, team_for(outcome)))
     if outcome == DECLINED:
         return False
     if has_tensors:
@@ -75,13 +85,13 @@ def gather(table: Any, indices: Any) -> Any:
         return None  # `_is_special`, without the time of a call
     if _recorder.active is not None:
         return None
-    result = _copy(table, indices, None, KNOWN_TYPES, _COPY_LOOPS, _NEW, NO_TEAM, 0)
+    result = _copy(table, indices, None, _NEW_ALONE)
     if type(result) is not int:
         return result
     if result == DECLINED:
         return None
     if result < RECYCLED_WORK:
-        result = _copy(table, indices, None, KNOWN_TYPES, _COPY_LOOPS, _NEW, *team_for(result))
+        result = _copy(table, indices, None, _request(_COPY_LOOPS, _NEW, team_for(result)))
         return None if type(result) is int else result
     out = allocate(table, batch_shape(table, indices))
     return out if gather_into(table, indices, out, FROM_END) else None
@@ -92,9 +102,9 @@ def gather_into(table: Any, indices: Any, out: Any, options: int = FROM_END | CH
         return False
     if (has_tensor := type(out) in tensor_types) and _is_special(out):
         return False
-    outcome = _copy(table, indices, out, KNOWN_TYPES, _COPY_LOOPS, options, NO_TEAM, 0)
+    outcome = _copy(table, indices, out, _request(_COPY_LOOPS, options))
     if outcome > 0:
-        outcome = _copy(table, indices, out, KNOWN_TYPES, _COPY_LOOPS, options, *team_for(outcome))
+        outcome = _copy(table, indices, out, _request(_COPY_LOOPS, options, team_for(outcome)))
     if outcome == DONE and has_tensor and options & CHECKS_FIRST:  # or else `out` is new
         _increment_version((out,))
     return outcome == DONE
@@ -109,14 +119,14 @@ def open_for_add(table: Any, dtype: np.dtype[Any], fixed: int, loop: int) -> Non
     global _add
     _meet(table)
     _add_loops[objects.FAMILIES[dtype.kind], dtype.itemsize, fixed] = loop
-    _add = _compile(dense.add, 3, 4)
+    _add = _compile(dense.add, 3, 1)
 
 
 def open_for_gather(table: Any, fixed: int, loop: int) -> None:
     global _copy
     _meet(table)
     _copy_loops[fixed] = loop
-    _copy = _compile(dense.copy, 3, 5)
+    _copy = _compile(dense.copy, 3, 1)
 
 
 def _meet(table: Any) -> None:
