@@ -25,7 +25,8 @@ def is_for_gpu(tensor: Any) -> bool:
 
 def kernels_for(tensor: Any) -> Any:
     """The package `cpu` or `gpu`."""
-    return kernels("gpu" if is_for_gpu(tensor) else "cpu")
+    is_plain = tensor.is_cpu and not MAY_INTERPRET
+    return kernels("cpu" if is_plain or not is_for_gpu(tensor) else "gpu")
 
 
 @functools.cache

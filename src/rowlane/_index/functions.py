@@ -14,6 +14,7 @@ from rowlane._index.operands import (
     check_writable,
 )
 from rowlane._native.tensors import is_tensor
+from rowlane.trace import _recorder
 
 _shortcut: Any = None
 
@@ -30,10 +31,14 @@ def gather(table: Any, indices: Any, *, out: Any = None) -> Any:
     Negative indices count from the end. The result is of the table's kind, or is `out`, which must
     have its shape and type. After an error, `out` is untouched.
     """
-    if _shortcut is not None:
-        if out is None and (result := _shortcut.gather(table, indices)) is not None:
-            return result
-        if out is not None and _shortcut.gather_into(table, indices, out):
+    if _shortcut is not None and _recorder.active is None:
+        if out is None:
+            result = _shortcut.copy(_shortcut.GATHER_ALONE, table, indices, None)
+            if type(result) is int:
+                result = _shortcut.gather_large(table, indices, result)
+            if result is not None:
+                return result
+        elif _shortcut.gather_into(table, indices, out):
             return out
     if is_tensor(table) and is_for_gpu(table):
         return kernels("gpu").checked.gather(table, indices, out)

@@ -1,7 +1,7 @@
 """Python objects in kernels that hold the GIL, as in a C extension's functions.
 
-Within a kernel an object is its address, which is its `id`. Nothing here runs Python code, so
-borrowed references stay good.
+Within a kernel an object is its address, which is its `id`. Only calls and attributes can run
+Python code, so borrowed references stay good between them.
 """
 
 from __future__ import annotations
@@ -39,6 +39,9 @@ clear_error = types.ExternalFunction("PyErr_Clear", types.void())
 add_reference = types.ExternalFunction("Py_IncRef", types.void(WORD))
 drop_reference = types.ExternalFunction("Py_DecRef", types.void(WORD))
 new_integer = types.ExternalFunction("PyLong_FromLongLong", OBJECT(WORD))
+get_attribute = types.ExternalFunction("PyObject_GetAttr", WORD(WORD, WORD))
+call_with = types.ExternalFunction("PyObject_CallOneArg", WORD(WORD, WORD))
+call_alone = types.ExternalFunction("PyObject_CallNoArgs", WORD(WORD))
 list_size = types.ExternalFunction("PyList_Size", WORD(WORD))
 list_item = types.ExternalFunction("PyList_GetItem", WORD(WORD, WORD))
 _as_integer = types.ExternalFunction("PyLong_AsLongLongAndOverflow", WORD(WORD, WORD))
@@ -85,10 +88,10 @@ def integer_of(thing: int, int_type: int) -> tuple[bool, int]:
     return words_at(overflow)[0] == 0, value
 
 
-def compile_for_objects(function: Callable[..., Any], objects: int, words: int) -> Any:
-    """A kernel of some objects and then some integers, which starts with the GIL held.
+def compile_for_objects(function: Callable[..., Any], objects: int) -> Any:
+    """A kernel of an integer and then some objects, which starts with the GIL held.
 
     Calling it skips Numba's look at the arguments' types.
     """
     compiled: Any = gil_kernel(function)
-    return compiled.compile((*[OBJECT] * objects, *[WORD] * words))
+    return compiled.compile((WORD, *[OBJECT] * objects))

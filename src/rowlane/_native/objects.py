@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowlane._native import cpython
 from rowlane._native.addresses import fill_bytes, stack_words, words_at
 from rowlane._native.cpython import add_reference, clear_error, type_of
 from rowlane._native.intrinsics import call_program, item_at
@@ -35,7 +37,9 @@ _MANAGED_WORDS, _DELETER, _DL_TENSOR, _DL_VERSION = 10, 16, 32, 1  # a DLManaged
 _EMPTY_SLOT = 184  # `PyArray_Empty`, in NumPy's table of functions
 
 _ARRAY, _TENSOR, _PARAMETER, _EXPORT, _IMPORT, _EMPTY, _MALLOC, _FREE, _LOWEST = range(9)
-_known = np.zeros(9, np.int64)
+_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE = range(9, 13)
+_known = np.zeros(13, np.int64)
+_kept: list[object] = []  # whose addresses are known
 KNOWN_TYPES = address(_known)
 """For `dense`. Addresses differ between processes, so a cached kernel cannot hold them."""
 tensor_types: set[type] = set()
@@ -77,6 +81,9 @@ def learn_tensors(torch: Any) -> None:
             _known[[_EXPORT, _IMPORT]] = api.describe, api.wrap
             for slot, name in (_MALLOC, "malloc"), (_FREE, "free"):
                 _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
+            asked = torch.Tensor.is_neg, sys.intern("requires_grad"), torch.is_grad_enabled, False
+            _kept.extend(asked)
+            _known[[_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE]] = list(map(id, asked))
             _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
 
 
@@ -91,6 +98,30 @@ class Dense(NamedTuple):
     family: int
     item_size: int
     is_writable: int
+
+
+@inline
+def is_special(at: int, known_types: int) -> bool:
+    """Whether it is a tensor that is lazily negated, or whose use autograd would record.
+
+    DLPack tells neither. Asking can run Python code, so it must come before `dense`.
+    """
+    known = words_at(known_types)
+    if type_of(at) != known[_TENSOR] and type_of(at) != known[_PARAMETER]:
+        return False
+    return _is_so(cpython.call_with(known[_IS_NEG], at), known[_FALSE]) or (
+        _is_so(cpython.get_attribute(at, known[_REQUIRES_GRAD]), known[_FALSE])
+        and _is_so(cpython.call_alone(known[_IS_GRAD_ENABLED]), known[_FALSE])
+    )
+
+
+@inline
+def _is_so(answer: int, false: int) -> bool:
+    """Takes over a reference. A failure counts as yes."""
+    if answer == 0:
+        clear_error()
+    cpython.drop_reference(answer)
+    return answer != false
 
 
 @inline

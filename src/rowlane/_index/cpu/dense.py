@@ -17,7 +17,7 @@ from rowlane._native import cpython
 from rowlane._native.addresses import stack_words, words_at
 from rowlane._native.cpython import address_of, new_integer
 from rowlane._native.kernel import inline
-from rowlane._native.objects import SIGNED, UNKNOWN, Dense, dense, new_like
+from rowlane._native.objects import SIGNED, UNKNOWN, Dense, dense, is_special, new_like
 from rowlane._native.team import TEAM_WORK
 
 DONE, DECLINED = 0, -1
@@ -48,8 +48,10 @@ def _request_at(address: int) -> Request:
     return Request(words[0], words[1], words[2], words[3], words[4])
 
 
-def add(table: Any, indices: Any, values: Any, request: int) -> int:
+def add(request: int, table: Any, indices: Any, values: Any) -> int:
     known, loops, _, threads, openmp = _request_at(request)
+    if is_special(address_of(table), known) or is_special(address_of(values), known):
+        return DECLINED
     target, listed = dense(address_of(table), known), dense(address_of(indices), known)
     batch, shape = dense(address_of(values), known), stack_words(MAX_RANK)
     rank = _batch_shape(target, listed, shape)
@@ -69,8 +71,10 @@ def add(table: Any, indices: Any, values: Any, request: int) -> int:
     return DECLINED if strategy == BAD_INDEX else DONE
 
 
-def copy(table: Any, indices: Any, out: Any, request: int) -> Any:
+def copy(request: int, table: Any, indices: Any, out: Any) -> Any:
     known, loops, options, threads, openmp = _request_at(request)
+    if is_special(address_of(table), known) or is_special(address_of(out), known):
+        return new_integer(DECLINED)
     source, listed = dense(address_of(table), known), dense(address_of(indices), known)
     shape, made = stack_words(MAX_RANK), 0
     rank = _batch_shape(source, listed, shape)

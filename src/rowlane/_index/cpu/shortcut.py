@@ -2,7 +2,7 @@
 
 Each function says whether it has done the job. If not, nothing of the caller's has changed, and
 the long way takes over, also to word an error. The shortcut is shut until the long way has compiled
-its loop, and while a trace is recorded. What DLPack does not tell about a tensor is asked here.
+its loop, and while a trace is recorded.
 """
 
 from __future__ import annotations
@@ -45,73 +45,52 @@ def _request(loops: int, options: int = 0, team: Team = (dense.NO_TEAM, 0)) -> i
     return address(words)
 
 
-_ADD_ALONE, _NEW_ALONE = _request(_ADD_LOOPS), _request(_COPY_LOOPS, _NEW)
+_ADD_ALONE, GATHER_ALONE = _request(_ADD_LOOPS), _request(_COPY_LOOPS, _NEW)
+"""`rl.gather` gives the second to `copy` itself, because one more frame would add a sixth to its
+time. If that returns an integer, `gather_large` takes over."""
 
 
 def _decline(*arguments: object) -> Any:
     return DECLINED
 
 
-_add = _copy = _decline
-_is_grad_enabled: Callable[[], bool]
+_add = copy = _decline
 _increment_version: Callable[[Any], None]
 
 
 def scatter_add(table: Any, indices: Any, values: Any) -> bool:
-    if has_tensors := type(table) in tensor_types:
-        if type(values) not in tensor_types or table.is_neg() or values.is_neg():
-            return False
-        if (table.requires_grad or values.requires_grad) and _is_grad_enabled():
-            return False
-    elif type(values) is not np.ndarray:
-        return False
     if _recorder.active is not None:
         return False
-    outcome = _add(table, indices, values, _ADD_ALONE)
+    outcome = _add(_ADD_ALONE, table, indices, values)
     if outcome > 0:
-        outcome = _add(table, indices, values, _request(_ADD_LOOPS, 0, team_for(outcome)))
+        outcome = _add(_request(_ADD_LOOPS, 0, team_for(outcome)), table, indices, values)
     if outcome == DECLINED:
         return False
-    if has_tensors:
+    if type(table) in tensor_types:
         _increment_version((table,))
     return True
 
 
-def gather(table: Any, indices: Any) -> Any:
+def gather_large(table: Any, indices: Any, work: int) -> Any:
     """Gives the result, or None."""
-    if type(table) in tensor_types and (
-        table.is_neg() or (table.requires_grad and _is_grad_enabled())
-    ):
-        return None  # `_is_special`, without the time of a call
-    if _recorder.active is not None:
+    if work == DECLINED:
         return None
-    result = _copy(table, indices, None, _NEW_ALONE)
-    if type(result) is not int:
-        return result
-    if result == DECLINED:
-        return None
-    if result < RECYCLED_WORK:
-        result = _copy(table, indices, None, _request(_COPY_LOOPS, _NEW, team_for(result)))
+    if work < RECYCLED_WORK:
+        result = copy(_request(_COPY_LOOPS, _NEW, team_for(work)), table, indices, None)
         return None if type(result) is int else result
     out = allocate(table, batch_shape(table, indices))
     return out if gather_into(table, indices, out, FROM_END) else None
 
 
 def gather_into(table: Any, indices: Any, out: Any, options: int = FROM_END | CHECKS_FIRST) -> bool:
-    if _recorder.active is not None or (type(table) in tensor_types and _is_special(table)):
+    if _recorder.active is not None:
         return False
-    if (has_tensor := type(out) in tensor_types) and _is_special(out):
-        return False
-    outcome = _copy(table, indices, out, _request(_COPY_LOOPS, options))
+    outcome = copy(_request(_COPY_LOOPS, options), table, indices, out)
     if outcome > 0:
-        outcome = _copy(table, indices, out, _request(_COPY_LOOPS, options, team_for(outcome)))
-    if outcome == DONE and has_tensor and options & CHECKS_FIRST:  # or else `out` is new
+        outcome = copy(_request(_COPY_LOOPS, options, team_for(outcome)), table, indices, out)
+    if outcome == DONE and options & CHECKS_FIRST and type(out) in tensor_types:  # or it is new
         _increment_version((out,))
     return outcome == DONE
-
-
-def _is_special(tensor: Any) -> bool:
-    return tensor.is_neg() or (tensor.requires_grad and _is_grad_enabled())
 
 
 def open_for_add(table: Any, dtype: np.dtype[Any], fixed: int, loop: int) -> None:
@@ -119,21 +98,21 @@ def open_for_add(table: Any, dtype: np.dtype[Any], fixed: int, loop: int) -> Non
     global _add
     _meet(table)
     _add_loops[objects.FAMILIES[dtype.kind], dtype.itemsize, fixed] = loop
-    _add = _compile(dense.add, 3, 1)
+    _add = _compile(dense.add, 3)
 
 
 def open_for_gather(table: Any, fixed: int, loop: int) -> None:
-    global _copy
+    global copy
     _meet(table)
     _copy_loops[fixed] = loop
-    _copy = _compile(dense.copy, 3, 1)
+    copy = _compile(dense.copy, 3)
 
 
 def _meet(table: Any) -> None:
-    global _is_grad_enabled, _increment_version
-    if _add is _copy is _decline:
+    global _increment_version
+    if _add is copy is _decline:
         objects.learn_arrays()
     if not tensor_types and is_tensor(table):
         torch = sys.modules["torch"]
-        _is_grad_enabled, _increment_version = torch.is_grad_enabled, torch._C._increment_version
+        _increment_version = torch._C._increment_version
         objects.learn_tensors(torch)
