@@ -16,6 +16,8 @@ FULL = (
     "shuffle",
     "tables",
     "packing",
+    "concat",
+    "cold_blocks",
     "vortex_scan",
     "startup",
     "file_loaders",
@@ -25,8 +27,10 @@ FULL = (
     "embedding",
     "transfers",
     "nixl_api",
+    "ranks",
 )
 PRESETS = {
     "quick": Preset(QUICK, 9, 200_000, None),
     "full": Preset(FULL, 11, 2_000_000, 20_000_000),
+    "gpu": Preset(("gpu_rows", "gpu_scan", "gpu_index"), 5, 500_000, 8_000_000),
 }

@@ -15,10 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from rowlane._errors import FormatError
-from rowlane._native.files import write_at
+from rowlane._native.files import mark_in_use, write_at
 from rowlane._native.memory import HUGE_PAGE, Array, address, map_file
 from rowlane._native.vector import OVERREAD
 from rowlane._queue import Steps, run_parts
+from rowlane._queue.crew import ALONE, Crew
 from rowlane.trace._spans import stage
 
 VERSION = 1
@@ -28,6 +29,7 @@ BLOCK_BYTES = 1 << 20
 VERIFIED_AT_ONCE_BYTES = 16 << 20
 _SIGNATURE = b'{"__metadata__":{"format":"rowlane",'
 _LENGTH_BYTES = 8
+_KEY_WITHIN_BYTES = 256
 _ROOM_FOR_SIDE_SECTIONS = 1024  # in the header, whose size is fixed before theirs are known
 
 
@@ -47,6 +49,13 @@ def is_pack(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(_LENGTH_BYTES + len(_SIGNATURE))[_LENGTH_BYTES:] == _SIGNATURE
+
+
+def lacks_key(path: Path, key: str) -> bool:
+    """Whether a file is a pack, of any version, that was not made for this key."""
+    with path.open("rb") as file:
+        start = file.read(_KEY_WITHIN_BYTES)[_LENGTH_BYTES:]
+    return start.startswith(_SIGNATURE) and f'"key":"{key}"'.encode() not in start
 
 
 class Draft:
@@ -85,18 +94,25 @@ class Draft:
         )
         return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
-    def stream(self, section: str, offset: int = 0) -> Stream:
-        return Stream(self._descriptor, self._spans[section].start + offset)
+    def start_of(self, section: str) -> int:
+        return self._spans[section].start
 
-    def seal(self, side_sections: Mapping[str, bytes]) -> None:
-        """Appends sections and checksums. The header comes last: without it this is not a pack."""
+    def stream(self, section: str, offset: int = 0) -> Stream:
+        return Stream(self._descriptor, self.start_of(section) + offset)
+
+    def seal(self, side_sections: Mapping[str, bytes], crew: Crew = ALONE) -> int:
+        """Appends sections and checksums. The header comes last: without it this is not a pack.
+
+        The crew's members have one file open. Returns a checksum of all sections.
+        """
         side_sections = {**side_sections, "slack": bytes(OVERREAD)}
         self._shapes |= {name: (len(data),) for name, data in side_sections.items()}
         count = sum(_block_count(math.prod(shape)) for shape in self._shapes.values())
         self._shapes["checksums"] = (1 + count, 8)
         header = self._lay_out(self._header_size)
-        for name, data in side_sections.items():
+        for name, data in side_sections.items() if crew.rank == 0 else ():
             write_at(self._descriptor, data, self._spans[name].start)
+        crew.barrier()
         blocks = [
             span[start : start + BLOCK_BYTES]
             for name, span in self._spans.items()
@@ -109,11 +125,14 @@ class Draft:
         def hash_block(number: int) -> Steps:
             block = blocks[number]
             sums[1 + number] = _checksum(os.pread(self._descriptor, len(block), block.start))
-            yield 1
+            yield len(block)
 
-        run_parts(hash_block, range(len(blocks)), label="Checksumming", total=len(blocks))
-        write_at(self._descriptor, sums.tobytes(), self._spans["checksums"].start)
-        write_at(self._descriptor, header, 0)
+        own = crew.run(hash_block, [len(block) for block in blocks], label="Checksumming")
+        sums[1:] = np.concatenate(crew.gather(sums[1:][own.start : own.stop]))
+        if crew.rank == 0:
+            write_at(self._descriptor, sums.tobytes(), self._spans["checksums"].start)
+            write_at(self._descriptor, header, 0)
+        return _checksum(sums[1:])
 
 
 class Stream:
@@ -205,6 +224,7 @@ class Container:
         header_size = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
         if header_size > min(size, MAX_HEADER_BYTES):
             raise damaged(self.origin, "it ends within its header")
+        mark_in_use(descriptor)
         self.bytes = map_file(descriptor, size)
         try:
             self._parse(self.bytes[:header_size].tobytes(), self.bytes[header_size:])
