@@ -20,6 +20,7 @@ from triton.runtime.errors import InterpreterError
 import rowlane as rl
 from rowlane._index import functions
 from rowlane._index.gpu import adding, bags, checked, rows
+from rowlane.nn._accelerate import _index_put_on_gpu
 
 IDS, BOUNDS = [3, 0, 3, 2, 4, 3, 1], [0, 0, 2, 6]
 TYPES = "bool", "uint8", "int16", "uint32", "int64", "float32", "float64", "complex128"
@@ -254,6 +255,9 @@ def test_accelerate_leaves_the_rest_to_torch(put):
         with pytest.raises(RuntimeError, match=r"shape|size"):
             x.index_put_((put([0]),), put([1.0, 2.0, 3.0]), accumulate=True)
     assert x.tolist() == [[0, 3], [2, 2], [5, 5]]
+    for place, outcome in ("meta", None), (x.device, x):  # without a GPU, torch never calls this
+        assert _index_put_on_gpu(x, [put([0]).to(place)], x[2], True) is outcome
+    assert x[0].tolist() == [5, 8]
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
@@ -342,6 +346,15 @@ def test_operators_have_second_derivatives(put):
         return rl.nn.index(bagged, ids[:2] - 1)
 
     assert gradgradcheck(both, (table, weights), fast_mode=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+def test_a_compiled_module_keeps_the_kernels(put, device):
+    if device == "cpu":
+        pytest.skip("tests/nn compiles the same operators")
+    module, ids = rl.nn.EmbeddingBag(5, 2, device=device), put([IDS])
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    assert spans_of("scatter_add", lambda: compiled(ids).sum().backward())
 
 
 BAD_CALLS = {

@@ -14,6 +14,7 @@ from rowlane._native.tensors import (
     array_dtype,
     borrowed_view,
     dtype_name,
+    has_memory,
     is_tensor,
     row_indices,
 )
@@ -72,11 +73,7 @@ def check_on_device(name: str, operand: Any, device: Any) -> None:
         place = f"on {operand.device}" if is_tensor(operand) else "not a tensor"
         raise DeviceError(f"{name} is {place}, but the table is on {device}")
     _check_plain(name, operand)
-    try:
-        has_memory = operand.data_ptr() > operand.storage_offset() * operand.itemsize
-    except RuntimeError:
-        has_memory = False
-    if not has_memory and operand.numel():
+    if not has_memory(operand):
         raise ArgumentTypeError(f"{name} has no memory: its storage is released, or lies elsewhere")
 
 

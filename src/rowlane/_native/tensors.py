@@ -92,6 +92,14 @@ class _Loan:
             self.__array_interface__["strides"] = tuple(dtype.itemsize * n for n in tensor.stride())
 
 
+def has_memory(tensor: Any) -> bool:
+    """False if its storage has been released, as sharding does, or if it only wraps others."""
+    try:
+        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+    except RuntimeError:
+        return False
+
+
 def borrowed_view(tensor: Any) -> Array:
     """As `host_view`, for any type. Unlike `.numpy()`, it leaves the storage resizable."""
     start, dtype = tensor.data_ptr(), array_dtype(tensor.dtype)

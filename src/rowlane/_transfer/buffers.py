@@ -13,7 +13,7 @@ import numpy as np
 from rowlane._errors import ArgumentError, ArgumentTypeError, DeviceError
 from rowlane._native.gpu import runs_triton
 from rowlane._native.memory import Array, address
-from rowlane._native.tensors import dtype_name, is_tensor, mark_written
+from rowlane._native.tensors import dtype_name, has_memory, is_tensor, mark_written
 
 _MAX_LAYOUT = 200
 
@@ -102,7 +102,7 @@ def _plain(tensor: Any, role: str) -> Any:
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         raise ArgumentTypeError(f"{role} must be a dense tensor whose memory holds its values")
-    if tensor.numel() and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
+    if not has_memory(tensor):
         raise ArgumentTypeError(f"{role} has no memory: its storage is released, or lies elsewhere")
     return tensor.detach()
 
