@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowlane._native import cpython
 from rowlane._native.addresses import fill_bytes, stack_words, words_at
-from rowlane._native.cpython import add_reference, clear_error
+from rowlane._native.cpython import add_reference, clear_error, type_of
 from rowlane._native.intrinsics import call_program, item_at
 from rowlane._native.kernel import inline
 from rowlane._native.memory import ALIGNMENT, address
@@ -23,9 +25,8 @@ SIGNED, UNSIGNED, FLOAT, BFLOAT, COMPLEX, BOOL, UNKNOWN = 0, 1, 2, 4, 5, 6, 7
 FAMILIES = {"i": SIGNED, "u": UNSIGNED, "f": FLOAT, "c": COMPLEX, "b": BOOL}
 _KINDS, _FAMILIES = tuple(map(ord, FAMILIES)), tuple(FAMILIES.values())
 
-# Byte offsets: in every object, and then in an array, its dtype, and a DLTensor.
+# Byte offsets: in an array, its dtype, and a DLTensor.
 _HEADER = object.__basicsize__
-_TYPE = _HEADER - 8
 _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = (_HEADER + offset for offset in (0, 8, 16, 40, 48))
 _KIND, _BYTE_ORDER, _ITEM_SIZE = (_HEADER + offset for offset in (8, 10, 24))
 _DL_DEVICE, _DL_RANK, _DL_FAMILY, _DL_BITS, _DL_LANES = 8, 16, 20, 21, 22
@@ -36,7 +37,9 @@ _MANAGED_WORDS, _DELETER, _DL_TENSOR, _DL_VERSION = 10, 16, 32, 1  # a DLManaged
 _EMPTY_SLOT = 184  # `PyArray_Empty`, in NumPy's table of functions
 
 _ARRAY, _TENSOR, _PARAMETER, _EXPORT, _IMPORT, _EMPTY, _MALLOC, _FREE, _LOWEST = range(9)
-_known = np.zeros(9, np.int64)
+_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE = range(9, 13)
+_known = np.zeros(13, np.int64)
+_kept: list[object] = []  # whose addresses are known
 KNOWN_TYPES = address(_known)
 """For `dense`. Addresses differ between processes, so a cached kernel cannot hold them."""
 tensor_types: set[type] = set()
@@ -78,6 +81,9 @@ def learn_tensors(torch: Any) -> None:
             _known[[_EXPORT, _IMPORT]] = api.describe, api.wrap
             for slot, name in (_MALLOC, "malloc"), (_FREE, "free"):
                 _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
+            asked = torch.Tensor.is_neg, sys.intern("requires_grad"), torch.is_grad_enabled, False
+            _kept.extend(asked)
+            _known[[_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE]] = list(map(id, asked))
             _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
 
 
@@ -95,10 +101,34 @@ class Dense(NamedTuple):
 
 
 @inline
+def is_special(at: int, known_types: int) -> bool:
+    """Whether it is a tensor that is lazily negated, or whose use autograd would record.
+
+    DLPack tells neither. Asking can run Python code, so it must come before `dense`.
+    """
+    known = words_at(known_types)
+    if type_of(at) != known[_TENSOR] and type_of(at) != known[_PARAMETER]:
+        return False
+    return _is_so(cpython.call_with(known[_IS_NEG], at), known[_FALSE]) or (
+        _is_so(cpython.get_attribute(at, known[_REQUIRES_GRAD]), known[_FALSE])
+        and _is_so(cpython.call_alone(known[_IS_GRAD_ENABLED]), known[_FALSE])
+    )
+
+
+@inline
+def _is_so(answer: int, false: int) -> bool:
+    """Takes over a reference. A failure counts as yes."""
+    if answer == 0:
+        clear_error()
+    cpython.drop_reference(answer)
+    return answer != false
+
+
+@inline
 def dense(at: int, known_types: int) -> Dense:
     """Describes the object at an address."""
     known = words_at(known_types)
-    kind = _word(at + _TYPE)
+    kind = type_of(at)
     if kind == known[_ARRAY]:
         return _dense_array(at)
     if kind == known[_TENSOR] or kind == known[_PARAMETER]:
@@ -114,7 +144,7 @@ def dense(at: int, known_types: int) -> Dense:
 def new_like(at: int, like: Dense, rank: int, shape: int, known_types: int) -> tuple[int, int]:
     """A new array or tensor of the type of the object at `at`, and its memory. Zeros on failure."""
     known = words_at(known_types)
-    if _word(at + _TYPE) == known[_ARRAY]:
+    if type_of(at) == known[_ARRAY]:
         add_reference(_word(at + _DTYPE))  # which NumPy takes over
         array = call_program(known[_EMPTY], (rank, shape, _word(at + _DTYPE), 0))
         if array:
