@@ -22,7 +22,7 @@ def test_only_the_documented_names_are_exported():
     ("make", "members"),
     [
         (lambda: rl.open({"a": [1]}), "filter fit pack read scan schema split take to_arrow"),
-        (lambda: numbered(1), "close features nbytes take"),
+        (lambda: numbered(1), "close features nbytes take to"),
         (
             lambda: rl.Loader(numbered(1), 1),
             "batch_sampler load_state_dict sampler set_epoch state_dict stats",

@@ -4,6 +4,8 @@ import pytest
 
 pytest.importorskip("triton")
 
+import interpreting
+
 
 @pytest.fixture
 def device(monkeypatch):
@@ -11,4 +13,5 @@ def device(monkeypatch):
     name = os.environ.get("ROWLANE_TEST_DEVICE", "cpu")
     if name == "cpu":
         monkeypatch.setenv("ROWLANE_KERNELS", "triton")
+        interpreting.tune(monkeypatch)
     return name

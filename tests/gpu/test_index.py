@@ -3,7 +3,6 @@
 import contextlib
 import re
 
-import interpreting
 import numpy as np
 import pytest
 import torch
@@ -34,7 +33,6 @@ few_examples = settings(max_examples=20, suppress_health_check=list(HealthCheck)
 @pytest.fixture(autouse=True)
 def on_the_device(device, monkeypatch):
     monkeypatch.setattr(functions, "_shortcut", None)  # it takes host tensors without asking
-    interpreting.tune(monkeypatch)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import sys
 
-import interpreting
 import numpy as np
 import pytest
 import torch
@@ -23,7 +22,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory a
 @pytest.fixture(autouse=True)
 def on_loopback(device, monkeypatch):
     monkeypatch.delenv("ROWLANE_HOST", raising=False)
-    interpreting.tune(monkeypatch)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import numpy as np
 from rowlane._decode import cpu, plan
 from rowlane._decode.cpu_steps import SLACK, STEP
 from rowlane._decode.plan import STEP_FIELDS, DamagedError, Plan, Step
-from rowlane._native.memory import ALIGNMENT, Array, address, frozen, recycled
+from rowlane._native.memory import ALIGNMENT, Array, address, frozen, pooled
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
 from rowlane.trace._spans import stage
@@ -153,7 +153,7 @@ def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
 
 def evaluate(pieces: Sequence[Piece], rows: Rows, dtype: Any = np.int64, span: int = 1) -> Array:
     """The values of one column, with zeros for nulls."""
-    out = recycled((len(rows) * span,), np.dtype(dtype))
+    out = pooled((len(rows) * span,), np.dtype(dtype))
     if not decode([Job(pieces)], rows, out, span):
         raise DamagedError("a code lies beyond its dictionary, or a row beyond the last run")
     return out

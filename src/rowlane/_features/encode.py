@@ -31,7 +31,7 @@ from rowlane._features.specs import (
     Vocab,
     leaves,
 )
-from rowlane._native.memory import Array, bits, recycled
+from rowlane._native.memory import Array, bits, pooled
 from rowlane._native.tensors import storage_dtype
 from rowlane._queue.parallel import map_parts
 from rowlane.trace._spans import stage
@@ -86,9 +86,7 @@ def encode(feature: Feature, chunk: Chunk, columns: Columns) -> Encoded:
             return Encoded([_leaf(leaf, dtype, chunk, columns) for leaf in leaves(feature)])
         arrays = []
         for leaf in leaves(feature):
-            arrays.append(
-                recycled((len(chunk.positions), *(leaf.shape or ())), storage_dtype(dtype))
-            )
+            arrays.append(pooled((len(chunk.positions), *(leaf.shape or ())), storage_dtype(dtype)))
             _decode_into(arrays[-1], [leaf], dtype, chunk, columns)
         return Encoded(arrays)
 

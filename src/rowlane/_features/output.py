@@ -13,7 +13,7 @@ from rowlane._features.encode import Encoded
 from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._features.specs import Feature, Lists, Stack
 from rowlane._native import tensors
-from rowlane._native.memory import Array, address, bits, recycled
+from rowlane._native.memory import Array, address, bits, pooled
 
 Batch = dict[str, Any]
 
@@ -68,7 +68,7 @@ class Output:
         if view is not None and view.flags.c_contiguous and view.flags.aligned:
             self._in_place.add(name)
             return view
-        return recycled(shape, tensors.storage_dtype(dtype))
+        return pooled(shape, tensors.storage_dtype(dtype))
 
     def write(self, name: str, start: int, encoded: Encoded) -> None:
         """Puts a chunk's values at row `start`. Chunks may come in any order, from any thread."""

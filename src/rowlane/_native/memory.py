@@ -44,7 +44,7 @@ def suits_huge_pages(size: int) -> bool:
     return size < memory_limit() // 2
 
 
-def recycled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def pooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """As `np.empty`. Large ones come from Arrow's pool, which keeps freed pages for a moment.
 
     The system clears every fresh page, and that takes twice as long as filling it.

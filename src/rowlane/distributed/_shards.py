@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._errors import DataError
-from rowlane._native.memory import Array, address, recycled
+from rowlane._native.memory import Array, address, pooled
 from rowlane._native.vector import OVERREAD
 from rowlane._queue import Event
 from rowlane._transfer.limits import MAX_ROWS
@@ -90,8 +90,8 @@ class Shards:
         _cpu.tally(owners, sizes, shares)
         runs, remote_bytes = shares["runs"], shares["bytes"] * self._table["is_remote"]
         first_runs, first_bytes = runs.cumsum() - runs, remote_bytes.cumsum() - remote_bytes
-        staging = recycled((int(remote_bytes.sum()) + OVERREAD,), np.dtype(np.uint8))
-        wanted = recycled((len(owners), 2), np.dtype(np.int64))
+        staging = pooled((int(remote_bytes.sum()) + OVERREAD,), np.dtype(np.uint8))
+        wanted = pooled((len(owners), 2), np.dtype(np.int64))
         cursors["runs"], cursors["bytes"] = first_runs, first_bytes + address(staging)
         _cpu.stage_remote(owners, sizes, self._table, cursors, addresses, wanted)
         reads: list[tuple[int, Event]] = []

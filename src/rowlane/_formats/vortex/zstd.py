@@ -15,7 +15,7 @@ from rowlane._decode.run import Piece, Rows, evaluate
 from rowlane._formats.vortex import cpu, foreign
 from rowlane._formats.vortex.planner import Rule, Site
 from rowlane._formats.vortex.wire import UnsupportedError
-from rowlane._native.memory import frozen, recycled
+from rowlane._native.memory import frozen, pooled
 from rowlane._queue.parallel import map_parts
 from rowlane.trace._spans import stage
 
@@ -72,7 +72,7 @@ class _Frames(Planned):
 
         map_parts(unzip, range(len(needed)))
         frames = np.array([(self._sizes[n], *self._firsts[n : n + 2]) for n in needed], np.int64)
-        offsets = recycled((len(rows) + 1,), np.dtype(np.int32))
+        offsets = pooled((len(rows) + 1,), np.dtype(np.int32))
         found = cpu.split_strings(frames.reshape(-1, 3), strings, present, offsets, data.address)
         if found == cpu.MISFIT:
             raise DamagedError("a string runs past the end of its zstd frame")
