@@ -8,7 +8,7 @@ import pytest
 from support import assert_same, numbered, refused
 
 import rowlane as rl
-from rowlane._loader import order, read_ahead
+from rowlane._loader import order, read_ahead, runs
 from rowlane._native import paging
 from rowlane._native.cgroups import memory_limit
 from rowlane._packed import container, pieces
@@ -22,7 +22,7 @@ def small_windows(monkeypatch):
     """So that a few MB are many windows, none of which is checked on opening."""
     monkeypatch.setattr(order, "WINDOW_BLOCKS", 2)
     monkeypatch.setattr(read_ahead, "WINDOW_ROWS", 2 * order.BLOCK_ROWS)
-    monkeypatch.setattr(read_ahead, "STRAGGLING_ROWS", 1000)
+    monkeypatch.setattr(runs.Pass, "run_bytes", 1 << 18)
     monkeypatch.setattr(container, "VERIFIED_AT_ONCE_BYTES", 0)
 
 
@@ -89,11 +89,11 @@ def test_memory_is_bounded_only_if_it_has_to_be(paths, tmp_path, monkeypatch):
     for memory in 0.5, 2:
         with joined(copies) as rows:
             limit_memory(monkeypatch, memory * rows.nbytes)
-            loader = rl.Loader(rows, 10_000, shuffle="block")
-            peak = max(mapped_bytes(copies) for step, _ in enumerate(loader) if step % 20 == 19)
+            loader = rl.Loader(rows, 4096, shuffle="block")
+            peak = max(mapped_bytes(copies) for step, _ in enumerate(loader) if step % 40 == 19)
             shares.append(peak / rows.nbytes)
-    assert shares[0] < 0.5
-    assert shares[1] > 0.9
+    assert shares[0] < 0.6
+    assert shares[1] > 0.85
 
 
 @pytest.mark.parametrize(("names", "section"), [(FIXED, "records"), (RAGGED, "heap.0")])

@@ -33,7 +33,7 @@ def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]
     store, rows = work.store, work.order.rows
     try:
         if isinstance(rows, Windows) and isinstance(store, HostStore) and can_read_ahead(store):
-            rows = ReadAhead(store, rows, work.schedule.position(0))
+            rows = ReadAhead(store, rows, work.schedule.position(0), _positions_in_flight(work))
             work.order = work.order._replace(rows=rows)
         is_shuffle = isinstance(rows, Permutation | ReadAhead)
         if needs_no_python and isinstance(store, HostStore) and is_shuffle:
@@ -44,6 +44,13 @@ def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]
         work.queue._close_later()
         if isinstance(rows, ReadAhead):
             rows.close()
+
+
+def _positions_in_flight(work: Pass) -> int:
+    """The most that prefetch spans of the order, other ranks' shares included."""
+    batches = work.batches_in(work.run_bytes, MAX_RUN_BATCHES)
+    steps = batches * work.depth(2 * (work.workers + 1), batches)
+    return steps * work.schedule.batch_size * work.schedule.world_size
 
 
 def _as_commands(

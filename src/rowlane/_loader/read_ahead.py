@@ -27,7 +27,6 @@ from rowlane.trace._spans import stage
 WINDOW_ROWS = BLOCK_ROWS * WINDOW_BLOCKS
 BYTES_AHEAD, MAX_WINDOWS_AHEAD = 256 << 20, 8
 READERS, PIECES_A_READ = 8, 8
-STRAGGLING_ROWS = WINDOW_ROWS // 16  # other threads may still be fetching this far behind
 MEMORY_SHARE = 0.75
 """How much of the memory limit the page cache can count on."""
 
@@ -74,11 +73,12 @@ class _Held(NamedTuple):
 class ReadAhead:
     """An order that gives rows once their records are in memory, and have passed their checksums.
 
-    It reads from position `start` on, and evicts what lies behind if the pack cannot stay.
+    It reads from position `start` on, and evicts what lies behind if the pack cannot stay. Other
+    threads may still be fetching up to `in_flight` positions before the latest that it gave.
     """
 
-    def __init__(self, store: HostStore, windows: Windows, start: int) -> None:
-        self._store, self._windows = store, windows
+    def __init__(self, store: HostStore, windows: Windows, start: int, in_flight: int) -> None:
+        self._store, self._windows, self._in_flight = store, windows, in_flight
         self._evicts = store.paged_bytes > MEMORY_SHARE * memory_limit()
         ahead = 2 * BYTES_AHEAD // max(_two_windows(store), 1)
         self._ahead = max(1, min(MAX_WINDOWS_AHEAD, ahead))
@@ -99,7 +99,7 @@ class ReadAhead:
         number_at = self._windows.number_at
         needed = range(number_at(start), number_at(stop - 1) + 1) if start < stop else range(0)
         with self._lock:
-            self._move_on(number_at(max(0, start - STRAGGLING_ROWS)), needed.stop)
+            self._move_on(number_at(max(0, start - self._in_flight)), needed.stop)
             plans = {
                 number: self._planned.get(number) for number in needed if number not in self._loaded
             }
