@@ -11,7 +11,8 @@ test: .venv/dev.installed $(if $(shell command -v micromamba),.tools/bin/weed)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2
+	$(BIN)/python -m compileall -q src benchmarks
+	$(BIN)/pytest -n 2 --dist worksteal
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/flights.py

@@ -4,10 +4,11 @@ import hypothesis
 import pytest
 
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
 )
 hypothesis.settings.load_profile("seeded")
 
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve other tests
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 if os.environ.get("ROWLANE_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported

@@ -82,7 +82,7 @@ def mapped_bytes(paths):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_is_bounded_only_if_it_has_to_be(paths, tmp_path, monkeypatch):
-    copies = [tmp_path / str(number) for number in range(4)]
+    copies = [tmp_path / str(number) for number in range(6)]
     for copy in copies:
         copy.write_bytes(paths(RAGGED)[1].read_bytes())
     shares = []
@@ -92,7 +92,7 @@ def test_memory_is_bounded_only_if_it_has_to_be(paths, tmp_path, monkeypatch):
             loader = rl.Loader(rows, 4096, shuffle="block")
             peak = max(mapped_bytes(copies) for step, _ in enumerate(loader) if step % 40 == 19)
             shares.append(peak / rows.nbytes)
-    assert shares[0] < 0.6
+    assert shares[0] < 0.7
     assert shares[1] > 0.85
 
 

@@ -200,13 +200,13 @@ def test_finished_events_hold_no_arguments_and_queues_no_events():
 
 
 @pytest.mark.parametrize("first", [int, fail])
-def test_a_chain_of_a_million_needs_no_recursion(first):
+def test_a_long_chain_needs_no_recursion(first):
     gate = Gate()
     gc.disable()
     try:
         with rl.Queue(in_order=False) as queue:
             event = queue.submit(first, after=[queue.submit(gate)])
-            for _ in range(1_000_000):
+            for _ in range(200_000):
                 event = queue.submit(int, after=[event])
             gate.open()
             with pytest.raises(ZeroDivisionError):

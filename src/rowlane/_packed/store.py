@@ -12,7 +12,7 @@ import numpy as np
 from rowlane._errors import FormatError
 from rowlane._features import fitted
 from rowlane._features.ragged import Ragged
-from rowlane._native.memory import Array, address, recycled
+from rowlane._native.memory import Array, address, pooled
 from rowlane._native.tensors import storage_dtype
 from rowlane._packed import cpu, layout
 from rowlane._packed.container import Container, damaged, verify
@@ -158,7 +158,7 @@ class HostStore(Store):
     def take_lists(self, feature: str, spans: Array) -> Ragged:
         name, offsets = self.heaps[feature], self._list_offsets(feature, spans)
         (group,) = self.members[0].layout[name].groups
-        values = recycled((int(offsets[-1]), *group.shape), storage_dtype(group.dtype))
+        values = pooled((int(offsets[-1]), *group.shape), storage_dtype(group.dtype))
         unpacker, records = self._program(name)
         with stage("unpack", lambda: {"feature": feature, "items": len(values)}):
             unpacker.take_lists(records, spans, offsets, values)
