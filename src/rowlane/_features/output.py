@@ -13,7 +13,8 @@ from rowlane._features.encode import Encoded
 from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._features.specs import Feature, Lists, Stack
 from rowlane._native import tensors
-from rowlane._native.memory import Array, address, bits, pooled
+from rowlane._native.memory import Array, address, bits
+from rowlane._native.recycling import pooled
 
 Batch = dict[str, Any]
 

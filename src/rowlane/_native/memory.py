@@ -11,17 +11,14 @@ import threading
 from typing import Any, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from rowlane._errors import NoMemoryError
 from rowlane._native.cgroups import memory_limit
 
 Array: TypeAlias = NDArray[Any]
 
 HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
-RECYCLED_BYTES = 1 << 17
 
 
 def address(array: Array) -> int:
@@ -42,22 +39,6 @@ def map_file(descriptor: int, size: int) -> Array:
 def suits_huge_pages(size: int) -> bool:
     """With them a miss reads 2 MiB, which only pays if the file then stays in memory."""
     return size < memory_limit() // 2
-
-
-def pooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """As `np.empty`. Large ones come from Arrow's pool, which keeps freed pages for a moment.
-
-    The system clears every fresh page, and that takes twice as long as filling it.
-    """
-    size = math.prod(shape) * dtype.itemsize
-    try:
-        if size >= RECYCLED_BYTES:
-            return np.ndarray(shape, dtype, pa.allocate_buffer(size))
-        return np.empty(shape, dtype)
-    except (MemoryError, OverflowError) as error:
-        raise NoMemoryError(
-            f"there is no memory for {dtype} values of shape {shape}. Scan them in batches."
-        ) from error
 
 
 class _Buffer:

@@ -7,22 +7,40 @@ as filling them. A training loop asks for the same sizes at every step.
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import sys
 import weakref
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from rowlane._errors import NoMemoryError
 from rowlane._native.memory import Array
 
-SMALLEST = 1 << 20
+SMALLEST_POOLED, SMALLEST = 1 << 17, 1 << 20
 RECLAIMABLE = 32 << 20
 """The system may take back an idle block of this size. For a smaller one, saying so is too slow."""
 IDLE_LIMIT = min(1 << 30, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 16)
 
 # Oldest first. A finalizer can run anywhere, so there is no lock: who pops a block owns it.
 _idle: dict[int, mmap.mmap] = {}
+
+
+def pooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """As `np.empty`, for results of any size. Arrow's pool keeps middling ones for a moment."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        if size < SMALLEST_POOLED:
+            return np.empty(shape, dtype)
+        memory = pa.allocate_buffer(size) if size < RECLAIMABLE else recycled(size)[0]
+        return np.ndarray(shape, dtype, memory)
+    except MemoryError as error:
+        raise NoMemoryError(
+            f"there is no memory for {dtype} values of shape {shape}. Scan them in batches."
+        ) from error
 
 
 def recycled(size: int) -> tuple[Array, bool]:

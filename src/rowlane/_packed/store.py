@@ -12,7 +12,8 @@ import numpy as np
 from rowlane._errors import FormatError
 from rowlane._features import fitted
 from rowlane._features.ragged import Ragged
-from rowlane._native.memory import Array, address, pooled
+from rowlane._native.memory import Array, address
+from rowlane._native.recycling import pooled
 from rowlane._native.tensors import storage_dtype
 from rowlane._packed import cpu, layout
 from rowlane._packed.container import Container, damaged, verify

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._errors import DataError
-from rowlane._native.memory import Array, address, pooled
+from rowlane._native.memory import Array, address
+from rowlane._native.recycling import pooled
 from rowlane._native.vector import OVERREAD
 from rowlane._queue import Event
 from rowlane._transfer.limits import MAX_ROWS

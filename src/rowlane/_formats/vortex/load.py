@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from rowlane._decode.batch import Blame
 from rowlane._decode.columns import Chunks, Dictionary, Planned, through
 from rowlane._formats.reader import SourceFile
 from rowlane._formats.vortex import foreign, generic, numeric, zstd
-from rowlane._formats.vortex.fetch import Share, fetching
+from rowlane._formats.vortex.fetch import Fetched, Share, fetching
 from rowlane._formats.vortex.layout import Chunk, Loaded
 from rowlane._formats.vortex.planner import Context, as_numbers
 from rowlane._formats.vortex.segment import Serialized
@@ -24,6 +25,8 @@ from rowlane.trace._spans import stage
 
 RULES = numeric.RULES | generic.RULES | foreign.RULES | zstd.RULES
 
+LONGEST_TURN_SECONDS = 0.1  # turns only save time, so nothing waits long for one
+
 SCANNED = Shelf(128 << 20)
 """Dictionaries, and the chunks that reach into another part."""
 MAPPED = Shelf(256 << 20)
@@ -33,7 +36,7 @@ MAPPED = Shelf(256 << 20)
 class Loader:
     def __init__(self, file: SourceFile, ids: tuple[str, ...], blame: Blame) -> None:
         self._file, self._ids, self._blame = file, ids, blame
-        self._decompresses = False
+        self._decompresses, self._turn = False, threading.Lock()
         self._shelved: set[Chunk] = set()
         for shelf in SCANNED, MAPPED:
             weakref.finalize(self, shelf.drop, self._shelved).atexit = False
@@ -63,14 +66,18 @@ class Loader:
         mapping: pa.Buffer | None,
     ) -> None:
         def plan_chunks(share: Share) -> None:
-            for chunk, data in share():
-                slot, size = slots[chunk], 0
-                if slot.size and mapping is None:  # a slice would keep the whole read on the shelf
-                    data, size = pa.py_buffer(data.to_pybytes()), data.size
-                values = dictionaries[chunk.dictionary].value if chunk.dictionary else None
-                slot.value, held = self._plan(chunk, data, values)
-                if slot.size:
-                    shelf.weigh(chunk, size + held)
+            with contextlib.closing(self._in_turn(share())) as fetched:
+                for chunk, data in fetched:
+                    plan_one(chunk, data)
+
+        def plan_one(chunk: Chunk, data: pa.Buffer) -> None:
+            slot, size = slots[chunk], 0
+            if slot.size and mapping is None:  # a slice would keep the whole read on the shelf
+                data, size = pa.py_buffer(data.to_pybytes()), data.size
+            values = dictionaries[chunk.dictionary].value if chunk.dictionary else None
+            slot.value, held = self._plan(chunk, data, values)
+            if slot.size:
+                shelf.weigh(chunk, size + held)
 
         while missing := [chunk for chunk, slot in slots.items() if slot.value is None]:
             with contextlib.ExitStack() as stack:
@@ -88,6 +95,22 @@ class Loader:
             if not claimed:
                 with stage("wait"), slots[missing[0]].lock:
                     pass
+
+    def _in_turn(self, fetched: Fetched) -> Generator[tuple[Chunk, pa.Buffer], None, None]:
+        """Planning holds the GIL. If threads take turns at it, one can decode while the next plans.
+
+        Sharing the GIL instead, all would finish planning together, and late.
+        """
+        rest = iter(fetched)
+        if not self._decompresses and self._turn.acquire(timeout=LONGEST_TURN_SECONDS):
+            try:
+                for one in rest:
+                    yield one
+                    if self._decompresses:
+                        break
+            finally:
+                self._turn.release()
+        yield from rest
 
     def _plan(self, chunk: Chunk, data: pa.Buffer, values: Any) -> tuple[Any, int]:
         """Also returns the bytes that the plan holds."""

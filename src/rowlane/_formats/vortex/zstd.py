@@ -15,7 +15,8 @@ from rowlane._decode.run import Piece, Rows, evaluate
 from rowlane._formats.vortex import cpu, foreign
 from rowlane._formats.vortex.planner import Rule, Site
 from rowlane._formats.vortex.wire import UnsupportedError
-from rowlane._native.memory import frozen, pooled
+from rowlane._native.memory import frozen
+from rowlane._native.recycling import pooled
 from rowlane._queue.parallel import map_parts
 from rowlane.trace._spans import stage
 
