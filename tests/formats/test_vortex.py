@@ -316,7 +316,7 @@ def test_a_writer_waits_while_a_mapping_is_read(tmp_path):
     assert path.stat().st_size == 0
 
 
-def test_a_file_that_is_cut_short_during_takes_is_an_error(tmp_path):
+def test_a_file_that_is_cut_short_during_takes_and_reads_is_an_error(tmp_path):
     written(tmp_path / "a", large_table().select(["id", "price"]))
     code = """
         import os, pathlib, sys, threading, numpy as np, rowlane as rl
@@ -331,7 +331,7 @@ def test_a_file_that_is_cut_short_during_takes_is_an_error(tmp_path):
                 cutter.start()
                 try:
                     while True:
-                        dataset.take(rows, ["id", "price"])
+                        dataset.take(rows, ["id"]) if round % 4 < 2 else dataset.read(["price"])
                 except rl.Error as error:
                     assert "changed" in str(error), error
                 cutter.join()

@@ -58,14 +58,23 @@ class Selection:
         self._starts = [0, *itertools.accumulate(one.rows for one in self._kept)]
         self.rows = self._starts[-1]
 
-    def parts(self, *, serial: bool = False, encoded: bool = True) -> list[Part]:
-        """`serial` says that they will be read one at a time, which leaves cores to spare."""
+    def parts(
+        self, *, serial: bool = False, encoded: bool = True, brief: bool = False
+    ) -> list[Part]:
+        """`serial` says that they will be read one at a time, which leaves cores to spare.
+
+        `brief` says that the caller keeps no batch.
+        """
         request = Request([], _has_spare_cores(1 if serial else len(self._kept)), encoded)
+        # Picked rows would be read as a `take` is, with no read-ahead.
+        requests = request, request._replace(is_brief=brief)
         return [
             Part(
                 start,
                 start + one.rows,
-                functools.partial(self._read, one.piece, one.picked, start, request),
+                functools.partial(
+                    self._read, one.piece, one.picked, start, requests[one.bitmap is None]
+                ),
             )
             for one, start in zip(self._kept, self._starts, strict=False)
         ]

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from rowlane._formats.reader import Ranges, SourceFile, trace_read
 from rowlane._formats.vortex.layout import Chunk
+from rowlane._native import paging
 from rowlane._native.reads import read_ranges
 from rowlane._queue import Queue
 from rowlane._queue.parallel import idle_threads
@@ -25,6 +26,14 @@ SHARES_A_THREAD = 7
 
 Fetched: TypeAlias = list[tuple[Chunk, pa.Buffer]]
 Share: TypeAlias = Callable[[], Fetched]
+
+
+class Mapping(NamedTuple):
+    """A whole file, which may be touched only while it cannot shrink."""
+
+    data: pa.Buffer
+    is_kept: bool
+    """Whether plans may point into it from one call to the next. Otherwise a scan reads ahead."""
 
 
 class _Read(NamedTuple):
@@ -41,7 +50,7 @@ class _Read(NamedTuple):
 
 @contextlib.contextmanager
 def fetching(
-    file: SourceFile, chunks: list[Chunk], mapping: pa.Buffer | None
+    file: SourceFile, chunks: list[Chunk], mapping: Mapping | None
 ) -> Iterator[list[Share]]:
     chunks = sorted(chunks, key=lambda chunk: chunk.segment)
     count = min(len(chunks), 1 + SHARES_A_THREAD * idle_threads())
@@ -49,7 +58,7 @@ def fetching(
         chunks[len(chunks) * n // count : len(chunks) * (n + 1) // count] for n in range(count)
     ]
     if mapping is not None:
-        yield [functools.partial(_Read(0, 0, share).cut_from, mapping, 0) for share in shares]
+        yield [functools.partial(_from_mapping, mapping, share) for share in shares]
     elif file.is_local:
         with open(file.path, "rb", buffering=0) as stream:
             yield [functools.partial(_read_here, stream.fileno(), share) for share in shares]
@@ -76,6 +85,15 @@ def _merged(chunks: list[Chunk], gap: int) -> list[_Read]:
             members.append(chunk)
             reads[-1] = _Read(first, max(length, offset + size - first), members)
     return reads
+
+
+def _from_mapping(mapping: Mapping, chunks: list[Chunk]) -> Fetched:
+    if not mapping.is_kept:
+        extents = [(read.offset, read.size) for read in _merged(chunks, LOCAL_GAP) if read.size]
+        began = now()
+        paging.read_in(mapping.data.address + np.array(extents, np.int64).reshape(-1, 2).cumsum(1))
+        trace_read(began, now(), sum(size for _, size in extents))
+    return _Read(0, 0, chunks).cut_from(mapping.data, 0)
 
 
 def _read_here(descriptor: int, chunks: list[Chunk]) -> Fetched:

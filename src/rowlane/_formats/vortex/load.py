@@ -14,7 +14,7 @@ from rowlane._decode.batch import Blame
 from rowlane._decode.columns import Chunks, Dictionary, Planned, through
 from rowlane._formats.reader import SourceFile
 from rowlane._formats.vortex import foreign, generic, numeric, zstd
-from rowlane._formats.vortex.fetch import Fetched, Share, fetching
+from rowlane._formats.vortex.fetch import Fetched, Mapping, Share, fetching
 from rowlane._formats.vortex.layout import Chunk, Loaded
 from rowlane._formats.vortex.planner import Context, as_numbers
 from rowlane._formats.vortex.segment import Serialized
@@ -41,10 +41,10 @@ class Loader:
         for shelf in SCANNED, MAPPED:
             weakref.finalize(self, shelf.drop, self._shelved).atexit = False
 
-    def load(self, chunks: Sequence[Chunk], reach: range, mapping: pa.Buffer | None) -> Loaded:
+    def load(self, chunks: Sequence[Chunk], reach: range, mapping: Mapping | None) -> Loaded:
         """Plans each chunk, or finds its plan. A scan shelves those with rows beyond `reach`."""
         shelf, kept = MAPPED, chunks
-        if mapping is None:
+        if mapping is None or not mapping.is_kept:
             shelf = SCANNED
             kept = [
                 one for one in chunks if one.rows.start < reach.start or one.rows.stop > reach.stop
@@ -63,7 +63,7 @@ class Loader:
         slots: dict[Chunk, Slot],
         dictionaries: dict[Chunk, Slot],
         shelf: Shelf,
-        mapping: pa.Buffer | None,
+        mapping: Mapping | None,
     ) -> None:
         def plan_chunks(share: Share) -> None:
             with contextlib.closing(self._in_turn(share())) as fetched:
@@ -72,7 +72,7 @@ class Loader:
 
         def plan_one(chunk: Chunk, data: pa.Buffer) -> None:
             slot, size = slots[chunk], 0
-            if slot.size and mapping is None:  # a slice would keep the whole read on the shelf
+            if slot.size and shelf is SCANNED:  # a slice would keep the whole read on the shelf
                 data, size = pa.py_buffer(data.to_pybytes()), data.size
             values = dictionaries[chunk.dictionary].value if chunk.dictionary else None
             slot.value, held = self._plan(chunk, data, values)
@@ -90,7 +90,7 @@ class Loader:
                 if claimed:
                     shares = stack.enter_context(fetching(self._file, claimed, mapping))
                     # Planning holds the GIL. Threads help only to read, or to decompress.
-                    is_shared = mapping is None or self._decompresses
+                    is_shared = shelf is SCANNED or self._decompresses
                     list((map_parts if is_shared else map)(plan_chunks, shares))
             if not claimed:
                 with stage("wait"), slots[missing[0]].lock:

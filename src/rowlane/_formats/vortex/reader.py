@@ -15,6 +15,7 @@ from rowlane._decode.batch import AnyBatch, PlannedBatch
 from rowlane._decode.plan import BLOCK
 from rowlane._decode.run import Rows
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows
+from rowlane._formats.vortex.fetch import Mapping
 from rowlane._formats.vortex.footer import Footer
 from rowlane._formats.vortex.foreign import ForeignFile
 from rowlane._formats.vortex.kinds import field_of
@@ -64,23 +65,32 @@ class VortexReader(FileReader):
         layouts = self._layouts(request.columns)
         # A caller that wants few rows may not come back for the rest.
         window = len(rows) if request.batch_rows >= BATCH_ROWS else request.batch_rows
-        for start in range(0, len(rows), window):
-            some = rows[start : start + window]
-            yield from self._batches(some, _touched(layouts, some), request, None)
+        with self._may_map(request) as may_map:
+            # A mapping of its own, so that the part's pages leave the process with it.
+            mapping = Mapping(self._map(), is_kept=False) if may_map else None
+            for start in range(0, len(rows), window):
+                some = rows[start : start + window]
+                yield from self._batches(some, _touched(layouts, some), request, mapping)
 
     def take(self, rows: Array, request: Request) -> Iterator[AnyBatch]:
-        with self.file.reading(), contextlib.ExitStack() as stack:
-            may_map = request.is_brief and self.file.is_local
-            may_map = may_map and stack.enter_context(cannot_shrink(self.file.path))
+        with self.file.reading(), self._may_map(request) as may_map:
             self.file.check_unchanged()
-            mapping = self._mapping if may_map else None
+            mapping = self._kept_mapping if may_map else None
             for some, touched in self._at_once(rows, self._layouts(request.columns), may_map):
                 for batch in self._batches(some, touched, request, mapping):
                     self.file.check_unchanged()
                     yield batch
 
+    def _may_map(self, request: Request) -> contextlib.AbstractContextManager[bool]:
+        if request.is_brief and self.file.is_local:
+            return cannot_shrink(self.file.path)
+        return contextlib.nullcontext(False)
+
     @functools.cached_property
-    def _mapping(self) -> pa.Buffer:
+    def _kept_mapping(self) -> Mapping:
+        return Mapping(self._map(), is_kept=True)
+
+    def _map(self) -> pa.Buffer:
         with pa.memory_map(self.file.path) as mapped:
             data = mapped.read_buffer()
         self.file.check_unchanged()
@@ -114,7 +124,7 @@ class VortexReader(FileReader):
             return None
 
     def _batches(
-        self, rows: Rows, touched: Touched, request: Request, mapping: pa.Buffer | None
+        self, rows: Rows, touched: Touched, request: Request, mapping: Mapping | None
     ) -> Iterator[AnyBatch]:
         chunks = [chunk for _, own in touched.values() for chunk in own]
         loaded = self._loader.load(chunks, self._reach(rows), mapping)
