@@ -3,6 +3,8 @@ PRESET ?= full
 BIN := .venv/bin
 # The reference for rowlane.nixl. It runs on a CPU without the CUDA packages that it asks for.
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
+# Bytecode is made on first use, and kept: the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test demo bench gpu gpu-inputs
 
@@ -11,7 +13,6 @@ test: .venv/dev.installed $(if $(shell command -v micromamba),.tools/bin/weed)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m compileall -q src benchmarks
 	$(BIN)/pytest -n 2 --dist worksteal
 
 demo: .venv/demo.installed
@@ -40,6 +41,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	$(if $(filter demo,$*),,$(BIN)/python -m pip install --quiet --no-deps $(NIXL))
 	touch $@

@@ -15,7 +15,7 @@ from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._features.widen import widen
 from rowlane._formats import FileReader, Reader
-from rowlane._formats.reader import BATCH_ROWS, Request, without_views
+from rowlane._formats.reader import BATCH_ROWS, Request, with_plain_layouts
 from rowlane._native.memory import Array
 
 Constants = Mapping[str, int | str | None]
@@ -139,7 +139,7 @@ def _unite(readers: Sequence[Reader], constants: Sequence[Constants]) -> pa.Sche
     required: collections.Counter[str] = collections.Counter()
 
     def add(field: pa.Field, origin: str) -> None:
-        kind, seen = without_views(field.type), origins[field.name]
+        kind, seen = with_plain_layouts(field.type), origins[field.name]
         required[field.name] += not field.nullable
         if kind in seen:
             return

@@ -288,23 +288,23 @@ def batches_of(table: pa.Table) -> Iterator[pa.RecordBatch]:
         yield from batches if len(batches) <= 2 else window.combine_chunks().to_batches()
 
 
-def without_views(kind: pa.DataType) -> pa.DataType:
+def with_plain_layouts(kind: pa.DataType) -> pa.DataType:
     """The type without string views and run ends, which pyarrow can neither filter nor take."""
     if isinstance(kind, pa.BaseExtensionType):
-        storage = without_views(kind.storage_type)
+        storage = with_plain_layouts(kind.storage_type)
         return kind if storage == kind.storage_type else storage
     if pa.types.is_run_end_encoded(kind):
-        return without_views(kind.value_type)
+        return with_plain_layouts(kind.value_type)
     if kind in (pa.string_view(), pa.binary_view()):
         return pa.string() if kind == pa.string_view() else pa.binary()
     if kind.num_fields == 0 and not pa.types.is_dictionary(kind):
         return kind
 
     def plain(field: pa.Field) -> pa.Field:
-        return field.with_type(without_views(field.type))
+        return field.with_type(with_plain_layouts(field.type))
 
     if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
+        return pa.dictionary(kind.index_type, with_plain_layouts(kind.value_type), kind.ordered)
     if pa.types.is_struct(kind):
         return pa.struct(map(plain, kind))
     if pa.types.is_map(kind):
