@@ -11,7 +11,7 @@ from support import assert_same
 
 from rowlane._native import vector
 from rowlane._native.memory import address
-from rowlane._packed import cpu, members, unpack
+from rowlane._packed import cpu, generator, members
 from rowlane._packed.layout import MAX_WIDTH, Field, Group, Record
 from rowlane._packed.pack import MisfitError, Packer
 from rowlane._packed.unpack import Unpacker
@@ -142,7 +142,7 @@ def test_unpacking_rows_of_several_layouts(target, seed):
     outputs = [guarded(group, len(indices)) for group in groups]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(members, "MAX_WIDE_MEMBERS", 3)
-        patch.setattr(unpack, "WARM_TABLE_BYTES", 100)
+        patch.setattr(generator, "WARM_TABLE_BYTES", 100)
         unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), target=target)
     directory = unpacker.place([address(memory) for _, memory in packs])
     unpacker.take(directory, indices, np.array([address(out) for out, _ in outputs]))
