@@ -108,13 +108,8 @@ class Ring:
             self._shares[slot, len(steps) :] = 0
         total = sum(rows)
         if self._is_given:
-            self._give(slot, len(steps), total)
+            own = self._shares[slot, : len(steps)].tolist()
+            self._given[slot, :total] = self._work.rows_of(own)
         for number, (name, pool) in enumerate(self._work.pools.items()):
             arrays[name], outputs[slot, number] = pool.lease(total)
         self._posted.append((arrays, rows))
-
-    def _give(self, slot: int, steps: int, total: int) -> None:
-        rows_of, shares = self._work.order.rows, self._shares[slot, :steps].tolist()
-        if self._work.schedule.world_size == 1:
-            shares = [(shares[0][0], shares[-1][1])]
-        np.concatenate([rows_of(*share) for share in shares], out=self._given[slot, :total])

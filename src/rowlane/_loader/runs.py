@@ -83,11 +83,14 @@ class Pass:
     def allocate(self, group: Group, rows: int) -> tuple[Array, int]:
         return self.pools[group.feature].lease(rows)
 
+    def rows_of(self, shares: Shares) -> Array:
+        if self.schedule.world_size == 1:
+            return self.order.rows(shares[0][0], shares[-1][1])
+        return np.concatenate([self.order.rows(*share) for share in shares])
+
     def indices(self, shares: Shares) -> Array:
         with stage("order"):
-            if self.schedule.world_size == 1:
-                return self.order.rows(shares[0][0], shares[-1][1])
-            return np.concatenate([self.order.rows(*share) for share in shares])
+            return self.rows_of(shares)
 
     def make(self, shares: Shares) -> list[dict[str, Any]]:
         """A run's batches."""

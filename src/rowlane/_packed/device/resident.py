@@ -54,9 +54,9 @@ class _Section:
             return None
         return torch.bucketize(indices, self.firsts[1:], out_int32=True, right=True)
 
-    def take(self, indices: Any) -> dict[str, Any]:
+    def take(self, indices: Any, members: Any) -> dict[str, Any]:
         used_here(self._words, self.firsts)
-        return self._unpacker.unpack(self._words, len(indices), indices, self.members(indices))
+        return self._unpacker.unpack(self._words, len(indices), indices, members)
 
 
 class ResidentRows:
@@ -77,9 +77,10 @@ class ResidentRows:
     def take(self, indices: Array | Any) -> dict[str, Any]:
         """The rows at checked indices, on the current stream."""
         indices, records = to_device(indices, "int64", self.device), self._sections[RECORDS]
-        batch = records.take(indices)
+        members = records.members(indices)
+        batch = records.take(indices, members)
         for feature in self._heaps:
-            batch[feature] = self._take_lists(feature, batch[feature], records.members(indices))
+            batch[feature] = self._take_lists(feature, batch[feature], members)
         return batch
 
     def _take_lists(self, feature: str, spans: Any, members: Any) -> Ragged:
@@ -92,4 +93,5 @@ class ResidentRows:
         total, is_damaged = torch.stack([offsets[-1], is_outside.sum()]).tolist()
         if is_damaged:
             raise damaged("the pack", f"a list of {feature!r} lies outside its heap")
-        return Ragged(heap.take(expanded(first + starts, lengths, total))[feature], offsets)
+        items = expanded(first + starts, lengths, total)
+        return Ragged(heap.take(items, heap.members(items))[feature], offsets)
