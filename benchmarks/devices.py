@@ -5,7 +5,7 @@ import os
 import torch
 
 from rowlane._bench.timing import take_turns
-from rowlane._native.tensors import resolve_device
+from rowlane._torch.tensors import resolve_device
 
 DEVICE = resolve_device(os.environ.get("ROWLANE_TEST_DEVICE", "cuda"))
 

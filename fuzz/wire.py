@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from rowlane._errors import Error
-from rowlane._native.memory import address
-from rowlane._native.syscalls import MAX_PIECES
+from rowlane._system.memory import address
+from rowlane._system.syscalls import MAX_PIECES
 from rowlane._transfer import wire
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.lists.blocks import Blocks, Ranges

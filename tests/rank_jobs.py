@@ -22,7 +22,7 @@ from support import assert_same, refused
 import rowlane as rl
 from benchmarks.launcher import join_group
 from rowlane._dataset.union import Union
-from rowlane._packed.layout import RECORDS
+from rowlane._records.layout import RECORDS
 from rowlane._transfer.handshake import Ticket
 from rowlane.distributed import _local, _sharded, _shards, _team
 

@@ -18,7 +18,7 @@ from rowlane._bench.clicks import FEATURES
 from rowlane._decode import plan
 from rowlane._decode.run import Job, Piece, evaluate
 from rowlane._decode.run_device import Shipment
-from rowlane._native.threads import thread_count
+from rowlane._system.threads import thread_count
 
 REFERENCE, REPEATS = 1_000_000, 10
 COPIES = 8  # of one file, which stays small enough to bring to a machine without vortex-data

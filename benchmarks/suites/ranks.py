@@ -20,7 +20,7 @@ from benchmarks.suites.packing import assert_same
 from rowlane._bench.clicks import FEATURES
 from rowlane._bench.timing import take_turns
 from rowlane._dataset.cache import cached_packs, clear_cache
-from rowlane._packed.layout import RECORDS
+from rowlane._records.layout import RECORDS
 
 BATCH_SIZE = 4096
 TAKES = (1, 1000), (16_384, 100)

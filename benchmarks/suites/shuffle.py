@@ -9,7 +9,7 @@ from benchmarks.results import Result, fastest, rate, ratio
 from rowlane._bench.clicks import FEATURES
 from rowlane._bench.shuffle import check_epoch, loader_epoch, numpy_epoch, shuffled_batches
 from rowlane._bench.timing import take_turns
-from rowlane._native.threads import thread_count
+from rowlane._system.threads import thread_count
 
 LONG_EPOCH_ROWS = 10_000_000
 

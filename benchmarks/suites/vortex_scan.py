@@ -16,7 +16,7 @@ from rowlane._bench.clicks import FEATURES
 from rowlane._bench.timing import take_turns
 from rowlane._decode import plan
 from rowlane._decode.run import Job, Piece, decode
-from rowlane._native.threads import thread_count
+from rowlane._system.threads import thread_count
 
 BUCKETS = 2**20
 CHUNK_VALUES = 1 << 18

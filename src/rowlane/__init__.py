@@ -10,9 +10,9 @@ from rowlane._features.ragged import Ragged
 from rowlane._features.specs import column, hashed, ragged, row_index, stack, valid, vocab
 from rowlane._index import gather, scatter_add
 from rowlane._loader.loader import Loader
-from rowlane._packed.concat import concat
-from rowlane._packed.rows import open_packed
 from rowlane._queue import Event, Queue
+from rowlane._stores.concat import concat
+from rowlane._stores.rows import open_packed
 from rowlane._transfer import Agent, Descriptors
 
 __all__ = [

@@ -16,7 +16,7 @@ from rowlane._dataset.cache import size_limit
 STALLED_WRITER = """
     import signal, sys, time
     import rowlane as rl
-    from rowlane._packed.container import Stream
+    from rowlane._records.container import Stream
 
     def stall(*arguments):
         print("writing", flush=True)

@@ -9,8 +9,8 @@ from rank_jobs import FEATURES, table
 from support import assert_same, refused, write_parquet
 
 import rowlane as rl
-from rowlane._packed.layout import RECORDS
 from rowlane._queue.crew import Crew
+from rowlane._records.layout import RECORDS
 from rowlane.distributed import _cpu, _meeting, _shards
 
 

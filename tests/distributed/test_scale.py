@@ -3,8 +3,8 @@ from support import numbered
 
 import rowlane as rl
 from rowlane._loader.order import shuffled
-from rowlane._packed.rows import Rows
-from rowlane._packed.store import Store
+from rowlane._stores.rows import Rows
+from rowlane._stores.store import Store
 
 ROWS, RANKS, BATCH_SIZE = 2**32 + 2**30 + 17, 64, 4096
 

@@ -26,7 +26,7 @@ from rowlane._features import keys
 from rowlane._features.specs import DTYPES
 from rowlane._formats.vortex import load, reader
 from rowlane._formats.vortex.survey import survey
-from rowlane._native.files import cannot_shrink
+from rowlane._system.files import cannot_shrink
 from rowlane.trace._events import Kind, Mark
 from rowlane.trace._recorder import attached
 

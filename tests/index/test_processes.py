@@ -9,7 +9,7 @@ import torch
 from support import run_python
 
 import rowlane as rl
-from rowlane._native import recycling
+from rowlane._system import recycling
 
 
 def test_callers_on_several_threads_get_their_own_results():

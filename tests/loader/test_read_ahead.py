@@ -9,9 +9,10 @@ from support import assert_same, numbered, refused
 
 import rowlane as rl
 from rowlane._loader import order, read_ahead, runs
-from rowlane._native import paging
-from rowlane._native.cgroups import memory_limit
-from rowlane._packed import container, pieces
+from rowlane._records import container
+from rowlane._stores import pieces
+from rowlane._system import paging
+from rowlane._system.cgroups import memory_limit
 
 ROWS = 600_000
 FIXED, RAGGED = ["i", "noise"], ["i", "noise", "seen"]

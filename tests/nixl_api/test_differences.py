@@ -20,7 +20,7 @@ from support import ROOT, refused
 from transfer.processes import until
 
 from rowlane import nixl
-from rowlane._native.memory import address
+from rowlane._system.memory import address
 from rowlane.nixl import _memory, _remotes
 
 OWNER = """

@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 import rowlane as rl
-from rowlane._native import recycling
+from rowlane._system import recycling
 
 ROWS = 11
 IDS = torch.tensor([3, 0, 3, 7, 10, 3, 3, 1, 7])

@@ -6,7 +6,7 @@ import pytest
 from support import assert_same, lists_of, numbered, refused
 
 import rowlane as rl
-from rowlane._packed import container
+from rowlane._records import container
 
 FEATURES = {
     "dense": rl.stack(["price", "count"], dtype="float32"),

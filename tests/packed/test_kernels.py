@@ -9,12 +9,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import assert_same
 
-from rowlane._native import vector
-from rowlane._native.memory import address
-from rowlane._packed import cpu, generator, members
-from rowlane._packed.layout import MAX_WIDTH, Field, Group, Record
-from rowlane._packed.pack import MisfitError, Packer
-from rowlane._packed.unpack import Unpacker
+from rowlane._compile import vector
+from rowlane._records import cpu, generator, members
+from rowlane._records.layout import MAX_WIDTH, Field, Group, Record
+from rowlane._records.pack import MisfitError, Packer
+from rowlane._records.unpack import Unpacker
+from rowlane._system.memory import address
 
 TARGETS = [vector.ANY_BYTE_SHUFFLE, vector.SIXTEEN_BYTE_SHUFFLE]
 LENGTHS = [1, 2, 3, 5, 8, 13, 26, 140]

@@ -14,10 +14,10 @@ from rowlane._dataset.dataset import Dataset
 from rowlane._errors import DataError
 from rowlane._loader.loader import Loader
 from rowlane._loader.order import shuffled
-from rowlane._native.memory import Array
-from rowlane._native.threads import thread_count
-from rowlane._packed.rows import Rows
 from rowlane._queue import Steps, run_parts
+from rowlane._stores.rows import Rows
+from rowlane._system.memory import Array
+from rowlane._system.threads import thread_count
 
 ROUNDS = 7
 

@@ -18,7 +18,7 @@ from rowlane._dataset import cache
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import ArgumentError
 from rowlane._features.guess import as_matrices, guess_features
-from rowlane._packed.container import is_pack
+from rowlane._records.container import is_pack
 
 _PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **_PLAIN)

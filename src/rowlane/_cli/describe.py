@@ -15,10 +15,10 @@ from rowlane._features.specs import leaves
 from rowlane._formats import FileReader
 from rowlane._formats.vortex import VortexReader
 from rowlane._formats.vortex.survey import survey
-from rowlane._packed.layout import RECORDS
-from rowlane._packed.rows import PackedRows, open_packed
-from rowlane._packed.store import MappedStore
 from rowlane._progress import progress
+from rowlane._records.layout import RECORDS
+from rowlane._stores.rows import PackedRows, open_packed
+from rowlane._stores.store import MappedStore
 
 STAGES = {
     "read": "reading the file",

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rowlane._errors import ArgumentError, Error, ExistingFileError, FileError, file_error
-from rowlane._native.files import remove_dead_drafts, remove_if_unused, replacing
-from rowlane._packed import container
-from rowlane._packed.rows import PackedRows, open_packed
+from rowlane._records import container
+from rowlane._stores.rows import PackedRows, open_packed
+from rowlane._system.files import remove_dead_drafts, remove_if_unused, replacing
 
 SUFFIX = ".rowlane"
 _CACHED = re.compile(rf"[0-9a-f]{{32}}{re.escape(SUFFIX)}")

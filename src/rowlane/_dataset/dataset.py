@@ -26,13 +26,13 @@ from rowlane._features.resolve import resolve
 from rowlane._features.specs import Feature, Vocab, leaves
 from rowlane._formats import FileReader, open_file
 from rowlane._formats.memory import open_memory
-from rowlane._native.gpu import runs_triton
-from rowlane._native.tensors import row_indices
-from rowlane._packed.plan import Source
-from rowlane._packed.rows import PackedRows
-from rowlane._packed.writer import write_pack
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.crew import ALONE, Crew
+from rowlane._stores.rows import PackedRows
+from rowlane._torch.gpu import runs_triton
+from rowlane._torch.tensors import row_indices
+from rowlane._writing.plan import Source
+from rowlane._writing.writer import write_pack
 from rowlane.trace._spans import stage
 
 

@@ -17,7 +17,7 @@ from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_n
 from rowlane._features import arrow, keys
 from rowlane._features.arrow import Columns
 from rowlane._features.encode import Chunk
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 
 # Hashing the seed with this keeps a split independent of `hashed`, which uses seed 0.
 _SPLIT_SALT = int.from_bytes(b"rl.split", "little")

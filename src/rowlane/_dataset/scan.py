@@ -16,8 +16,8 @@ from rowlane._features.output import Batch, Output, deliver, slice_rows
 from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._features.specs import Feature, Lists
 from rowlane._formats.reader import BATCH_ROWS
-from rowlane._native.memory import Array
 from rowlane._queue import Queue, Steps, run_parts
+from rowlane._system.memory import Array
 from rowlane.trace._spans import stage
 
 READ_ROWS = 1 << 17  # each batch brings every column's dictionary back into the cache

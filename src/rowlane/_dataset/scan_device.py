@@ -12,8 +12,8 @@ from rowlane._features.encode import Chunk, Part
 from rowlane._features.output import Batch, Output
 from rowlane._features.ragged import Ragged
 from rowlane._features.specs import Feature
-from rowlane._native.memory import Array
-from rowlane._native.streams import SideStream
+from rowlane._system.memory import Array
+from rowlane._torch.streams import SideStream
 
 
 class DeviceScanner(Scanner):

@@ -13,10 +13,10 @@ from rowlane._dataset.narrowing import Step
 from rowlane._dataset.union import Piece, Union
 from rowlane._features.encode import Chunk, Part
 from rowlane._formats.reader import BATCH_ROWS, Request
-from rowlane._native.memory import Array
-from rowlane._native.threads import thread_count
 from rowlane._queue import Steps
 from rowlane._queue.crew import Crew
+from rowlane._system.memory import Array
+from rowlane._system.threads import thread_count
 from rowlane.trace import _recorder
 
 

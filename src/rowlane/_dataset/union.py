@@ -16,7 +16,7 @@ from rowlane._features import arrow
 from rowlane._features.widen import widen
 from rowlane._formats import FileReader, Reader
 from rowlane._formats.reader import BATCH_ROWS, Request, with_plain_layouts
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 
 Constants = Mapping[str, int | str | None]
 

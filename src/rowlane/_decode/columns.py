@@ -14,8 +14,8 @@ import pyarrow as pa
 from rowlane._decode import plan
 from rowlane._decode.plan import DamagedError, Plan
 from rowlane._decode.run import Piece, Rows, evaluate
-from rowlane._native.memory import Array
 from rowlane._queue.parallel import map_parts
+from rowlane._system.memory import Array
 
 TEXTS = pa.string(), pa.binary()
 _start = operator.itemgetter(0)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowlane._compile.kernel import always_inline, inline, kernel, spliced
+from rowlane._compile.lanes import LANES, load, store, store_one, transpose
 from rowlane._decode import cpu_steps, plan
 from rowlane._decode.cpu_steps import LEAP, PACKED_ROW, SLACK, WORD, Wanted, get, put
 from rowlane._decode.plan import BLOCK, REGISTERS
-from rowlane._native.kernel import always_inline, inline, kernel, spliced
-from rowlane._native.lanes import LANES, load, store, store_one, transpose
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 
 
 def _record(*names: str) -> np.dtype[Any]:

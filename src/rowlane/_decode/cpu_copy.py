@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from rowlane._native.copying import copy_bytes
-from rowlane._native.kernel import kernel
-from rowlane._native.memory import Array
+from rowlane._compile.copying import copy_bytes
+from rowlane._compile.kernel import kernel
+from rowlane._system.memory import Array
 
 
 @kernel

@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from rowlane._decode import plan
-from rowlane._decode.plan import BLOCK, FASTLANES_ORDER, STEP_FIELDS
-from rowlane._native.intrinsics import prefetch
-from rowlane._native.kernel import always_inline, inline, spliced
-from rowlane._native.lanes import (
+from rowlane._compile.intrinsics import prefetch
+from rowlane._compile.kernel import always_inline, inline, spliced
+from rowlane._compile.lanes import (
     LANES,
     convert,
     count_lanes,
@@ -28,6 +26,8 @@ from rowlane._native.lanes import (
     view,
     where,
 )
+from rowlane._decode import plan
+from rowlane._decode.plan import BLOCK, FASTLANES_ORDER, STEP_FIELDS
 
 STEP = np.dtype([(name, np.int64) for name in STEP_FIELDS])
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from rowlane._decode import parcel as layout
 from rowlane._decode import plan
-from rowlane._native.gpu_words import Lanes, low_bits, store_sized
+from rowlane._torch.gpu_words import Lanes, low_bits, store_sized
 
 BLOCK = tl.constexpr(plan.BLOCK)
 PACKED_ROW = tl.constexpr(plan.BLOCK // 8)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from rowlane._decode.columns import Numbers, Planned, indices, numbers_to_arrow, positions
 from rowlane._decode.plan import DamagedError, Plan
 from rowlane._decode.run import Piece, Rows, evaluate
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 
 MOST_REPEATED_ITEMS = 1 << 26
 """Lists may overlap, but a few bytes must not ask for all of the memory that way."""

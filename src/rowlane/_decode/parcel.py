@@ -15,7 +15,7 @@ import numpy as np
 from rowlane._decode import cpu_copy, plan
 from rowlane._decode.plan import BLOCK, Plan, Step
 from rowlane._decode.run import Job, Piece, Rows
-from rowlane._native.memory import Array, address, frozen
+from rowlane._system.memory import Array, address, frozen
 
 CHUNK = "first_step", "end_step", "first", "stop", "shift", "picks", "out"
 """Fills the places from `first` to `stop` of the column that begins at value `out`.

@@ -14,10 +14,10 @@ import numpy as np
 from rowlane._decode import cpu, plan
 from rowlane._decode.cpu_steps import SLACK, STEP
 from rowlane._decode.plan import STEP_FIELDS, DamagedError, Plan, Step
-from rowlane._native.memory import ALIGNMENT, Array, address, frozen
-from rowlane._native.recycling import pooled
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
+from rowlane._system.memory import ALIGNMENT, Array, address, frozen
+from rowlane._system.recycling import pooled
 from rowlane.trace._spans import stage
 
 Rows: TypeAlias = range | Array

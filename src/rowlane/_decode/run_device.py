@@ -11,8 +11,8 @@ import torch
 from rowlane._decode import gpu
 from rowlane._decode.parcel import Launch, Parcel
 from rowlane._decode.run import Job, Rows
-from rowlane._native.gpu import launch
-from rowlane._native.streams import as_bytes, sent, staging
+from rowlane._torch.gpu import launch
+from rowlane._torch.streams import as_bytes, sent, staging
 from rowlane.trace._device import device_span
 from rowlane.trace._spans import stage
 

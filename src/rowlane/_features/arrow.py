@@ -15,7 +15,7 @@ from pyarrow import types
 
 from rowlane._decode.batch import AnyBatch
 from rowlane._errors import DataError, unknown_name
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 
 
 def is_text(kind: pa.DataType) -> bool:

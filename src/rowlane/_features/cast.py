@@ -7,8 +7,8 @@ from typing import NoReturn
 import numpy as np
 
 from rowlane._errors import DataError
-from rowlane._native.memory import Array
-from rowlane._native.tensors import BFLOAT16
+from rowlane._system.memory import Array
+from rowlane._torch.tensors import BFLOAT16
 
 _BFLOAT16_INFINITY = 0x7F80
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rowlane._native.intrinsics import item_at, load_u32, load_u64, prefetch
-from rowlane._native.kernel import always_inline, inline, kernel
-from rowlane._native.memory import Array
-from rowlane._native.vector import CACHE_LINE
+from rowlane._compile.intrinsics import item_at, load_u32, load_u64, prefetch
+from rowlane._compile.kernel import always_inline, inline, kernel
+from rowlane._compile.vector import CACHE_LINE
+from rowlane._system.memory import Array
 
 PRIME_1 = np.uint64(0x9E3779B185EBCA87)
 PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)

@@ -31,10 +31,10 @@ from rowlane._features.specs import (
     Vocab,
     leaves,
 )
-from rowlane._native.memory import Array, bits
-from rowlane._native.recycling import pooled
-from rowlane._native.tensors import storage_dtype
 from rowlane._queue.parallel import map_parts
+from rowlane._system.memory import Array, bits
+from rowlane._system.recycling import pooled
+from rowlane._torch.tensors import storage_dtype
 from rowlane.trace._spans import stage
 
 

@@ -17,9 +17,9 @@ from rowlane._features.encode import Chunk, Part, encode, list_items, source_col
 from rowlane._features.keys import Vocabulary, hash_keys, key_family
 from rowlane._features.specs import Column, Feature, Lists, RowIndex, Vocab, leaves, with_leaves
 from rowlane._features.widen import widen
-from rowlane._native.memory import Array
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.crew import ALONE, Crew
+from rowlane._system.memory import Array
 
 MIN_MERGE_KEYS = 1 << 18
 _RANKING = [("count", "descending"), ("key", "ascending")]

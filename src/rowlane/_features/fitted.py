@@ -17,7 +17,7 @@ from rowlane._errors import FormatError, file_error, unknown_name
 from rowlane._features import arrow
 from rowlane._features.keys import Vocabulary
 from rowlane._features.specs import Column, Feature, Hashed, Lists, RowIndex, Stack, Valid, Vocab
-from rowlane._native.files import replacing, write_at
+from rowlane._system.files import replacing, write_at
 
 MAGIC = b"rowlane features"
 VERSION = 1

@@ -26,7 +26,7 @@ from rowlane._features import arrow
 from rowlane._features.arrow import Columns
 from rowlane._features.cast import cast, is_float
 from rowlane._features.specs import Column, Hashed, Leaf, RowIndex, Valid, Vocab
-from rowlane._native.memory import Array, bits
+from rowlane._system.memory import Array, bits
 
 Casts: TypeAlias = tuple[Step, ...]
 ToIds: TypeAlias = Callable[[Any, pa.Array], Array]

@@ -13,8 +13,8 @@ from pyarrow import types
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError
 from rowlane._features import arrow, cpu
-from rowlane._native.memory import Array, frozen
-from rowlane._native.tensors import on_host
+from rowlane._system.memory import Array, frozen
+from rowlane._torch.tensors import on_host
 
 ABSENT, NULL = cpu.ABSENT, -2
 

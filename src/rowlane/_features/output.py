@@ -12,9 +12,9 @@ from rowlane._features import cpu
 from rowlane._features.encode import Encoded
 from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._features.specs import Feature, Lists, Stack
-from rowlane._native import tensors
-from rowlane._native.memory import Array, address, bits
-from rowlane._native.recycling import pooled
+from rowlane._system.memory import Array, address, bits
+from rowlane._system.recycling import pooled
+from rowlane._torch import tensors
 
 Batch = dict[str, Any]
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from rowlane._errors import ArgumentError, DataError, whole_number
 from rowlane._features.cast import cast
-from rowlane._native.memory import Array
-from rowlane._native.tensors import is_tensor, to_device
+from rowlane._system.memory import Array
+from rowlane._torch.tensors import is_tensor, to_device
 
 
 class Ragged(NamedTuple):

@@ -30,7 +30,7 @@ from rowlane._features.specs import (
     leaves,
     with_leaves,
 )
-from rowlane._native.tensors import BFLOAT16
+from rowlane._torch.tensors import BFLOAT16
 
 PANDAS_INDEX = "__index_level_"  # a frame gains such a column merely by being shuffled
 

@@ -14,9 +14,9 @@ import pyarrow as pa
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, file_error
 from rowlane._features import arrow
 from rowlane._formats.reader import Reader, Request, batch_rows, batches_of
-from rowlane._native.memory import Array
-from rowlane._native.tensors import is_tensor
 from rowlane._progress import progress
+from rowlane._system.memory import Array
+from rowlane._torch.tensors import is_tensor
 
 
 class MemoryReader(Reader):

@@ -13,8 +13,8 @@ from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._formats.parquet_trace import BatchTimer
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows, runs
-from rowlane._native.threads import thread_count
 from rowlane._queue import Steps, run_parts
+from rowlane._system.threads import thread_count
 from rowlane.trace import _recorder
 
 _READ_BUFFER_BYTES = 1 << 16

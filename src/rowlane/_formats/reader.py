@@ -18,7 +18,7 @@ import pyarrow.fs
 from rowlane._decode.batch import AnyBatch
 from rowlane._errors import Error, FileError, FormatError, file_error
 from rowlane._formats.outages import Outage, patiently
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
 from rowlane.trace._spans import past_span

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from rowlane._errors import DeviceError
-from rowlane._native.gpu import runs_triton
+from rowlane._torch.gpu import runs_triton
 
 MAY_INTERPRET = "TRITON_INTERPRET" in os.environ or "ROWLANE_KERNELS" in os.environ
 """Otherwise no call on the host need read the environment, which takes a microsecond."""

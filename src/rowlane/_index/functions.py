@@ -13,7 +13,7 @@ from rowlane._index.operands import (
     check_table,
     check_writable,
 )
-from rowlane._native.tensors import is_tensor
+from rowlane._torch.tensors import is_tensor
 from rowlane.trace import _recorder
 
 _shortcut: Any = None

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, DeviceError
-from rowlane._native.memory import Array
-from rowlane._native.tensors import (
+from rowlane._system.memory import Array
+from rowlane._torch.tensors import (
     BFLOAT16,
     array_dtype,
     borrowed_view,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowlane._native.intrinsics import (
+from rowlane._compile.intrinsics import (
     call_program,
     clock,
     compare_and_swap,
@@ -15,8 +15,8 @@ from rowlane._native.intrinsics import (
     store_release,
     yield_core,
 )
-from rowlane._native.kernel import inline, kernel
-from rowlane._native.memory import Array
+from rowlane._compile.kernel import inline, kernel
+from rowlane._system.memory import Array
 
 ROUNDS = 6
 MIN_HALF_BITS = 6  # smaller halves do not mix well

@@ -13,11 +13,11 @@ from rowlane._loader import cpu, gpu
 from rowlane._loader.order import Order, Permutation, in_sequence
 from rowlane._loader.runs import Pass, Shares
 from rowlane._loader.schedule import Schedule
-from rowlane._native.gpu import launch
-from rowlane._native.streams import SideStream
-from rowlane._native.tensors import to_device
-from rowlane._packed.device.resident import ResidentRows, expanded
-from rowlane._packed.store import Store
+from rowlane._stores.device.resident import ResidentRows, expanded
+from rowlane._stores.store import Store
+from rowlane._torch.gpu import launch
+from rowlane._torch.streams import SideStream
+from rowlane._torch.tensors import to_device
 from rowlane.trace._device import device_span
 
 # A run costs several launches, whatever its size. These count unpacked bytes.

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from rowlane._native.gpu_words import Lanes
+from rowlane._torch.gpu_words import Lanes
 
 TILE = tl.constexpr(1024)
 

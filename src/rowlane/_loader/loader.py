@@ -18,8 +18,8 @@ from rowlane._loader.prefetch import prefetched
 from rowlane._loader.read_ahead import warn_if_too_large
 from rowlane._loader.runs import Pass
 from rowlane._loader.schedule import Schedule
-from rowlane._native.tensors import resolve_device, row_indices
-from rowlane._packed.rows import Rows
+from rowlane._stores.rows import Rows
+from rowlane._torch.tensors import resolve_device, row_indices
 
 STATE_VERSION = 1
 BOTTLENECK_SHARE = 0.1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._loader import cpu
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 
 BLOCK_ROWS = 1 << cpu.BLOCK_BITS
 WINDOW_BLOCKS = 256

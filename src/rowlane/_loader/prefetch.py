@@ -15,7 +15,7 @@ from rowlane._loader.order import Permutation, Windows
 from rowlane._loader.read_ahead import ReadAhead, can_read_ahead
 from rowlane._loader.ring import Ring
 from rowlane._loader.runs import Pass, Run
-from rowlane._packed.store import HostStore
+from rowlane._stores.store import HostStore
 from rowlane.trace import _recorder
 from rowlane.trace._spans import stage
 

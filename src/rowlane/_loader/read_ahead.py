@@ -15,13 +15,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from rowlane._loader.order import BLOCK_ROWS, WINDOW_BLOCKS, Windows
-from rowlane._native import paging
-from rowlane._native.cgroups import memory_limit
-from rowlane._native.memory import Array
-from rowlane._packed import pieces
-from rowlane._packed.pieces import Piece
-from rowlane._packed.store import HostStore, Store
 from rowlane._queue import Event, Queue
+from rowlane._stores import pieces
+from rowlane._stores.pieces import Piece
+from rowlane._stores.store import HostStore, Store
+from rowlane._system import paging
+from rowlane._system.cgroups import memory_limit
+from rowlane._system.memory import Array
 from rowlane.trace._spans import stage
 
 WINDOW_ROWS = BLOCK_ROWS * WINDOW_BLOCKS

@@ -19,9 +19,9 @@ from rowlane._loader import cpu
 from rowlane._loader.order import Permutation
 from rowlane._loader.ring_log import ENTRIES, RingLog
 from rowlane._loader.runs import Pass, Run
-from rowlane._native.memory import Array
-from rowlane._packed.store import HostStore
 from rowlane._queue import Event
+from rowlane._stores.store import HostStore
+from rowlane._system.memory import Array
 from rowlane.trace import _recorder
 
 RUN_BYTES = 1 << 20

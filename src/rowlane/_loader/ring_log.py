@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from rowlane._loader import cpu
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 from rowlane.trace._events import Kind, Series, Track
 from rowlane.trace._recorder import Recorder
 

@@ -13,12 +13,12 @@ from rowlane._features.output import deliver, slice_rows
 from rowlane._features.ragged import Ragged
 from rowlane._loader.order import Order
 from rowlane._loader.schedule import Schedule
-from rowlane._native.memory import Array, BufferPool
-from rowlane._native.tensors import storage_dtype
-from rowlane._native.threads import thread_count
-from rowlane._packed.layout import Group
-from rowlane._packed.store import Store
 from rowlane._queue import Queue
+from rowlane._records.layout import Group
+from rowlane._stores.store import Store
+from rowlane._system.memory import Array, BufferPool
+from rowlane._system.threads import thread_count
+from rowlane._torch.tensors import storage_dtype
 from rowlane.trace._spans import stage
 
 MAX_WORKERS = 15  # the caller's own Python cannot take batches any faster

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from rowlane._native.threads import MAX_THREADS, thread_count
 from rowlane._progress import progress
 from rowlane._queue.queue import Queue
+from rowlane._system.threads import MAX_THREADS, thread_count
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, CancelledError, DeviceError
-from rowlane._native.tensors import resolve_device
-from rowlane._native.threads import thread_count
 from rowlane._queue.event import (
     BLOCKED,
     FAILED,
@@ -26,6 +24,8 @@ from rowlane._queue.event import (
 )
 from rowlane._queue.tracing import CommandTrace
 from rowlane._queue.workers import Workers
+from rowlane._system.threads import thread_count
+from rowlane._torch.tensors import resolve_device
 from rowlane.trace import _recorder
 from rowlane.trace._device import has_streams
 

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from rowlane._native.tensors import resolve_device
 from rowlane._queue.event import Event
 from rowlane._queue.queue import MIN_WORKERS, NO_EVENTS, Queue, check_command
 from rowlane._queue.tracing import name_of
+from rowlane._torch.tensors import resolve_device
 from rowlane.trace._device import device_span
 
 

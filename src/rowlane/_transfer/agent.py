@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, file_error, whole_number
-from rowlane._native.shared import CAN_SHARE, create_shared
+from rowlane._system.shared import CAN_SHARE, create_shared
 from rowlane._transfer.buffers import Buffer
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.lane import Lane

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, DeviceError
-from rowlane._native.gpu import runs_triton
-from rowlane._native.memory import Array, address
-from rowlane._native.tensors import dtype_name, has_memory, is_tensor, mark_written
+from rowlane._system.memory import Array, address
+from rowlane._torch.gpu import runs_triton
+from rowlane._torch.tensors import dtype_name, has_memory, is_tensor, mark_written
 
 _MAX_LAYOUT = 200
 
@@ -67,7 +67,7 @@ class Buffer:
         if self._ready is None:
             array = np.ascontiguousarray(self._memory)
             return address(array), array
-        from rowlane._native.streams import SideStream
+        from rowlane._torch.streams import SideStream
 
         self._ready.synchronize()
         if not (tensor := self._memory).is_contiguous():

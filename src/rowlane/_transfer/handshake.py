@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rowlane._errors import AccessError, ArgumentError, ArgumentTypeError, BusyError, ProtocolError
-from rowlane._native.syscalls import NO_SIGPIPE
+from rowlane._system.syscalls import NO_SIGPIPE
 from rowlane._transfer.limits import MAX_CONNECTIONS
 from rowlane._transfer.streaming.sockets import receive_exactly
 

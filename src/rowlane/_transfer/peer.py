@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
-from rowlane._native.memory import Array
-from rowlane._native.tensors import row_indices
 from rowlane._queue import Event
+from rowlane._system.memory import Array
+from rowlane._torch.tensors import row_indices
 from rowlane._transfer.buffers import Buffer
 from rowlane._transfer.lane import Lane, checked_notification
 from rowlane._transfer.limits import MAX_REGIONS

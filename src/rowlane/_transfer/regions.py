@@ -21,7 +21,7 @@ from rowlane._errors import (
     file_error,
     unknown_name,
 )
-from rowlane._native.syscalls import END_OF_FILE
+from rowlane._system.syscalls import END_OF_FILE
 from rowlane._transfer.buffers import Buffer
 from rowlane._transfer.limits import MAX_NAME_BYTES, MAX_OFFSET
 from rowlane._transfer.lists.blocks import NO_RANGES, Blocks, Ranges

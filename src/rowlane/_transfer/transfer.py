@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from rowlane._errors import AccessError, ArgumentError, DataError, RowIndexError, UnknownNameError
-from rowlane._native.memory import Array
-from rowlane._native.tensors import row_indices
+from rowlane._system.memory import Array
+from rowlane._torch.tensors import row_indices
 from rowlane._transfer import limits
 from rowlane._transfer.buffers import Buffer
 from rowlane._transfer.lists.blocks import Blocks

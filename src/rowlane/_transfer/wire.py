@@ -11,7 +11,7 @@ import numpy as np
 
 from rowlane import _errors as errors
 from rowlane._errors import Error, ProtocolError
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 from rowlane._transfer import limits
 from rowlane._transfer.lists.blocks import Blocks
 

@@ -1,6 +1,6 @@
 """Packing and reading one table across `torch.distributed` ranks."""
 
-from rowlane._native.tensors import require_torch as _require_torch
+from rowlane._torch.tensors import require_torch as _require_torch
 
 _require_torch("rowlane.distributed")
 

@@ -13,7 +13,7 @@ from rowlane._features.fitted import describe
 from rowlane._features.specs import Feature
 from rowlane._formats import FileReader
 from rowlane._formats.reader import Request
-from rowlane._packed import container
+from rowlane._records import container
 from rowlane.distributed._team import Team
 
 SAMPLED_PIECES = 64

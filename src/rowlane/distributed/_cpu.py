@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from rowlane._native.copying import copy_bytes
-from rowlane._native.intrinsics import prefetch
-from rowlane._native.kernel import kernel
-from rowlane._native.memory import Array
-from rowlane._native.vector import CACHE_LINE
+from rowlane._compile.copying import copy_bytes
+from rowlane._compile.intrinsics import prefetch
+from rowlane._compile.kernel import kernel
+from rowlane._compile.vector import CACHE_LINE
+from rowlane._system.memory import Array
 
 SHARD = np.dtype([("first", "i8"), ("stop", "i8"), ("address", "i8"), ("is_remote", "i8")])
 """A rank's records. The address of a remote shard is 0, so what is added to it is an offset."""

@@ -20,14 +20,14 @@ from rowlane._dataset import cache
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import DataError
 from rowlane._features.specs import Feature
-from rowlane._native.files import drafting
-from rowlane._native.memory import map_file
-from rowlane._packed.container import Container, Draft
-from rowlane._packed.plan import Plan
-from rowlane._packed.rows import PackedRows
-from rowlane._packed.writer import draft_for, side_sections, syncing, write_records
 from rowlane._queue import Steps
 from rowlane._queue.crew import Crew
+from rowlane._records.container import Container, Draft
+from rowlane._stores.rows import PackedRows
+from rowlane._system.files import drafting
+from rowlane._system.memory import map_file
+from rowlane._writing.plan import Plan
+from rowlane._writing.writer import draft_for, side_sections, syncing, write_records
 from rowlane.distributed._team import Team
 
 COPY_BYTES = 16 << 20

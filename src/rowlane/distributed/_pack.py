@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import ArgumentError, ArgumentTypeError
 from rowlane._features.resolve import resolve
-from rowlane._packed.rows import Rows
+from rowlane._stores.rows import Rows
 from rowlane.distributed._agreement import agree
 from rowlane.distributed._local import pack_locally
 from rowlane.distributed._meeting import group_size, meet

@@ -15,15 +15,15 @@ from rowlane._errors import ArgumentTypeError, DataError, NoMemoryError
 from rowlane._features.fitted import Features
 from rowlane._features.ragged import Ragged
 from rowlane._features.specs import Feature
-from rowlane._native.cgroups import memory_limit
-from rowlane._native.memory import Array, address
-from rowlane._packed.cpu import list_offsets
-from rowlane._packed.layout import RECORDS
-from rowlane._packed.plan import Plan
-from rowlane._packed.rows import Rows
-from rowlane._packed.store import Allocate, RemoteStore, allocate_new
-from rowlane._packed.unpack import Unpacker
-from rowlane._packed.writer import Stream, write_records
+from rowlane._records.cpu import list_offsets
+from rowlane._records.layout import RECORDS
+from rowlane._records.unpack import Unpacker
+from rowlane._stores.rows import Rows
+from rowlane._stores.store import Allocate, RemoteStore, allocate_new
+from rowlane._system.cgroups import memory_limit
+from rowlane._system.memory import Array, address
+from rowlane._writing.plan import Plan
+from rowlane._writing.writer import Stream, write_records
 from rowlane.distributed import _cpu
 from rowlane.distributed._service import Service
 from rowlane.distributed._shards import Shards

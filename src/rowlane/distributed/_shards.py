@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowlane._compile.vector import OVERREAD
 from rowlane._errors import DataError
-from rowlane._native.memory import Array, address
-from rowlane._native.recycling import pooled
-from rowlane._native.vector import OVERREAD
 from rowlane._queue import Event
+from rowlane._system.memory import Array, address
+from rowlane._system.recycling import pooled
 from rowlane._transfer.limits import MAX_ROWS
 from rowlane.distributed import _cpu
 from rowlane.distributed._team import Team

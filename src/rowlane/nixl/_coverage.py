@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rowlane._errors import ArgumentError
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 from rowlane._transfer.lists.blocks import NO_RANGES, VARIOUS, Blocks, Ranges
 from rowlane._transfer.moving.walk import MAX_DESCRIPTOR, MAX_FILE_BYTES, OFFSET_BITS
 from rowlane.nixl._exceptions import nixlNotFoundError

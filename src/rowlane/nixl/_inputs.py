@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rowlane._errors import ArgumentTypeError, RowIndexError
-from rowlane._native.tensors import is_tensor
+from rowlane._torch.tensors import is_tensor
 from rowlane.nixl._constants import DRAM_SEG, MEMORY_TYPES, VRAM_SEG
 from rowlane.nixl._exceptions import look_up
 from rowlane.nixl._lists import nixlRegDList, nixlXferDList

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from rowlane._errors import Error, whole_number
-from rowlane._native.syscalls import NO_SIGPIPE
+from rowlane._system.syscalls import NO_SIGPIPE
 from rowlane._transfer.streaming import sockets
 from rowlane.nixl._exceptions import nixlBackendError, nixlInvalidParamError
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError, whole_number
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 from rowlane._transfer.limits import MAX_BLOCKS
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.lists.parse import starts_alone, tuple_rows

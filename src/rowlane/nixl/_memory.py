@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from rowlane._errors import DeviceError, MissingPackageError
-from rowlane._native.gpu import runs_triton
-from rowlane._native.memory import Array
-from rowlane._native.shared import mapped_ranges
-from rowlane._native.tensors import resolve_device
+from rowlane._system.memory import Array
+from rowlane._system.shared import mapped_ranges
+from rowlane._torch.gpu import runs_triton
+from rowlane._torch.tensors import resolve_device
 from rowlane._transfer.buffers import staging_device
 from rowlane._transfer.lists.blocks import Blocks, Ranges
 from rowlane._transfer.moving.walk import MAX_DESCRIPTOR, MAX_FILE_BYTES, Data, Place

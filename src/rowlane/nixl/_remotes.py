@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from rowlane._errors import ArgumentTypeError, Error
-from rowlane._native.memory import Array
 from rowlane._queue import Event
+from rowlane._system.memory import Array
 from rowlane._transfer import Agent
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.limits import MAX_OFFSET

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from rowlane._errors import whole_number
-from rowlane._native.memory import Array, address
-from rowlane._native.shared import bytes_at, private_memory
+from rowlane._system.memory import Array, address
+from rowlane._system.shared import bytes_at, private_memory
 from rowlane.nixl._exceptions import nixlInvalidParamError, nixlMismatchError, nixlNotAllowedError
 from rowlane.nixl._memory import check_mapped
 

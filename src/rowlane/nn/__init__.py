@@ -1,6 +1,6 @@
 """Indexing and embeddings for PyTorch, with a backward pass that is fast and repeatable."""
 
-from rowlane._native.tensors import require_torch as _require_torch
+from rowlane._torch.tensors import require_torch as _require_torch
 
 _require_torch("rowlane.nn")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rowlane._index.devices import kernels_for
 from rowlane._index.operands import ADDABLE, repeats_memory
-from rowlane._native.gpu import runs_triton
+from rowlane._torch.gpu import runs_triton
 from rowlane.nn._library import INDEX_TYPES
 
 _TYPES = frozenset(getattr(torch, name) for name in ADDABLE if not name[1:].startswith("int"))

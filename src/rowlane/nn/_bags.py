@@ -15,7 +15,7 @@ from torch import Tensor
 from rowlane._errors import ArgumentError, ArgumentTypeError
 from rowlane._index.devices import kernels_for
 from rowlane._index.operands import FLOATS, NO_PADDING, Bags
-from rowlane._native.tensors import dtype_name
+from rowlane._torch.tensors import dtype_name
 from rowlane.nn._library import backward_of, check_integers, keep_coalesced, operator
 
 _BAGS = "Tensor indices, Tensor? bounds, Tensor? weights, int padding, bool is_mean"

@@ -9,7 +9,7 @@ from torch import Tensor
 from rowlane._errors import ArgumentError, ArgumentTypeError
 from rowlane._index.devices import kernels_for
 from rowlane._index.operands import ADDABLE, NO_PADDING, batch_shape
-from rowlane._native.tensors import dtype_name
+from rowlane._torch.tensors import dtype_name
 from rowlane.nn._bags import bag_sparse_gradient
 from rowlane.nn._library import backward_of, check_integers, keep_coalesced, operator
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
 from rowlane._features.ragged import Ragged
 from rowlane._index.operands import FLOATS, NO_PADDING, as_indices
-from rowlane._native.gpu import runs_triton
+from rowlane._torch.gpu import runs_triton
 from rowlane.nn import _bags, _indexing
 from rowlane.nn._library import check_integers
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from rowlane._native.kernel import kernel
-from rowlane._native.lanes import LANES, count_lanes, load, load_one, repeat, store
-from rowlane._native.memory import Array
+from rowlane._compile.kernel import kernel
+from rowlane._compile.lanes import LANES, count_lanes, load, load_one, repeat, store
+from rowlane._system.memory import Array
 
 PREFIX = 4
 OVERRUN = 8 * LANES

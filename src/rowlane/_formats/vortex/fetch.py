@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from rowlane._formats.reader import Ranges, SourceFile, trace_read
 from rowlane._formats.vortex.layout import Chunk
-from rowlane._native import paging
-from rowlane._native.reads import read_ranges
 from rowlane._queue import Queue
 from rowlane._queue.parallel import idle_threads
+from rowlane._system import paging
+from rowlane._system.reads import read_ranges
 from rowlane.trace._events import now
 
 # Neighbours are read as one, over a gap that costs less than another request would.

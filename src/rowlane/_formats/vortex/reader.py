@@ -22,8 +22,8 @@ from rowlane._formats.vortex.kinds import field_of
 from rowlane._formats.vortex.layout import Chunk, Layout, Layouts
 from rowlane._formats.vortex.load import MAPPED, Loader
 from rowlane._formats.vortex.wire import UnsupportedError
-from rowlane._native.files import cannot_shrink
-from rowlane._native.memory import Array
+from rowlane._system.files import cannot_shrink
+from rowlane._system.memory import Array
 
 FEWEST_PART_ROWS, CHUNK_BYTES = 1 << 13, 1 << 20  # as writers cut their chunks, before compression
 LOCAL_PART, REMOTE_PART = (1 << 19, 48 << 20), (1 << 20, 96 << 20)  # the most rows and bytes

@@ -15,9 +15,9 @@ from rowlane._decode.run import Piece, Rows, evaluate
 from rowlane._formats.vortex import cpu, foreign
 from rowlane._formats.vortex.planner import Rule, Site
 from rowlane._formats.vortex.wire import UnsupportedError
-from rowlane._native.memory import frozen
-from rowlane._native.recycling import pooled
 from rowlane._queue.parallel import map_parts
+from rowlane._system.memory import frozen
+from rowlane._system.recycling import pooled
 from rowlane.trace._spans import stage
 
 MAX_BYTES = 2**31 - 1

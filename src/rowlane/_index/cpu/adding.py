@@ -11,6 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from rowlane._compile.addresses import stack_words, words_at
+from rowlane._compile.intrinsics import call_program
+from rowlane._compile.kernel import inline, kernel
+from rowlane._compile.vector import CACHE_LINE
 from rowlane._index.cpu.copying import work_of
 from rowlane._index.cpu.indices import (
     TILE,
@@ -21,11 +25,7 @@ from rowlane._index.cpu.indices import (
     without_negatives,
 )
 from rowlane._index.cpu.layout import Layout, planes_together
-from rowlane._native.addresses import stack_words, words_at
-from rowlane._native.intrinsics import call_program
-from rowlane._native.kernel import inline, kernel
-from rowlane._native.team import MAX_TEAM, Team, share_of, shared, useful_threads
-from rowlane._native.vector import CACHE_LINE
+from rowlane._system.team import MAX_TEAM, Team, share_of, shared, useful_threads
 
 STRATEGIES = "direct", "scalar", "rows", "columns"
 DIRECT, SCALAR, ROWS, COLUMNS = range(4)

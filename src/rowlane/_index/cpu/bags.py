@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from rowlane._compile.kernel import kernel
 from rowlane._errors import ArgumentError
 from rowlane._index.cpu.groups import Groups, by_row, sum_groups
 from rowlane._index.cpu.indices import check_range
 from rowlane._index.cpu.results import allocate
 from rowlane._index.cpu.rows import add, as_array
 from rowlane._index.operands import NO_PADDING, Bags, check_bag_count
-from rowlane._native.kernel import kernel
-from rowlane._native.memory import Array
-from rowlane._native.tensors import dtype_name
+from rowlane._system.memory import Array
+from rowlane._torch.tensors import dtype_name
 from rowlane.trace._spans import span
 
 _SUM = 0  # torch's number for the mode

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rowlane._compile.addresses import stack_words
+from rowlane._compile.intrinsics import call_program
+from rowlane._compile.kernel import inline, kernel
 from rowlane._index.cpu.indices import TILE, Indices, list_rows, without_negatives
 from rowlane._index.cpu.layout import Layout, planes_together
-from rowlane._native.addresses import stack_words
-from rowlane._native.intrinsics import call_program
-from rowlane._native.kernel import inline, kernel
-from rowlane._native.team import Team, share_of, shared, useful_threads
+from rowlane._system.team import Team, share_of, shared, useful_threads
 
 UNCACHED = 16 << 20
 """A result of this many bytes would not stay in the cache anyway."""

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from rowlane._compile import cpython
+from rowlane._compile.addresses import stack_words, words_at
+from rowlane._compile.cpython import address_of, new_integer
+from rowlane._compile.kernel import inline
 from rowlane._index.cpu.adding import BAD_INDEX, Terms, add_rows
 from rowlane._index.cpu.copying import copy_rows, work_of
 from rowlane._index.cpu.indices import Indices, are_in_range
 from rowlane._index.cpu.layout import Layout
 from rowlane._index.cpu.loops import LONGEST_FIXED, fixed_size
-from rowlane._native import cpython
-from rowlane._native.addresses import stack_words, words_at
-from rowlane._native.cpython import address_of, new_integer
-from rowlane._native.kernel import inline
-from rowlane._native.objects import SIGNED, UNKNOWN, Dense, dense, is_special, new_like
-from rowlane._native.team import TEAM_WORK
+from rowlane._system.team import TEAM_WORK
+from rowlane._torch.objects import SIGNED, UNKNOWN, Dense, dense, is_special, new_like
 
 DONE, DECLINED = 0, -1
 """A kernel that was given NO_TEAM may instead give how much work there is, to be called again."""

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowlane._compile.addresses import words_at
+from rowlane._compile.intrinsics import call_program
+from rowlane._compile.kernel import inline, kernel
 from rowlane._index.cpu.copying import work_of
 from rowlane._index.cpu.indices import Indices, row_at
 from rowlane._index.cpu.layout import Layout, layouts
 from rowlane._index.cpu.loops import fixed_size, sum_loop
-from rowlane._native.addresses import words_at
-from rowlane._native.intrinsics import call_program
-from rowlane._native.kernel import inline, kernel
-from rowlane._native.memory import Array, address
-from rowlane._native.team import Team, share_of, shared, team_for, useful_threads
+from rowlane._system.memory import Array, address
+from rowlane._system.team import Team, share_of, shared, team_for, useful_threads
 
 
 class Groups(NamedTuple):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowlane._compile.addresses import words_at
+from rowlane._compile.intrinsics import item_at
+from rowlane._compile.kernel import inline, kernel
 from rowlane._errors import RowIndexError
-from rowlane._native.addresses import words_at
-from rowlane._native.intrinsics import item_at
-from rowlane._native.kernel import inline, kernel
-from rowlane._native.memory import Array, address
+from rowlane._system.memory import Array, address
 
 TILE = 2048
 """How many indices a kernel lists on its stack at once."""

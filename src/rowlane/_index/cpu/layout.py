@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rowlane._native.kernel import inline
-from rowlane._native.memory import Array, address
+from rowlane._compile.kernel import inline
+from rowlane._system.memory import Array, address
 
 
 class Layout(NamedTuple):

@@ -10,9 +10,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from rowlane._native.kernel import inline
-from rowlane._native.row_programs import Numbers, RowProgram
-from rowlane._native.vector import CACHE_LINE, Compiled, Value
+from rowlane._compile.kernel import inline
+from rowlane._compile.vector import CACHE_LINE, Compiled, Value
+from rowlane._index.cpu.row_programs import Numbers, RowProgram
 from rowlane.trace._spans import stage
 
 ANY_SIZE, LONGEST_FIXED = 0, 256

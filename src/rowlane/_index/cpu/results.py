@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rowlane._native import recycling
-from rowlane._native.addresses import fill_bytes
-from rowlane._native.kernel import kernel
-from rowlane._native.memory import address
-from rowlane._native.team import ALONE, Team, share_of, shared, team_for, useful_threads
-from rowlane._native.tensors import array_dtype
+from rowlane._compile.addresses import fill_bytes
+from rowlane._compile.kernel import kernel
+from rowlane._system import recycling
+from rowlane._system.memory import address
+from rowlane._system.team import ALONE, Team, share_of, shared, team_for, useful_threads
+from rowlane._torch.tensors import array_dtype
 
 
 def allocate(like: Any, shape: Sequence[int], *, is_zeroed: bool = False) -> Any:

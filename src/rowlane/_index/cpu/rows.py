@@ -16,9 +16,9 @@ from rowlane._index.cpu.layout import layouts
 from rowlane._index.cpu.loops import add_loop, copy_loop, fixed_size
 from rowlane._index.cpu.results import allocate
 from rowlane._index.operands import batch_shape
-from rowlane._native.memory import Array
-from rowlane._native.team import team_for
-from rowlane._native.tensors import BFLOAT16, borrowed_view, dtype_name, mark_written
+from rowlane._system.memory import Array
+from rowlane._system.team import team_for
+from rowlane._torch.tensors import BFLOAT16, borrowed_view, dtype_name, mark_written
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
 from rowlane.trace._spans import past_span, span

@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
+from rowlane._compile.cpython import compile_for_objects
 from rowlane._index.cpu import dense
 from rowlane._index.cpu.dense import CHECKS_FIRST, DECLINED, DONE, FROM_END, NEW_OUT, Request
 from rowlane._index.cpu.results import allocate
 from rowlane._index.operands import batch_shape
-from rowlane._native import objects
-from rowlane._native.cpython import compile_for_objects
-from rowlane._native.memory import address
-from rowlane._native.objects import KNOWN_TYPES, tensor_types
-from rowlane._native.team import Team, team_for
-from rowlane._native.tensors import is_tensor
+from rowlane._system.memory import address
+from rowlane._system.team import Team, team_for
+from rowlane._torch import objects
+from rowlane._torch.objects import KNOWN_TYPES, tensor_types
+from rowlane._torch.tensors import is_tensor
 from rowlane.trace import _recorder
 
 RECYCLED_WORK = 8 << 20

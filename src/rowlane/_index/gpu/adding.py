@@ -27,7 +27,7 @@ from rowlane._index.gpu.tiles import (
     tile_count,
     tile_grid,
 )
-from rowlane._native.gpu import launch
+from rowlane._torch.gpu import launch
 from rowlane.trace._device import device_span
 
 FEW = 4096

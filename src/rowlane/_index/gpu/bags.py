@@ -24,7 +24,7 @@ from rowlane._index.gpu.tiles import (
     tile_grid,
 )
 from rowlane._index.operands import NO_PADDING, Bags, check_bag_count
-from rowlane._native.gpu import launch
+from rowlane._torch.gpu import launch
 from rowlane.trace._device import device_span
 
 TILE, MOST_ITEMS = 512, 128

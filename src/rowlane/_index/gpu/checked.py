@@ -9,7 +9,7 @@ import torch
 
 from rowlane._index import operands
 from rowlane._index.gpu import rows
-from rowlane._native.tensors import dtype_name, is_tensor, row_indices
+from rowlane._torch.tensors import dtype_name, is_tensor, row_indices
 
 COPIED_FOR_CHECK = 4096
 """Copying this many indices to the host takes less time than a launch that finds their range."""

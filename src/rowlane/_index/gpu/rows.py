@@ -22,8 +22,8 @@ from rowlane._index.gpu.tiles import (
     tile_grid,
 )
 from rowlane._index.operands import batch_shape, check_broadcast
-from rowlane._native.gpu import launch
-from rowlane._native.tensors import mark_written
+from rowlane._torch.gpu import launch
+from rowlane._torch.tensors import mark_written
 from rowlane.trace._device import device_span
 
 TILE, MOST_ITEMS = 2048, 512

@@ -7,8 +7,8 @@ import functools
 import numpy as np
 
 from rowlane._errors import ArgumentError, RowIndexError
-from rowlane._native.memory import Array, frozen
-from rowlane._native.tensors import row_indices
+from rowlane._system.memory import Array, frozen
+from rowlane._torch.tensors import row_indices
 from rowlane._transfer.limits import MAX_OFFSET
 from rowlane._transfer.lists import cpu
 from rowlane._transfer.lists.parse import all_parts, new_table, starts_alone

@@ -6,7 +6,7 @@ With one column, every block has the `common` length.
 
 from __future__ import annotations
 
-from rowlane._native.cpython import (
+from rowlane._compile.cpython import (
     integer_of,
     list_item,
     list_size,
@@ -14,9 +14,9 @@ from rowlane._native.cpython import (
     tuple_size,
     type_of,
 )
-from rowlane._native.intrinsics import prefetch
-from rowlane._native.kernel import gil_kernel, inline, kernel
-from rowlane._native.memory import Array
+from rowlane._compile.intrinsics import prefetch
+from rowlane._compile.kernel import gil_kernel, inline, kernel
+from rowlane._system.memory import Array
 from rowlane._transfer.limits import MAX_OFFSET
 
 ALL_GOOD = -1

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from rowlane._compile.cpython import CAN_BORROW
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
-from rowlane._native import recycling
-from rowlane._native.cpython import CAN_BORROW
-from rowlane._native.memory import Array, frozen
-from rowlane._native.tensors import on_host
 from rowlane._queue import Steps, run_parts
+from rowlane._system import recycling
+from rowlane._system.memory import Array, frozen
+from rowlane._torch.tensors import on_host
 from rowlane._transfer.lists import cpu
 
 _KERNEL_TYPES = np.dtype(np.int32), np.dtype(np.int64)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rowlane._native.memory import address
-from rowlane._native.syscalls import MAX_PIECES
-from rowlane._native.threads import thread_count
 from rowlane._queue import Steps, run_parts
+from rowlane._system.memory import address
+from rowlane._system.syscalls import MAX_PIECES
+from rowlane._system.threads import thread_count
 from rowlane._transfer.moving import cpu
 from rowlane._transfer.moving.walk import Data
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from rowlane._native.copying import copy_bytes, fence, fetch_add, stream_bytes
-from rowlane._native.intrinsics import clock, prefetch
-from rowlane._native.kernel import gil_kernel, inline, kernel
-from rowlane._native.memory import Array
-from rowlane._native.syscalls import file_io, is_ready
-from rowlane._native.vector import CACHE_LINE
+from rowlane._compile.copying import copy_bytes, fence, fetch_add, stream_bytes
+from rowlane._compile.intrinsics import clock, prefetch
+from rowlane._compile.kernel import gil_kernel, inline, kernel
+from rowlane._compile.vector import CACHE_LINE
+from rowlane._system.memory import Array
+from rowlane._system.syscalls import file_io, is_ready
 from rowlane._transfer.lists.cpu import run_at
 from rowlane._transfer.moving.walk import IN_FILE, MAX_FILE_BYTES, OFFSET_BITS, Walk
 

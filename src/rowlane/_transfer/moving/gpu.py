@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from rowlane._native.gpu import launch
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
+from rowlane._torch.gpu import launch
 
 TILE = 1024
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}

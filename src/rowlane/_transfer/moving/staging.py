@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rowlane._errors import DeviceError, Error
-from rowlane._native.memory import Array
-from rowlane._native.syscalls import MAX_PIECES
+from rowlane._system.memory import Array
+from rowlane._system.syscalls import MAX_PIECES
 from rowlane._transfer import limits
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving import cpu
@@ -33,7 +33,7 @@ def on_host(data: Data, *, is_written: bool) -> Iterator[Data]:
             f"a transfer stages at most {limits.MAX_STAGED_BYTES:,} bytes of a GPU's memory. "
             f"This one has {data.nbytes:,}: split it."
         )
-    from rowlane._native.streams import as_bytes, staging
+    from rowlane._torch.streams import as_bytes, staging
 
     with _worded():
         flat = as_bytes(staging(-(-data.nbytes // 8), next(filter(None, data.devices))))
@@ -74,7 +74,7 @@ def _copy(data: Data, flat: Any, *, is_gather: bool) -> None:
 
 
 def _copy_on_device(data: Data, flat: Any, device: Any, is_gather: bool) -> None:
-    from rowlane._native.streams import SideStream
+    from rowlane._torch.streams import SideStream
     from rowlane._transfer.moving import gpu
 
     walk, done, nbytes = data.walk(), 0, data.nbytes

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 from rowlane._transfer.lists.blocks import Blocks
 
 # Files lie in the same address space as memory, above it: a flag, the descriptor, and an offset.

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rowlane._native.syscalls import NO_SIGPIPE
+from rowlane._system.syscalls import NO_SIGPIPE
 from rowlane._transfer import handshake, limits
 from rowlane._transfer.streaming import sockets
 

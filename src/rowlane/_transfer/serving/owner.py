@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 
-from rowlane._native.shared import CAN_SHARE
+from rowlane._system.shared import CAN_SHARE
 from rowlane._transfer import limits
 from rowlane._transfer.handshake import SECRET_BYTES, Ticket
 from rowlane._transfer.regions import Regions

@@ -7,9 +7,9 @@ import socket
 import threading
 from collections.abc import Callable
 
+from rowlane._compile.vector import CACHE_LINE
 from rowlane._errors import Error, PeerLostError, ProtocolError
-from rowlane._native.syscalls import NO_SIGPIPE
-from rowlane._native.vector import CACHE_LINE
+from rowlane._system.syscalls import NO_SIGPIPE
 from rowlane._transfer import limits, wire
 from rowlane._transfer.moving.staging import on_host
 from rowlane._transfer.moving.walk import IN_FILE, Data, Place

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from rowlane._errors import PeerLostError, PeerTimeoutError, ProtocolError
-from rowlane._native.memory import Array, address
-from rowlane._native.shared import private_memory
-from rowlane._native.syscalls import MAX_PIECES, NO_SIGPIPE
+from rowlane._system.memory import Array, address
+from rowlane._system.shared import private_memory
+from rowlane._system.syscalls import MAX_PIECES, NO_SIGPIPE
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving.cpu import CLOSED, DONE, UNCACHED_FROM
 from rowlane._transfer.moving.walk import IN_FILE, Data, Walk

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from rowlane._native.copying import fence
-from rowlane._native.intrinsics import clock, item_at, yield_core
-from rowlane._native.kernel import inline, kernel
-from rowlane._native.memory import Array
-from rowlane._native.syscalls import INTERRUPTED, WOULD_BLOCK, is_ready, socket_io
+from rowlane._compile.copying import fence
+from rowlane._compile.intrinsics import clock, item_at, yield_core
+from rowlane._compile.kernel import inline, kernel
+from rowlane._system.memory import Array
+from rowlane._system.syscalls import INTERRUPTED, WOULD_BLOCK, is_ready, socket_io
 from rowlane._transfer.moving.cpu import CLOSED, DONE, PAUSED, SLICE_NANOSECONDS, copy_flat, expand
 from rowlane._transfer.moving.walk import Walk
 

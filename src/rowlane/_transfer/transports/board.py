@@ -13,8 +13,8 @@ from collections.abc import Callable
 import numpy as np
 
 from rowlane._errors import ProtocolError
-from rowlane._native.memory import Array
-from rowlane._native.shared import create_shared, map_shared
+from rowlane._system.memory import Array
+from rowlane._system.shared import create_shared, map_shared
 from rowlane._transfer.moving.cpu import add_then_read
 from rowlane._transfer.streaming.channel import RING_BYTES, Channel
 

@@ -11,7 +11,7 @@ from rowlane._errors import (
     PeerLostError,
     PeerTimeoutError,
 )
-from rowlane._native.shared import CAN_SHARE
+from rowlane._system.shared import CAN_SHARE
 from rowlane._transfer.handshake import Ticket, introduce
 from rowlane._transfer.streaming import sockets
 from rowlane._transfer.streaming.channel import Channel

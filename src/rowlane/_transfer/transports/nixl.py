@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from rowlane._errors import Error, MissingPackageError, NetworkError, PeerLostError
-from rowlane._native.memory import Array
-from rowlane._native.shared import has_rdma
+from rowlane._system.memory import Array
+from rowlane._system.shared import has_rdma
 from rowlane._transfer import wire
 from rowlane._transfer.moving.cpu import next_pieces
 from rowlane._transfer.moving.walk import Data, Place

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from rowlane._native.memory import Array, address
+from rowlane._system.memory import Array, address
 from rowlane._transfer import wire
 from rowlane._transfer.limits import MAX_REGIONS
 from rowlane._transfer.moving.copy import copy

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rowlane._native.memory import Array
+from rowlane._system.memory import Array
 from rowlane._transfer import wire
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving.walk import Data, Place

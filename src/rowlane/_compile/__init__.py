@@ -1,0 +1,1 @@
+"""Compiling for the CPU: `@kernel`, intrinsics and vectors."""

@@ -1,0 +1,97 @@
+"""Python objects in kernels that hold the GIL, as in a C extension's functions.
+
+Within a kernel an object is its address, which is its `id`. Only calls and attributes can run
+Python code, so borrowed references stay good between them.
+"""
+
+from __future__ import annotations
+
+import sysconfig
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import NativeValue, box, intrinsic, models, register_model, unbox
+
+from rowlane._compile.addresses import on_stack, words_at
+from rowlane._compile.kernel import gil_kernel, inline
+
+CAN_BORROW = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+# An object's header ends in its type. A tuple's goes on with its size, and ends before its items.
+_SIZE_FIELD, _ITEMS_FIELD = object.__basicsize__ // 8, tuple.__basicsize__ // 8
+_TYPE_FIELD = _SIZE_FIELD - 1
+
+
+class _Object(types.Opaque):  # type: ignore[misc]
+    """Any Python object. An argument is borrowed, and a result is a new reference."""
+
+
+register_model(_Object)(models.OpaqueModel)
+unbox(_Object)(lambda kind, value, context: NativeValue(value))
+box(_Object)(lambda kind, value, context: value)
+OBJECT, WORD = _Object("object"), types.int64
+
+release_gil = types.ExternalFunction("PyEval_SaveThread", WORD())
+acquire_gil = types.ExternalFunction("PyEval_RestoreThread", types.void(WORD))
+clear_error = types.ExternalFunction("PyErr_Clear", types.void())
+add_reference = types.ExternalFunction("Py_IncRef", types.void(WORD))
+drop_reference = types.ExternalFunction("Py_DecRef", types.void(WORD))
+new_integer = types.ExternalFunction("PyLong_FromLongLong", OBJECT(WORD))
+get_attribute = types.ExternalFunction("PyObject_GetAttr", WORD(WORD, WORD))
+call_with = types.ExternalFunction("PyObject_CallOneArg", WORD(WORD, WORD))
+call_alone = types.ExternalFunction("PyObject_CallNoArgs", WORD(WORD))
+list_size = types.ExternalFunction("PyList_Size", WORD(WORD))
+list_item = types.ExternalFunction("PyList_GetItem", WORD(WORD, WORD))
+_as_integer = types.ExternalFunction("PyLong_AsLongLongAndOverflow", WORD(WORD, WORD))
+
+
+@intrinsic
+def address_of(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(arguments[0], ir.IntType(64))
+
+    return WORD(OBJECT), generate
+
+
+@intrinsic
+def object_at(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(OBJECT))
+
+    return OBJECT(WORD), generate
+
+
+@inline
+def type_of(thing: int) -> int:
+    return words_at(thing)[_TYPE_FIELD]
+
+
+@inline
+def tuple_size(thing: int) -> int:
+    return words_at(thing)[_SIZE_FIELD]
+
+
+@inline
+def tuple_item(thing: int, index: int) -> int:
+    return words_at(thing)[_ITEMS_FIELD + index]
+
+
+@inline
+def integer_of(thing: int, int_type: int) -> tuple[bool, int]:
+    """Whether an object is a plain `int` that fits 64 bits, and if so its value."""
+    if type_of(thing) != int_type:
+        return False, 0
+    overflow = on_stack((0,))
+    value = _as_integer(thing, overflow)
+    return words_at(overflow)[0] == 0, value
+
+
+def compile_for_objects(function: Callable[..., Any], objects: int) -> Any:
+    """A kernel of an integer and then some objects, which starts with the GIL held.
+
+    Calling it skips Numba's look at the arguments' types.
+    """
+    compiled: Any = gil_kernel(function)
+    return compiled.compile((WORD, *[OBJECT] * objects))

@@ -1,0 +1,98 @@
+"""The `@kernel` decorator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.caching import FunctionCache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^from rowlane\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
+
+
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache, which only ever saves work: a full disk or a torn entry costs a compile."""
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        # Numba watches a kernel's own file, but not the others that it inlines code from.
+        return (*super()._index_key(signature, codegen), _fingerprint(self._py_func))
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(signature, result)
+
+
+def _fingerprint(function: Callable[..., object]) -> int:
+    """A checksum of every file of ours whose code or constants can end up inside a kernel."""
+    files = [Path(function.__code__.co_filename)]
+    for file in files:
+        files += [one for one in _read(file)[1] if one not in files]
+    return zlib.crc32(repr([_read(file)[0] for file in files]).encode())
+
+
+@functools.cache
+def _read(file: Path) -> tuple[int, list[Path]]:
+    """A module's checksum, and the modules of ours that it imports."""
+    source, imported = file.read_text("utf-8"), list[Path]()
+    for module, names in _IMPORT.findall(source):
+        path = _PACKAGE.joinpath(*module.split("."))
+        if path.is_dir():
+            imported += [path / f"{name}.py" for name in ("__init__", *re.findall(r"\w+", names))]
+        else:
+            imported.append(path.with_suffix(".py"))
+    return zlib.crc32(source.encode()), [one for one in dict.fromkeys(imported) if one.exists()]
+
+
+def kernel(function: Function) -> Function:
+    """Compiles on first use, runs without the GIL, and checks no bounds."""
+    # Without `_nrt`, a kernel that an inline helper calls would inherit its lack of an allocator.
+    return _cached(function, nogil=True, _nrt=True)
+
+
+def gil_kernel(function: Function) -> Function:
+    """As `kernel`, for Python objects and for work that is shorter than winning the GIL back."""
+    return _cached(function, _nrt=False)
+
+
+def _cached(function: Function, **options: bool) -> Function:
+    compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles
+        compiled._cache = _KernelCache(function)
+    return cast(Function, compiled)
+
+
+def inline(function: Function) -> Function:
+    """A helper for kernels. It cannot allocate, and so it counts no references."""
+    return cast(
+        Function, numba.extending.register_jitable(error_model="numpy", _nrt=False)(function)
+    )
+
+
+def always_inline(function: Function) -> Function:
+    """As `inline`, but LLVM gets no say. So a constant argument specialises the helper's loops."""
+    options = {"error_model": "numpy", "_nrt": False, "forceinline": True}
+    return cast(Function, numba.extending.register_jitable(**options)(function))
+
+
+def spliced(function: Function) -> Function:
+    """A helper that is compiled only as part of its caller.
+
+    LLVM optimises each other helper together with all that it calls, so every level between a
+    kernel and much code would pay for that code again.
+    """
+    return cast(Function, numba.njit(inline="always")(function))

@@ -1,1 +1,0 @@
-"""What touches the machine: compilers, memory, files, threads and torch."""

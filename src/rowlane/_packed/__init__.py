@@ -1,1 +1,0 @@
-"""Packed rows: the record layout, its file, and the kernels that pack and unpack."""

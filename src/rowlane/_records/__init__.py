@@ -1,0 +1,1 @@
+"""The pack's format, below writing and reading: its file, its records and their codecs."""

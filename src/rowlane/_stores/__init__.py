@@ -1,0 +1,1 @@
+"""Reading packed rows by number, wherever they lie."""

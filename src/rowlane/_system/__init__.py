@@ -1,0 +1,1 @@
+"""The operating system: files, memory, threads and sockets."""

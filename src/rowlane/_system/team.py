@@ -1,0 +1,143 @@
+"""Shares a job out between threads from within a kernel, for work that lasts microseconds.
+
+Where torch is loaded the threads are its own OpenMP team, which is awake between operators and
+would otherwise spin against ours. Elsewhere they are started for the job and joined after it, so
+there is no pool for a fork or a second caller to break.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from rowlane._compile.addresses import stack_words, words_at
+from rowlane._compile.intrinsics import call_program
+from rowlane._compile.kernel import inline
+from rowlane._system.threads import thread_count
+
+MAX_TEAM = 64
+OPENMP_SHARE = 512 << 10
+STARTED_SHARE = 2 << 20
+"""The bytes of work that pay for waking one of torch's threads, and for starting one of ours."""
+TEAM_WORK = 2 * OPENMP_SHARE
+
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a Linux process's flags
+_I64, _WORD = ir.IntType(64), types.int64
+_start_thread = types.ExternalFunction("pthread_create", types.int32(_WORD, _WORD, _WORD, _WORD))
+_join_thread = types.ExternalFunction("pthread_join", types.int32(_WORD, _WORD))
+_importer = os.getpid()
+
+Team = tuple[int, int]
+"""A number of threads, and the address of `GOMP_parallel` if they are torch's, or else 0."""
+ALONE: Team = 1, 0
+
+
+def team_for(work: int) -> Team:
+    """The threads for a job that moves `work` bytes."""
+    if work < TEAM_WORK:
+        return ALONE
+    threads, torch = thread_count(), sys.modules.get("torch")
+    # A team of another size would make OpenMP stop and start threads around every operator.
+    is_torchs = hasattr(torch, "get_num_threads") and torch.get_num_threads() == threads  # type: ignore[union-attr]
+    return threads, _openmp() if is_torchs else 0
+
+
+@functools.cache
+def _openmp() -> int:
+    """Gives 0 after a fork, where OpenMP would wait for threads that were left behind."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        if flags & _FORKED_WITHOUT_EXEC or os.getpid() != _importer:
+            return 0
+        # A look-up in torch's module also searches the libraries that it links.
+        launch = ctypes.CDLL(sys.modules["torch._C"].__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return 0
+    return ctypes.cast(launch, ctypes.c_void_p).value or 0
+
+
+os.register_at_fork(after_in_child=_openmp.cache_clear)
+
+
+@inline
+def useful_threads(team: Team, work: int) -> int:
+    threads, openmp = team
+    return max(1, min(threads, MAX_TEAM, work // (OPENMP_SHARE if openmp else STARTED_SHARE)))
+
+
+@inline
+def share_of(total: int, part: int, parts: int) -> tuple[int, int]:
+    """One of `parts` nearly equal ranges that cover `range(total)`."""
+    return total * part // parts, total * (part + 1) // parts
+
+
+def _launch(entry: int, state: int, parts: int, team: Team) -> None:
+    threads, openmp = team
+    if openmp and parts > 1:
+        call_program(openmp, (entry, state, threads, 0))
+        return
+    handles, started = stack_words(MAX_TEAM), 0
+    for _ in range(min(threads, parts, MAX_TEAM) - 1):
+        # If the system refuses a thread, the others take its parts.
+        started += _start_thread(handles + 8 * started, 0, entry, state) == 0
+    call_program(entry, (state,))
+    for helper in range(started):
+        _join_thread(words_at(handles)[helper], 0)
+
+
+def shared(function: Callable[[Any, int, int], int]) -> Callable[[Any, int, Team], int]:
+    """Makes `function(job, part, parts)` into `function(job, parts, team)`, for kernels to call.
+
+    Each thread takes the next part until none is left. The results are combined with `or`.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        job, parts, team = arguments
+        compiled = context.compile_subroutine(
+            builder, function, _WORD(signature.args[0], _WORD, _WORD)
+        )
+        fields = cgutils.make_anonymous_struct(builder, [_I64(0), _I64(0), parts, job])
+        state = cgutils.alloca_once_value(builder, fields)
+        entry = _thread_entry(context, builder.module, compiled, state.type)
+        addresses = [builder.ptrtoint(pointer, _I64) for pointer in (entry, state)]
+        launch = types.void(_WORD, _WORD, _WORD, signature.args[2])
+        context.compile_internal(builder, _launch, launch, [*addresses, parts, team])
+        return builder.load(cgutils.gep_inbounds(builder, state, 0, 1))
+
+    return intrinsic(lambda typing, job, parts, team: (_WORD(job, _WORD, team), generate))
+
+
+def _thread_entry(context: Any, module: ir.Module, compiled: Any, state: ir.Type) -> ir.Function:
+    """The C function that each thread runs, on a pointer to (next part, result, parts, job)."""
+    entry = ir.Function(module, ir.FunctionType(_I64, [state]), module.get_unique_name("parts"))
+    entry.linkage = "internal"
+    start, claim, work, done = (entry.append_basic_block() for _ in range(4))
+    builder = ir.IRBuilder(start)
+    counter, result, *given = (cgutils.gep_inbounds(builder, entry.args[0], 0, n) for n in range(4))
+    parts, job = map(builder.load, given)
+    builder.branch(claim)
+
+    builder.position_at_end(claim)
+    part = builder.atomic_rmw("add", counter, _I64(1), "monotonic")
+    builder.cbranch(builder.icmp_signed("<", part, parts), work, done)
+
+    builder.position_at_end(work)
+    _, outcome = context.call_internal_no_propagate(
+        builder, compiled.fndesc, compiled.signature, [job, part, parts]
+    )
+    builder.atomic_rmw("or", result, outcome, "monotonic")
+    builder.branch(claim)
+
+    builder.position_at_end(done)
+    builder.ret(_I64(0))
+    return entry

@@ -1,0 +1,232 @@
+"""Lets a kernel read the descriptions of arrays and tensors, and make new ones. It needs the GIL.
+
+Asking Python for a tensor's address, shape, strides, type and device takes longer than adding 64
+rows. Both layouts that are read here are public: NumPy's array object, and DLPack's `DLTensor`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowlane._compile import cpython
+from rowlane._compile.addresses import fill_bytes, stack_words, words_at
+from rowlane._compile.cpython import add_reference, clear_error, type_of
+from rowlane._compile.intrinsics import call_program, item_at
+from rowlane._compile.kernel import inline
+from rowlane._system.memory import ALIGNMENT, address
+
+# DLPack's families of types. NumPy's kinds are translated to them.
+SIGNED, UNSIGNED, FLOAT, BFLOAT, COMPLEX, BOOL, UNKNOWN = 0, 1, 2, 4, 5, 6, 7
+FAMILIES = {"i": SIGNED, "u": UNSIGNED, "f": FLOAT, "c": COMPLEX, "b": BOOL}
+_KINDS, _FAMILIES = tuple(map(ord, FAMILIES)), tuple(FAMILIES.values())
+
+# Byte offsets: in an array, its dtype, and a DLTensor.
+_HEADER = object.__basicsize__
+_DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = (_HEADER + offset for offset in (0, 8, 16, 40, 48))
+_KIND, _BYTE_ORDER, _ITEM_SIZE = (_HEADER + offset for offset in (8, 10, 24))
+_DL_DEVICE, _DL_RANK, _DL_FAMILY, _DL_BITS, _DL_LANES = 8, 16, 20, 21, 22
+_DL_SHAPE, _DL_STRIDES, _DL_OFFSET, _DL_WORDS = 24, 32, 40, 6
+_C_CONTIGUOUS, _WRITABLE, _DL_CPU, _NATIVE_ORDERS = 0x1, 0x400, 1, (ord("="), ord("|"))
+
+_MANAGED_WORDS, _DELETER, _DL_TENSOR, _DL_VERSION = 10, 16, 32, 1  # a DLManagedTensorVersioned
+_EMPTY_SLOT = 184  # `PyArray_Empty`, in NumPy's table of functions
+
+_ARRAY, _TENSOR, _PARAMETER, _EXPORT, _IMPORT, _EMPTY, _MALLOC, _FREE, _LOWEST = range(9)
+_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE = range(9, 13)
+_known = np.zeros(13, np.int64)
+_kept: list[object] = []  # whose addresses are known
+KNOWN_TYPES = address(_known)
+"""For `dense`. Addresses differ between processes, so a cached kernel cannot hold them."""
+tensor_types: set[type] = set()
+"""The types of tensor that `dense` can read. Subclasses may keep their values elsewhere."""
+
+
+class _Exchange(ctypes.Structure):
+    """The start of DLPack's `DLPackExchangeAPI`."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_size_t * 3),
+        ("wrap", ctypes.c_size_t),
+        ("describe", ctypes.c_size_t),
+    )
+
+
+def _contents(capsule: object, name: bytes | None, kind: Any) -> Any:
+    prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(kind), ctypes.py_object, ctypes.c_char_p)
+    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+
+
+def learn_arrays() -> None:
+    table = _contents(np._core._multiarray_umath._ARRAY_API, None, ctypes.c_size_t)  # type: ignore[attr-defined]
+    _known[[_EMPTY, _ARRAY]] = table[_EMPTY_SLOT], id(np.ndarray)
+
+
+def learn_tensors(torch: Any) -> None:
+    """Makes tensors known to `dense`, if this torch offers version 1 of DLPack's C interface."""
+    with contextlib.suppress(OSError), open("/proc/self/maps") as mappings:
+        _known[_LOWEST] = int(mappings.readline().partition("-")[0], 16)
+    with contextlib.suppress(AttributeError, ValueError):
+        api = _contents(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api", _Exchange)[
+            0
+        ]
+        if api.major == 1 and api.describe:
+            tensor_types.update((torch.Tensor, torch.nn.Parameter))
+            _known[[_EXPORT, _IMPORT]] = api.describe, api.wrap
+            for slot, name in (_MALLOC, "malloc"), (_FREE, "free"):
+                _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
+            asked = torch.Tensor.is_neg, sys.intern("requires_grad"), torch.is_grad_enabled, False
+            _kept.extend(asked)
+            _known[[_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE]] = list(map(id, asked))
+            _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
+
+
+class Dense(NamedTuple):
+    """C-contiguous numbers in host memory. Anything else, and anything empty, has a `size` of 0."""
+
+    start: int
+    size: int
+    rank: int
+    shape: int
+    """The address of the lengths, which hold still as long as the GIL is held."""
+    family: int
+    item_size: int
+    is_writable: int
+
+
+@inline
+def is_special(at: int, known_types: int) -> bool:
+    """Whether it is a tensor that is lazily negated, or whose use autograd would record.
+
+    DLPack tells neither. Asking can run Python code, so it must come before `dense`.
+    """
+    known = words_at(known_types)
+    if type_of(at) != known[_TENSOR] and type_of(at) != known[_PARAMETER]:
+        return False
+    return _is_so(cpython.call_with(known[_IS_NEG], at), known[_FALSE]) or (
+        _is_so(cpython.get_attribute(at, known[_REQUIRES_GRAD]), known[_FALSE])
+        and _is_so(cpython.call_alone(known[_IS_GRAD_ENABLED]), known[_FALSE])
+    )
+
+
+@inline
+def _is_so(answer: int, false: int) -> bool:
+    """Takes over a reference. A failure counts as yes."""
+    if answer == 0:
+        clear_error()
+    cpython.drop_reference(answer)
+    return answer != false
+
+
+@inline
+def dense(at: int, known_types: int) -> Dense:
+    """Describes the object at an address."""
+    known = words_at(known_types)
+    kind = type_of(at)
+    if kind == known[_ARRAY]:
+        return _dense_array(at)
+    if kind == known[_TENSOR] or kind == known[_PARAMETER]:
+        tensor = stack_words(_DL_WORDS)
+        if np.int32(call_program(known[_EXPORT], (at, tensor))) != 0:
+            clear_error()
+        elif _word(tensor) > known[_LOWEST]:  # a released storage leaves just an offset from null
+            return _dense_tensor(tensor)
+    return Dense(0, 0, 0, 0, UNKNOWN, 0, 0)
+
+
+@inline
+def new_like(at: int, like: Dense, rank: int, shape: int, known_types: int) -> tuple[int, int]:
+    """A new array or tensor of the type of the object at `at`, and its memory. Zeros on failure."""
+    known = words_at(known_types)
+    if type_of(at) == known[_ARRAY]:
+        add_reference(_word(at + _DTYPE))  # which NumPy takes over
+        array = call_program(known[_EMPTY], (rank, shape, _word(at + _DTYPE), 0))
+        if array:
+            return array, _word(array + _DATA)
+    else:
+        managed, result = _managed_tensor(like, rank, shape, known_types), stack_words(1)
+        if managed and np.int32(call_program(known[_IMPORT], (managed, result))) == 0:
+            return _word(result), _word(managed + _DL_TENSOR)
+    clear_error()
+    return 0, 0
+
+
+@inline
+def _managed_tensor(like: Dense, rank: int, shape: int, known_types: int) -> int:
+    """One block holds the description, the strides and the values, so `free` is its deleter."""
+    count, header = 1, 8 * (_MANAGED_WORDS + 2 * rank)
+    for axis in range(rank):
+        count *= words_at(shape)[axis]
+    known = words_at(known_types)
+    block = call_program(known[_MALLOC], (header + ALIGNMENT + count * like.item_size,))
+    if block == 0:
+        return 0
+    tensor, lengths = block + _DL_TENSOR, block + 8 * _MANAGED_WORDS
+    strides = lengths + 8 * rank
+    for axis in range(rank):
+        count //= words_at(shape)[axis]
+        words_at(lengths)[axis], words_at(strides)[axis] = words_at(shape)[axis], count
+    fill_bytes(block, 0, 8 * _MANAGED_WORDS)
+    _put(block, _DL_VERSION)
+    _put(block + _DELETER, known[_FREE])
+    _put(tensor, (block + header + ALIGNMENT) & -ALIGNMENT)
+    _put(tensor + _DL_DEVICE, _DL_CPU)
+    _put(
+        tensor + _DL_RANK, rank | like.family << 32 | 8 * like.item_size << 40 | 1 << 48
+    )  # one lane
+    _put(tensor + _DL_SHAPE, lengths)
+    _put(tensor + _DL_STRIDES, strides)
+    return block
+
+
+@inline
+def _put(at: int, word: int) -> None:
+    words_at(at)[0] = word
+
+
+@inline
+def _word(at: int) -> int:
+    return words_at(at)[0]
+
+
+@inline
+def _int(at: int) -> int:
+    return np.int64(item_at(at, 0, np.int32(0)))  # type: ignore[return-value]
+
+
+@inline
+def _byte(at: int) -> int:
+    return np.int64(item_at(at, 0, np.uint8(0)))  # type: ignore[return-value]
+
+
+@inline
+def _dense_array(at: int) -> Dense:
+    dtype, flags, rank, shape = _word(at + _DTYPE), _int(at + _FLAGS), _int(at + _RANK), at + _SHAPE
+    family, item_size = UNKNOWN, _word(dtype + _ITEM_SIZE)
+    for number in range(len(_KINDS)):
+        if _byte(dtype + _KIND) == _KINDS[number]:
+            family = _FAMILIES[number]
+    is_native = _byte(dtype + _BYTE_ORDER) in _NATIVE_ORDERS
+    size = item_size if flags & _C_CONTIGUOUS and is_native and family != UNKNOWN else 0
+    for axis in range(rank):
+        size *= words_at(_word(shape))[axis]
+    return Dense(_word(at + _DATA), size, rank, _word(shape), family, item_size, flags & _WRITABLE)
+
+
+@inline
+def _dense_tensor(at: int) -> Dense:
+    rank, shape, strides = _int(at + _DL_RANK), _word(at + _DL_SHAPE), _word(at + _DL_STRIDES)
+    family, item_size, count = _byte(at + _DL_FAMILY), _byte(at + _DL_BITS) // 8, 1
+    for axis in range(rank - 1, -1, -1):
+        length = words_at(shape)[axis]
+        count *= length if length == 1 or words_at(strides)[axis] == count else 0
+    # A complex tensor may be conjugated lazily, which DLPack does not show.
+    is_real = family < UNKNOWN and family != COMPLEX and _byte(at + _DL_LANES) == 1
+    size = count * item_size if is_real and _int(at + _DL_DEVICE) == _DL_CPU else 0
+    return Dense(_word(at) + _word(at + _DL_OFFSET), size, rank, shape, family, item_size, 1)

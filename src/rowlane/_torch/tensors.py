@@ -1,0 +1,158 @@
+"""NumPy and torch interop. torch is imported only when a caller names a device."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from rowlane._errors import ArgumentTypeError, DeviceError, MissingPackageError, RowIndexError
+from rowlane._system.memory import Array
+
+BFLOAT16 = "bfloat16"
+
+
+def storage_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy type that holds values of a type. NumPy lacks bfloat16, so its bits stand in."""
+    return np.dtype("uint16" if name == BFLOAT16 else name)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def require_torch(subject: str) -> None:
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise MissingPackageError(f"{subject} needs PyTorch. Install rowlane[torch].") from error
+
+
+def resolve_device(device: object) -> Any:
+    """None, or a `torch.device` that exists. "cuda" becomes this thread's current GPU."""
+    if device is None:
+        return None
+    try:
+        import torch
+    except ImportError as error:
+        raise MissingPackageError(
+            f"device={device!r} needs PyTorch. Install it, or leave device=None for NumPy."
+        ) from error
+    try:
+        # Each backend has its own way to say that it is absent.
+        return torch.empty(0, device=device).device
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise DeviceError(f"device {device!r} is not available: {reason}") from error
+
+
+def to_device(array: Any, dtype: str, device: Any) -> Any:
+    """The array itself for no device, and otherwise a tensor of type `dtype` there."""
+    if device is None:
+        return array
+    torch = sys.modules["torch"]
+    if isinstance(array, torch.Tensor):
+        return array.to(device)
+    tensor = torch.from_numpy(array)
+    if dtype == BFLOAT16:
+        tensor = tensor.view(torch.bfloat16)
+    if device.type == "cpu":
+        return tensor
+    if device.type == "cuda":
+        # torch's pinned allocator holds the block until the copy has run.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def host_view(tensor: Any) -> Array:
+    """A CPU tensor's memory as an array."""
+    torch = sys.modules["torch"]
+    tensor = tensor.detach()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+class _Loan:
+    """Keeps a tensor alive for as long as an array looks at its memory."""
+
+    __slots__ = ("__array_interface__", "tensor")
+
+    def __init__(self, tensor: Any, start: int, dtype: np.dtype[Any]) -> None:
+        self.tensor = tensor
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3,
+            "data": (start, False),
+            "typestr": dtype.str,
+            "shape": tensor.shape,
+        }
+        if not tensor.is_contiguous():
+            self.__array_interface__["strides"] = tuple(dtype.itemsize * n for n in tensor.stride())
+
+
+def has_memory(tensor: Any) -> bool:
+    """False if its storage has been released, as sharding does, or if it only wraps others."""
+    try:
+        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+    except RuntimeError:
+        return False
+
+
+def borrowed_view(tensor: Any) -> Array:
+    """As `host_view`, for any type. Unlike `.numpy()`, it leaves the storage resizable."""
+    start, dtype = tensor.data_ptr(), array_dtype(tensor.dtype)
+    if start > tensor.storage_offset() * dtype.itemsize:
+        return np.asarray(_Loan(tensor, start, dtype))
+    if tensor.numel():
+        raise ArgumentTypeError(
+            "a tensor has no memory: its storage is released, or lies elsewhere"
+        )
+    return np.empty(tensor.shape, dtype)
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    """One name for a type of NumPy's and for the same type of torch's."""
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def array_dtype(dtype: Any) -> np.dtype[Any]:
+    """NumPy's type for a torch type. Where it has none, the bits stand in."""
+    name = dtype_name(dtype)
+    return np.dtype(name if name != BFLOAT16 and hasattr(np, name) else f"u{dtype.itemsize}")
+
+
+def mark_written(tensor: Any) -> None:
+    """Tells autograd about a write that went around torch."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def on_host(values: Any) -> Any:
+    """A tensor as an array, and anything else as it is."""
+    return values.detach().cpu().numpy() if is_tensor(values) else values
+
+
+def row_indices(indices: Any, row_count: int) -> Array:
+    """A private, checked int64 copy of `indices`, with negatives counted from the end."""
+    array = np.asarray(on_host(indices))
+    if array.ndim != 1:
+        raise ArgumentTypeError(f"indices must have one dimension, not the shape {array.shape}")
+    if array.size == 0:
+        return np.empty(0, np.int64)
+    huge = array.dtype == object and all(isinstance(index, int) for index in array)
+    if array.dtype.kind not in "iu" and not huge:
+        raise ArgumentTypeError(
+            f"indices must be integers, not {array.dtype}. For a mask, pass np.flatnonzero(mask)."
+        )
+    array = array.copy()  # another thread could change the caller's after the check
+    low, high = int(array.min()), int(array.max())
+    if low < -row_count or high >= row_count:
+        bad = high if high >= row_count else low
+        raise RowIndexError(f"index {bad} is out of range for {row_count} rows")
+    array = array.astype(np.int64, copy=False)
+    if low < 0:
+        array[array < 0] += row_count
+    return array

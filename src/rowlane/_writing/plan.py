@@ -1,0 +1,200 @@
+"""Decides how a table will be packed, from a sample and a pass over the columns in doubt."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rowlane._features.arrow import Columns
+from rowlane._features.cast import cast, is_float
+from rowlane._features.encode import Chunk, Part, encode, source_columns
+from rowlane._features.fit import Place, row_counts, with_sizes
+from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Vocab, leaves, with_leaves
+from rowlane._queue import Steps, run_parts
+from rowlane._queue.crew import ALONE, Crew
+from rowlane._records import layout
+from rowlane._records.layout import MAX_WIDTH, RECORDS, Field, Group, Record, width_for
+from rowlane._records.survey import Survey
+from rowlane._system.memory import Array, bits
+from rowlane._torch.tensors import storage_dtype
+from rowlane.trace._spans import stage
+
+SAMPLED_PARTS = 4
+SAMPLE_VALUES = 1 << 14
+
+
+class Source(NamedTuple):
+    parts: Sequence[Part]
+    columns: Columns
+    bounds: Callable[[str], tuple[int, int] | None]
+    """What the files claim of an integer column's range."""
+    crew: Crew = ALONE
+    """Each member reads its share of the parts, and all come to the same plan."""
+
+
+class Plan:
+    """The layout of every section, and where each part's records go in it."""
+
+    def __init__(self, features: Mapping[str, Feature], source: Source) -> None:
+        self.features, self._parts, self._columns = features, source.parts, source.columns
+        self._crew, self._part_rows = source.crew, row_counts(source.parts)
+        self._fields: dict[Place, Field] = {}
+        self._sources: dict[Place, Feature] = {}
+        """A feature of just that leaf, for each leaf whose values must be seen."""
+        for name, feature in features.items():
+            for number, leaf in enumerate(leaves(feature)):
+                if (field := _known_field(feature, leaf)) is not None:
+                    self._fields[name, number] = field
+                if field is None or isinstance(feature, Lists):
+                    self._sources[name, number] = with_leaves(feature, [leaf])
+        lists = [name for name, feature in features.items() if isinstance(feature, Lists)]
+        self._list_items = {name: [0] * len(self._parts) for name in lists}
+        self._list_longest = {name: [0] * len(self._parts) for name in lists}
+
+        self._surveys = self._propose()
+        self.claimed = self._claim(source)
+        """The leaves whose fields rest on the files' statistics, and which the survey skips."""
+        in_doubt = {place: one for place, one in self._surveys.items() if place not in self._fields}
+        self._survey(in_doubt)
+        self._fields |= {place: survey.choose() for place, survey in in_doubt.items()}
+
+        self.sections: dict[str, Record] = {}
+        self.firsts: dict[str, list[int]] = {}
+        """For each section, the first record of each part, and then the number of records."""
+        for section, groups in layout.groups_of(features).items():
+            self.sections[section] = Record([self._with_fields(section, group) for group in groups])
+            counts = self._part_rows if section == RECORDS else self._list_items[groups[0].feature]
+            self.firsts[section] = [0, *itertools.accumulate(counts)]
+
+    def member_firsts(self, section: str) -> list[int]:
+        """The first record that each member of the crew writes, and then the number of records."""
+        firsts = self.firsts[section]
+        return [*(firsts[own.start] for own in self._crew.shares(self._part_rows)), firsts[-1]]
+
+    def _claim(self, source: Source) -> dict[str, list[int]]:
+        claimed: dict[str, list[int]] = {}
+        for (name, number), survey in self._surveys.items():
+            feature = self.features[name]
+            leaf = leaves(feature)[number]
+            if isinstance(leaf, Column) and survey.is_plain and leaf.dtype == feature.dtype:
+                bounds = source.bounds(leaf.column) if "int" in str(leaf.dtype) else None
+                if bounds and (field := survey.settle(*bounds, leaf.fill)):
+                    self._fields[name, number] = field
+                    claimed.setdefault(name, []).append(number)
+        return claimed
+
+    def _with_fields(self, section: str, group: Group) -> Group:
+        name = group.feature
+        if section == RECORDS and name in self._list_items:
+            greatest = sum(self._list_items[name]), max(self._list_longest[name], default=0)
+            return group._replace(fields=tuple(Field("for", width_for(n + 1)) for n in greatest))
+        return group._replace(
+            fields=tuple(self._fields[name, at] for at in range(group.field_count))
+        )
+
+    def observe_claimed(self, feature: str, columns: list[Array]) -> None:
+        """Sizes come from the rows that are packed, never from statistics."""
+        for number in self.claimed.get(feature, ()):
+            self._surveys[feature, number].note_range(columns[number])
+
+    def fitted_features(self) -> dict[str, Feature]:
+        """Once every row has been observed."""
+        self._merge([(name, at) for name, numbers in self.claimed.items() for at in numbers])
+        ranges = {place: one.extremes for place, one in self._surveys.items() if one.extremes}
+        return with_sizes(self.features, ranges)
+
+    def _merge(self, places: Sequence[Place]) -> None:
+        if self._crew.size > 1:
+            surveys = [self._surveys[place] for place in sorted(places)]
+            for theirs in self._crew.others([survey.findings() for survey in surveys]):
+                for survey, findings in zip(surveys, theirs, strict=True):
+                    survey.absorb(findings)
+
+    def _chunks(self, part: Part, places: Sequence[Place], **hints: int) -> Iterator[Chunk]:
+        wanted = {str(place): self._sources[place] for place in places}
+        return part.read(source_columns(wanted, self._columns), **hints)
+
+    def _propose(self) -> dict[Place, Survey]:
+        """Starts a survey for each field, from the first rows of a few evenly spaced parts."""
+        places = [place for place in self._sources if place not in self._fields]
+        count = min(SAMPLED_PARTS, len(self._parts)) if places else 0
+        samples: list[list[Array]] = [[] for _ in range(count)]
+
+        def sample(number: int) -> Steps:
+            part, rows = self._parts[number * len(self._parts) // count], SAMPLE_VALUES // count
+            chunk = next(self._chunks(part, places, batch_rows=rows))
+            chunk = chunk.cut(slice(rows))
+            for place in places:
+                values = encode(self._sources[place], chunk, self._columns).columns[0].reshape(-1)
+                # An odd stride reaches every position of the usual, even-sized rows.
+                samples[number].append(values[:: len(values) // rows | 1].copy())
+            yield 1
+
+        surveys: dict[Place, Survey] = {}
+
+        def start(at: int) -> Steps:
+            source = self._sources[places[at]]
+            dtype = storage_dtype(str(source.dtype))
+            values = np.concatenate([np.empty(0, dtype), *(one[at] for one in samples)])
+            surveys[places[at]] = Survey(
+                dtype, values, _fill_bits(source), math.prod(source.shape or ())
+            )
+            yield 1
+
+        own = self._crew.run(sample, [1] * count, label="Sampling")
+        samples = self._crew.join(samples, own)
+        label = "Sampling" if self._crew.rank == 0 else None
+        run_parts(start, range(len(places)), label=label, total=len(places))
+        return surveys
+
+    def _survey(self, surveys: Mapping[Place, Survey]) -> None:
+        """One pass over the columns that the sample left open. Integers also need their sizes."""
+        places = [
+            place
+            for place, source in self._sources.items()
+            if isinstance(source, Lists)
+            or (place in surveys and not (surveys[place].is_raw and is_float(str(source.dtype))))
+        ]
+
+        def observe(number: int) -> Steps:
+            for chunk in self._chunks(self._parts[number], places):
+                for place in places:
+                    (values,), lengths = encode(self._sources[place], chunk, self._columns)
+                    if place in surveys:
+                        with stage("survey"):
+                            surveys[place].observe(values.reshape(-1))
+                    if lengths is not None:
+                        self._list_items[place[0]][number] += len(values)
+                        longest = self._list_longest[place[0]]
+                        longest[number] = max(longest[number], int(lengths.max()))
+                yield len(chunk.positions)
+
+        if places:
+            own = self._crew.run(observe, self._part_rows, label="Surveying")
+            self._merge(list(surveys))
+            for by_feature in self._list_items, self._list_longest:
+                for name, by_part in by_feature.items():
+                    by_feature[name] = self._crew.join(by_part, own)
+
+
+def _known_field(feature: Feature, leaf: Leaf) -> Field | None:
+    """Ids fill a range that is known without reading them."""
+    if isinstance(leaf, Vocab | Hashed) and feature.dtype == "int64":
+        width = width_for(leaf.size)
+        return Field("for", width) if width <= MAX_WIDTH else Field("raw", 64)
+    return None
+
+
+def _fill_bits(source: Feature) -> int | None:
+    """What a null becomes. The sample may have none, though later rows have many."""
+    (leaf,) = leaves(source)
+    if not isinstance(leaf, Column) or leaf.dtype != source.dtype:
+        return None
+    if leaf.fill is None and not is_float(str(leaf.dtype)):
+        return None
+    fill = np.array([math.nan if leaf.fill is None else leaf.fill])
+    return int(bits(cast(fill, str(leaf.dtype), "the fill"))[0])

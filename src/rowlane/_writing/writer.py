@@ -1,0 +1,140 @@
+"""Packs a table in streaming passes: vocabularies, a plan, and the records."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol, TypeVar
+
+from rowlane._features import fitted
+from rowlane._features.encode import encode, source_columns
+from rowlane._features.fit import fit_vocabularies, row_counts
+from rowlane._features.specs import Feature
+from rowlane._queue import Queue, Steps
+from rowlane._records import layout
+from rowlane._records.container import Draft
+from rowlane._records.layout import RECORDS
+from rowlane._records.pack import MisfitError, Packer
+from rowlane._system.memory import Array
+from rowlane._writing.plan import Plan, Source
+
+SYNC_SECONDS = 0.1
+
+
+class Stream(Protocol):
+    def write(self, data: Array) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class Target(Protocol):
+    """Where records go."""
+
+    def stream(self, section: str, offset: int) -> Stream:
+        """For consecutive writes, from a byte of a section on."""
+
+
+Filled = TypeVar("Filled", bound=Target)
+
+
+def write_pack(
+    descriptor: int, features: Mapping[str, Feature], source: Source, key: str | None
+) -> None:
+    """Fits what is unfitted of resolved features, and writes the whole file."""
+
+    def begin(plan: Plan) -> Draft:
+        os.ftruncate(descriptor, 0)
+        return draft_for(plan, descriptor, key)
+
+    with syncing(descriptor):
+        plan, draft = write_records(features, source, begin)
+        draft.seal(side_sections(plan))
+
+
+@contextlib.contextmanager
+def syncing(descriptor: int) -> Iterator[None]:
+    """Lets the disk work during the block, which leaves the last `fsync` little to wait for."""
+    is_over = threading.Event()
+
+    def sync() -> None:
+        while not is_over.wait(SYNC_SECONDS):
+            os.fsync(descriptor)
+
+    with Queue._internal("disk", workers=1) as queue:
+        if os.fstat(descriptor).st_nlink:  # a file without a name need never reach the disk
+            queue.submit(sync)
+        try:
+            yield
+        finally:
+            is_over.set()
+
+
+def draft_for(plan: Plan, descriptor: int, key: str | None) -> Draft:
+    fields, _ = layout.serialize(plan.sections)
+    shapes = {name: (plan.firsts[name][-1], record.size) for name, record in plan.sections.items()}
+    metadata = {"fields": fields} if key is None else {"key": key, "fields": fields}
+    return Draft(descriptor, metadata, shapes)
+
+
+def side_sections(plan: Plan) -> dict[str, bytes]:
+    _, tables = layout.serialize(plan.sections)
+    return {"tables": tables, "features": fitted.to_bytes(plan.fitted_features())}
+
+
+def write_records(
+    features: Mapping[str, Feature], source: Source, begin: Callable[[Plan], Filled]
+) -> tuple[Plan, Filled]:
+    """Fits, plans, and writes this member's parts to a target. It may begin a second time."""
+    features = fit_vocabularies(features, source.parts, source.columns, source.crew)
+    while True:
+        plan = Plan(features, source)
+        target, fits = begin(plan), True
+        try:
+            _write(target, plan, source)
+        except MisfitError:
+            if not plan.claimed:
+                raise
+            fits = False
+        if all(source.crew.gather(fits)):
+            return plan, target
+        # Writers have been known to get their statistics wrong.
+        source = source._replace(bounds=lambda column: None)
+
+
+def _write(target: Target, plan: Plan, source: Source) -> None:
+    parts, columns = source.parts, source.columns
+    packers = {section: Packer(record) for section, record in plan.sections.items()}
+    heaps = {
+        record.groups[0].feature: section
+        for section, record in plan.sections.items()
+        if section != RECORDS
+    }
+    wanted = source_columns(plan.features, columns)
+
+    def write(number: int) -> Steps:
+        written = {section: firsts[number] for section, firsts in plan.firsts.items()}
+        streams = {
+            section: target.stream(section, written[section] * record.size)
+            for section, record in plan.sections.items()
+        }
+        for chunk in parts[number].read(wanted):
+            values = {}
+            for name, feature in plan.features.items():
+                values[name], lengths = encode(feature, chunk, columns)
+                plan.observe_claimed(name, values[name])
+                if lengths is not None:
+                    heap, items = heaps[name], len(values[name][0])
+                    streams[heap].write(packers[heap].pack(values, items))
+                    values[name] = [written[heap] + lengths.cumsum() - lengths, lengths]
+                    written[heap] += items
+            streams[RECORDS].write(packers[RECORDS].pack(values, len(chunk.positions)))
+            yield len(chunk.positions)
+        for name, heap in heaps.items():
+            if written[heap] != plan.firsts[heap][number + 1]:
+                raise MisfitError(name)
+        for stream in streams.values():
+            stream.flush()
+
+    source.crew.run(write, row_counts(parts), label="Packing")
