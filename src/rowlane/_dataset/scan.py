@@ -16,7 +16,7 @@ from rowlane._features.output import Batch, Output, deliver, slice_rows
 from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._features.specs import Feature, Lists
 from rowlane._formats.reader import BATCH_ROWS
-from rowlane._queue import Queue, Steps, run_parts
+from rowlane._queue import Steps, WorkerPool, run_parts
 from rowlane._system.memory import Array
 from rowlane.trace._spans import stage
 
@@ -83,7 +83,7 @@ class Scanner:
         def scan_ahead() -> tuple[int, Batch] | None:
             return next(blocks, None)
 
-        queue = Queue._internal("scan", workers=1)
+        queue = WorkerPool("scan", workers=1)
         try:
             ahead = queue.submit(scan_ahead)
             while (block := ahead.result()) is not None:
@@ -95,7 +95,7 @@ class Scanner:
                         {name: slice_rows(one, start, stop) for name, one in arrays.items()}
                     )
         finally:
-            queue._close_later()
+            queue.close_later()
 
     def _blocks(self, chunks: Iterable[Chunk], batch_rows: int) -> Iterator[tuple[int, Batch]]:
         """Whole numbers of batches, so that small batches share the cost of one conversion."""

@@ -41,7 +41,7 @@ def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]
         else:
             yield from _as_commands(work, transform, entropy)
     finally:
-        work.queue._close_later()
+        work.queue.close_later()
         if isinstance(rows, ReadAhead):
             rows.close()
 
@@ -75,7 +75,7 @@ def _as_commands(
         if (recorder := _recorder.active) is not None:
             recorder.gauge("prefetch depth", sum(event.done() for event in ahead))
         with stage("wait"):
-            queue._help_until(ahead[0])
+            queue.help_until(ahead[0])
         yield ahead.popleft().result()
 
 

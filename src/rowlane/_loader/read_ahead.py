@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from rowlane._loader.order import BLOCK_ROWS, WINDOW_BLOCKS, Windows
-from rowlane._queue import Event, Queue
+from rowlane._queue import Event, WorkerPool
 from rowlane._stores import pieces
 from rowlane._stores.pieces import Piece
 from rowlane._stores.store import HostStore, Store
@@ -90,8 +90,8 @@ class ReadAhead:
         self._reads: dict[Piece, Event] = {}
         self._holders: collections.Counter[Piece] = collections.Counter()
         self._page_holders: collections.Counter[tuple[int, int]] = collections.Counter()
-        self._planner = Queue(in_order=True)
-        self._readers = Queue._internal("disk", workers=READERS)
+        self._planner = WorkerPool("planner", workers=1, in_order=True)
+        self._readers = WorkerPool("disk", workers=READERS)
         for member in store.members:
             paging.begin_reading_ahead(member.container.bytes)
 
@@ -150,8 +150,8 @@ class ReadAhead:
 
     def close(self) -> None:
         """A garbage collection may call this, so it waits for nothing."""
-        self._planner._close_later()
-        self._readers._close_later()
+        self._planner.close_later()
+        self._readers.close_later()
         for member in self._store.members:
             paging.end_reading_ahead(member.container.bytes)
 

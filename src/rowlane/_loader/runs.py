@@ -13,7 +13,7 @@ from rowlane._features.output import deliver, slice_rows
 from rowlane._features.ragged import Ragged
 from rowlane._loader.order import Order
 from rowlane._loader.schedule import Schedule
-from rowlane._queue import Queue
+from rowlane._queue import WorkerPool
 from rowlane._records.layout import Group
 from rowlane._stores.store import Store
 from rowlane._system.memory import Array, BufferPool
@@ -64,7 +64,7 @@ class Pass:
                 group.shape, storage_dtype(group.dtype), 2 * self.workers + SPARE_BUFFERS
             )
             pools.setdefault(group.feature, pool)
-        self.queue = Queue._internal("loader", workers=self.workers)
+        self.queue = WorkerPool("loader", workers=self.workers)
 
     def batches_in(self, size: int, at_most: int) -> int:
         """How many batches take about `size` bytes."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from rowlane._progress import progress
-from rowlane._queue.queue import Queue
+from rowlane._queue.pool import WorkerPool
 from rowlane._system.threads import MAX_THREADS, thread_count
 
 Part = TypeVar("Part")
@@ -22,8 +22,8 @@ os.register_at_fork(after_in_child=_busy.clear)
 
 
 @functools.cache
-def _shared_queue() -> Queue:
-    return Queue._internal("kernels", workers=MAX_THREADS)  # each job limits itself
+def _shared_queue() -> WorkerPool:
+    return WorkerPool("kernels", workers=MAX_THREADS)  # each job limits itself
 
 
 def idle_threads() -> int:

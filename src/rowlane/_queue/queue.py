@@ -66,13 +66,6 @@ class Queue:
         self._failures: dict[Failure, None] = {}
         self._workers = Workers(name, workers, self._ready)
 
-    @classmethod
-    def _internal(cls, name: str, *, workers: int) -> Queue:
-        """An out-of-order queue of rowlane's own."""
-        queue = cls(in_order=False)
-        queue._start(name, workers)
-        return queue
-
     def submit(
         self, function: Callable[..., Any], *args: Any, after: Iterable[Any] = NO_EVENTS
     ) -> Event:
@@ -122,15 +115,6 @@ class Queue:
         else:
             self._abandon()
 
-    def _help_until(self, awaited: Event) -> None:
-        """Runs ready commands on this thread: waking from a sleep can cost more than one."""
-        while not awaited.done():
-            with lock:
-                event = next(iter(self._ready), None)
-            if event is None:
-                return
-            event._run_if_ready()
-
     def _drain(self) -> None:
         while True:
             with lock:
@@ -146,11 +130,6 @@ class Queue:
         for event in self._cancel_all():
             if not event.done() and event._runner != threading.get_ident():
                 event._settle()
-
-    def _close_later(self) -> None:
-        """As `_abandon`, but without waiting: a garbage collection may call this under the lock."""
-        if not lock.locked():
-            self._cancel_all()
 
     def _fail_waiting(self, error: BaseException) -> None:
         """Fails every command that has not started, and lets idle workers go."""

@@ -12,7 +12,7 @@ from rowlane._features import fitted
 from rowlane._features.encode import encode, source_columns
 from rowlane._features.fit import fit_vocabularies, row_counts
 from rowlane._features.specs import Feature
-from rowlane._queue import Queue, Steps
+from rowlane._queue import Steps, WorkerPool
 from rowlane._records import layout
 from rowlane._records.container import Draft
 from rowlane._records.layout import RECORDS
@@ -62,7 +62,7 @@ def syncing(descriptor: int) -> Iterator[None]:
         while not is_over.wait(SYNC_SECONDS):
             os.fsync(descriptor)
 
-    with Queue._internal("disk", workers=1) as queue:
+    with WorkerPool("disk", workers=1) as queue:
         if os.fstat(descriptor).st_nlink:  # a file without a name need never reach the disk
             queue.submit(sync)
         try:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from rowlane._formats.reader import Ranges, SourceFile, trace_read
 from rowlane._formats.vortex.layout import Chunk
-from rowlane._queue import Queue
+from rowlane._queue import WorkerPool
 from rowlane._queue.parallel import idle_threads
 from rowlane._system import paging
 from rowlane._system.reads import read_ranges
@@ -108,8 +108,8 @@ def _read_here(descriptor: int, chunks: list[Chunk]) -> Fetched:
 
 
 @functools.cache
-def _requests() -> Queue:
-    return Queue._internal("reads", workers=REMOTE_REQUESTS)
+def _requests() -> WorkerPool:
+    return WorkerPool("reads", workers=REMOTE_REQUESTS)
 
 
 def _request(ranges: Ranges, read: _Read) -> Fetched:

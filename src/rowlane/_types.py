@@ -1,0 +1,18 @@
+"""The types of what callers pass and get. Naming torch's here does not import it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
+
+ArrayOrTensor: TypeAlias = "NDArray[np.generic] | torch.Tensor"
+Device: TypeAlias = "str | int | torch.device"
+Indices: TypeAlias = "Sequence[int] | NDArray[np.integer] | torch.Tensor"
+PathName: TypeAlias = str | os.PathLike[str]
