@@ -9,7 +9,7 @@ from rank_jobs import FEATURES, table
 from support import assert_same, refused, write_parquet
 
 import rowlane as rl
-from rowlane._queue.crew import Crew
+from rowlane._queue.ranks import Ranks
 from rowlane._records.layout import RECORDS
 from rowlane.distributed import _cpu, _meeting, _shards
 
@@ -152,9 +152,9 @@ def test_a_group_that_spans_hosts_never_listens_on_loopback(monkeypatch):
 
 @given(st.lists(st.integers(1, 1000), max_size=30), st.integers(1, 9))
 def test_shares_cover_all_parts_in_order_and_are_even(sizes, members):
-    crew = Crew()
-    crew.size = members
-    shares = crew.shares(sizes)
+    ranks = Ranks()
+    ranks.size = members
+    shares = ranks.shares(sizes)
     assert [number for share in shares for number in share] == list(range(len(sizes)))
     assert len(shares) == members
     for share in shares:

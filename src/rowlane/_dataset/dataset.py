@@ -27,7 +27,7 @@ from rowlane._features.specs import Feature, Vocab, leaves
 from rowlane._formats import FileReader, open_file
 from rowlane._formats.memory import open_memory
 from rowlane._queue import Steps, run_parts
-from rowlane._queue.crew import ALONE, Crew
+from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._stores.rows import PackedRows
 from rowlane._torch.gpu import runs_triton
 from rowlane._torch.tensors import row_indices
@@ -85,13 +85,13 @@ class Dataset:
     def _selection(self) -> Selection:
         return self._select(ALONE)
 
-    def _select(self, crew: Crew) -> Selection:
-        """A crew evaluates the steps together, unless all of its members have done so."""
-        if not all(crew.gather("_selection" in vars(self))):
+    def _select(self, ranks: Ranks) -> Selection:
+        """The ranks evaluate the steps together, unless all of them have done so."""
+        if not all(ranks.gather("_selection" in vars(self))):
             if self._parent is None:
                 self._selection = Selection(self._union)
             else:
-                self._selection = self._parent._select(crew).narrowed(self._steps[-1], crew)
+                self._selection = self._parent._select(ranks).narrowed(self._steps[-1], ranks)
         return self._selection
 
     @property
@@ -213,5 +213,5 @@ class Dataset:
         files, steps = self._union.identity(), [step.key for step in self._steps]
         return None if files is None else cache.key_of(files, steps, describe(resolved))
 
-    def _source(self, crew: Crew) -> Source:
-        return Source(self._select(crew).parts(), self._names, self._union.bounds, crew)
+    def _source(self, ranks: Ranks) -> Source:
+        return Source(self._select(ranks).parts(), self._names, self._union.bounds, ranks)

@@ -14,7 +14,7 @@ from rowlane._dataset.union import Piece, Union
 from rowlane._features.encode import Chunk, Part
 from rowlane._formats.reader import BATCH_ROWS, Request
 from rowlane._queue import Steps
-from rowlane._queue.crew import Crew
+from rowlane._queue.ranks import Ranks
 from rowlane._system.memory import Array
 from rowlane._system.threads import thread_count
 from rowlane.trace import _recorder
@@ -120,7 +120,7 @@ class Selection:
                 positions = range(start, start := start + batch.num_rows)
                 yield Chunk(batch, positions, f"in {piece.reader.name!r}")
 
-    def narrowed(self, step: Step, crew: Crew) -> Selection:
+    def narrowed(self, step: Step, ranks: Ranks) -> Selection:
         parts, result = self.parts(encoded=False), list(self._kept)
 
         def decide(number: int) -> Steps:
@@ -130,8 +130,8 @@ class Selection:
                 yield len(chunk.positions)
             result[number] = result[number].narrowed(np.concatenate(verdicts))
 
-        own = crew.run(decide, [one.rows for one in self._kept], label="Selecting rows")
-        outcomes = crew.join([(one.rows, one.bitmap) for one in result], own)
+        own = ranks.run(decide, [one.rows for one in self._kept], label="Selecting rows")
+        outcomes = ranks.join([(one.rows, one.bitmap) for one in result], own)
         pairs = zip(self._kept, outcomes, strict=True)
         return Selection(self._union, [Kept(one.piece, *outcome) for one, outcome in pairs])
 

@@ -18,7 +18,7 @@ from rowlane._features.keys import Vocabulary, hash_keys, key_family
 from rowlane._features.specs import Column, Feature, Lists, RowIndex, Vocab, leaves, with_leaves
 from rowlane._features.widen import widen
 from rowlane._queue import Steps, run_parts
-from rowlane._queue.crew import ALONE, Crew
+from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._system.memory import Array
 
 MIN_MERGE_KEYS = 1 << 18
@@ -85,30 +85,30 @@ class _Counts:
         self._pending = [(keys.dictionary, totals)]
         self._pending_keys = self._merged_keys = len(totals)
 
-    def _deal_out(self, crew: Crew) -> None:
+    def _deal_out(self, ranks: Ranks) -> None:
         """Each member takes all counts of some keys, so that none has to hold every key."""
         keys, counts = self._backlog()
-        owners = (hash_keys(keys) % crew.size).astype(np.min_scalar_type(crew.size))
+        owners = (hash_keys(keys) % ranks.size).astype(np.min_scalar_type(ranks.size))
         order = np.argsort(owners, kind="stable")
-        hands = np.split(order, np.bincount(owners, minlength=crew.size).cumsum()[:-1])
-        self._pending = crew.exchange(
+        hands = np.split(order, np.bincount(owners, minlength=ranks.size).cumsum()[:-1])
+        self._pending = ranks.exchange(
             [(keys.take(arrow.from_numpy(hand)), counts[hand]) for hand in hands]
         )
 
-    def vocabulary(self, leaf: Vocab, crew: Crew) -> Vocabulary:
-        """The keys that the whole crew has seen, by falling count, with ties in order of value."""
-        if not any(crew.gather(bool(self._pending))):
+    def vocabulary(self, leaf: Vocab, ranks: Ranks) -> Vocabulary:
+        """The keys that all ranks have seen, by falling count, with ties in order of value."""
+        if not any(ranks.gather(bool(self._pending))):
             return Vocabulary(pa.nulls(0, self.type))
-        if crew.size > 1:
-            self._deal_out(crew)
+        if ranks.size > 1:
+            self._deal_out(ranks)
         self._merge()
         keys, counts = self._pending[0]
         table = pa.record_batch({"key": keys, "count": arrow.from_numpy(counts)})
         table = table.filter(arrow.from_numpy(counts >= leaf.min_count))
-        if crew.size > 1:
+        if ranks.size > 1:
             best = table if leaf.max_size is None else table.sort_by(_RANKING)[: leaf.max_size]
             table = pa.concat_batches(
-                [pa.record_batch(one, table.schema.names) for one in crew.gather(best.columns)]
+                [pa.record_batch(one, table.schema.names) for one in ranks.gather(best.columns)]
             )
         ranked = pa.concat_arrays([table.sort_by(_RANKING).column("key")[: leaf.max_size]])
         if ranked.nbytes >= 2**31 and self.type in (pa.string(), pa.binary()):
@@ -117,7 +117,7 @@ class _Counts:
 
 
 def fit_vocabularies(
-    features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns, crew: Crew = ALONE
+    features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns, ranks: Ranks = ALONE
 ) -> dict[str, Feature]:
     """Fits the vocabularies that have no values, in one pass over their columns alone."""
     counters: dict[str | Place, _Counts] = {}
@@ -146,9 +146,9 @@ def fit_vocabularies(
                 counts.add(arrow.elements(_keys(source, chunk, columns), leaf.shape or ()))
             yield len(chunk.positions)
 
-    crew.run(count, row_counts(parts), label="Fitting vocabularies")
+    ranks.run(count, row_counts(parts), label="Fitting vocabularies")
     rules = {counts: leaf for _, leaf, counts in unfitted.values()}
-    fitted = {counts: counts.vocabulary(leaf, crew) for counts, leaf in rules.items()}
+    fitted = {counts: counts.vocabulary(leaf, ranks) for counts, leaf in rules.items()}
     changes = {
         place: replace(leaf, vocabulary=fitted[counts])
         for place, (_, leaf, counts) in unfitted.items()

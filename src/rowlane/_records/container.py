@@ -17,7 +17,7 @@ import numpy as np
 from rowlane._compile.vector import OVERREAD
 from rowlane._errors import FormatError
 from rowlane._queue import Steps, run_parts
-from rowlane._queue.crew import ALONE, Crew
+from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._system.files import mark_in_use, write_at
 from rowlane._system.memory import HUGE_PAGE, Array, address, map_file
 from rowlane.trace._spans import stage
@@ -100,19 +100,19 @@ class Draft:
     def stream(self, section: str, offset: int = 0) -> Stream:
         return Stream(self._descriptor, self.start_of(section) + offset)
 
-    def seal(self, side_sections: Mapping[str, bytes], crew: Crew = ALONE) -> int:
+    def seal(self, side_sections: Mapping[str, bytes], ranks: Ranks = ALONE) -> int:
         """Appends sections and checksums. The header comes last: without it this is not a pack.
 
-        The crew's members have one file open. Returns a checksum of all sections.
+        The ranks have one file open. Returns a checksum of all sections.
         """
         side_sections = {**side_sections, "slack": bytes(OVERREAD)}
         self._shapes |= {name: (len(data),) for name, data in side_sections.items()}
         count = sum(_block_count(math.prod(shape)) for shape in self._shapes.values())
         self._shapes["checksums"] = (1 + count, 8)
         header = self._lay_out(self._header_size)
-        for name, data in side_sections.items() if crew.rank == 0 else ():
+        for name, data in side_sections.items() if ranks.rank == 0 else ():
             write_at(self._descriptor, data, self._spans[name].start)
-        crew.barrier()
+        ranks.barrier()
         blocks = [
             span[start : start + BLOCK_BYTES]
             for name, span in self._spans.items()
@@ -127,9 +127,9 @@ class Draft:
             sums[1 + number] = _checksum(os.pread(self._descriptor, len(block), block.start))
             yield len(block)
 
-        own = crew.run(hash_block, [len(block) for block in blocks], label="Checksumming")
-        sums[1:] = np.concatenate(crew.gather(sums[1:][own.start : own.stop]))
-        if crew.rank == 0:
+        own = ranks.run(hash_block, [len(block) for block in blocks], label="Checksumming")
+        sums[1:] = np.concatenate(ranks.gather(sums[1:][own.start : own.stop]))
+        if ranks.rank == 0:
             write_at(self._descriptor, sums.tobytes(), self._spans["checksums"].start)
             write_at(self._descriptor, header, 0)
         return _checksum(sums[1:])

@@ -15,7 +15,7 @@ from rowlane._features.encode import Chunk, Part, encode, source_columns
 from rowlane._features.fit import Place, row_counts, with_sizes
 from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Vocab, leaves, with_leaves
 from rowlane._queue import Steps, run_parts
-from rowlane._queue.crew import ALONE, Crew
+from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._records import layout
 from rowlane._records.layout import MAX_WIDTH, RECORDS, Field, Group, Record, width_for
 from rowlane._records.survey import Survey
@@ -32,7 +32,7 @@ class Source(NamedTuple):
     columns: Columns
     bounds: Callable[[str], tuple[int, int] | None]
     """What the files claim of an integer column's range."""
-    crew: Crew = ALONE
+    ranks: Ranks = ALONE
     """Each member reads its share of the parts, and all come to the same plan."""
 
 
@@ -41,7 +41,7 @@ class Plan:
 
     def __init__(self, features: Mapping[str, Feature], source: Source) -> None:
         self.features, self._parts, self._columns = features, source.parts, source.columns
-        self._crew, self._part_rows = source.crew, row_counts(source.parts)
+        self._ranks, self._part_rows = source.ranks, row_counts(source.parts)
         self._fields: dict[Place, Field] = {}
         self._sources: dict[Place, Feature] = {}
         """A feature of just that leaf, for each leaf whose values must be seen."""
@@ -71,9 +71,9 @@ class Plan:
             self.firsts[section] = [0, *itertools.accumulate(counts)]
 
     def member_firsts(self, section: str) -> list[int]:
-        """The first record that each member of the crew writes, and then the number of records."""
+        """The first record that each rank writes, and then the number of records."""
         firsts = self.firsts[section]
-        return [*(firsts[own.start] for own in self._crew.shares(self._part_rows)), firsts[-1]]
+        return [*(firsts[own.start] for own in self._ranks.shares(self._part_rows)), firsts[-1]]
 
     def _claim(self, source: Source) -> dict[str, list[int]]:
         claimed: dict[str, list[int]] = {}
@@ -108,9 +108,9 @@ class Plan:
         return with_sizes(self.features, ranges)
 
     def _merge(self, places: Sequence[Place]) -> None:
-        if self._crew.size > 1:
+        if self._ranks.size > 1:
             surveys = [self._surveys[place] for place in sorted(places)]
-            for theirs in self._crew.others([survey.findings() for survey in surveys]):
+            for theirs in self._ranks.others([survey.findings() for survey in surveys]):
                 for survey, findings in zip(surveys, theirs, strict=True):
                     survey.absorb(findings)
 
@@ -145,9 +145,9 @@ class Plan:
             )
             yield 1
 
-        own = self._crew.run(sample, [1] * count, label="Sampling")
-        samples = self._crew.join(samples, own)
-        label = "Sampling" if self._crew.rank == 0 else None
+        own = self._ranks.run(sample, [1] * count, label="Sampling")
+        samples = self._ranks.join(samples, own)
+        label = "Sampling" if self._ranks.rank == 0 else None
         run_parts(start, range(len(places)), label=label, total=len(places))
         return surveys
 
@@ -174,11 +174,11 @@ class Plan:
                 yield len(chunk.positions)
 
         if places:
-            own = self._crew.run(observe, self._part_rows, label="Surveying")
+            own = self._ranks.run(observe, self._part_rows, label="Surveying")
             self._merge(list(surveys))
             for by_feature in self._list_items, self._list_longest:
                 for name, by_part in by_feature.items():
-                    by_feature[name] = self._crew.join(by_part, own)
+                    by_feature[name] = self._ranks.join(by_part, own)
 
 
 def _known_field(feature: Feature, leaf: Leaf) -> Field | None:

@@ -87,7 +87,7 @@ def write_records(
     features: Mapping[str, Feature], source: Source, begin: Callable[[Plan], Filled]
 ) -> tuple[Plan, Filled]:
     """Fits, plans, and writes this member's parts to a target. It may begin a second time."""
-    features = fit_vocabularies(features, source.parts, source.columns, source.crew)
+    features = fit_vocabularies(features, source.parts, source.columns, source.ranks)
     while True:
         plan = Plan(features, source)
         target, fits = begin(plan), True
@@ -97,7 +97,7 @@ def write_records(
             if not plan.claimed:
                 raise
             fits = False
-        if all(source.crew.gather(fits)):
+        if all(source.ranks.gather(fits)):
             return plan, target
         # Writers have been known to get their statistics wrong.
         source = source._replace(bounds=lambda column: None)
@@ -137,4 +137,4 @@ def _write(target: Target, plan: Plan, source: Source) -> None:
         for stream in streams.values():
             stream.flush()
 
-    source.crew.run(write, row_counts(parts), label="Packing")
+    source.ranks.run(write, row_counts(parts), label="Packing")

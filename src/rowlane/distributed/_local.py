@@ -21,7 +21,7 @@ from rowlane._dataset.dataset import Dataset
 from rowlane._errors import DataError
 from rowlane._features.specs import Feature
 from rowlane._queue import Steps
-from rowlane._queue.crew import Crew
+from rowlane._queue.ranks import Ranks
 from rowlane._records.container import Container, Draft
 from rowlane._stores.rows import PackedRows
 from rowlane._system.files import drafting
@@ -35,7 +35,7 @@ COPY_BYTES = 16 << 20
 _DRAFT = "draft"
 
 
-class Site(Crew):
+class Site(Ranks):
     """The ranks that write one file. All sites make their exchanges together."""
 
     def __init__(self, team: Team, place: object) -> None:

@@ -1,4 +1,4 @@
-"""The ranks of a group, as a crew that talks through agents.
+"""The ranks of a group, which talk through agents.
 
 torch's collectives would serve less well. They time out while one rank has more to pack, NCCL's do
 not notice a death, and none work once the program has destroyed its group, as it has at exit.
@@ -17,7 +17,7 @@ import numpy as np
 
 from rowlane._errors import Error, PeerLostError
 from rowlane._queue import Event
-from rowlane._queue.crew import Crew
+from rowlane._queue.ranks import Ranks
 from rowlane._transfer import Agent
 from rowlane._transfer.peer import Peer
 from rowlane.distributed import _messages
@@ -59,7 +59,7 @@ class Member(NamedTuple):
     """Equal for ranks that can share memory and loopback."""
 
 
-class Team(Crew):
+class Team(Ranks):
     def __init__(self, agent: Agent, rank: int, members: list[Member]) -> None:
         self.agent, self.members, self.rank, self.size = agent, members, rank, len(members)
         self.peers: dict[int, Peer] = {}
