@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,6 +25,7 @@ from rowlane._features.resolve import resolve
 from rowlane._features.specs import Feature, Vocab, leaves
 from rowlane._formats import FileReader, open_file
 from rowlane._formats.memory import open_memory
+from rowlane._lazy import cached_property
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._stores.rows import PackedRows
@@ -81,7 +81,7 @@ class Dataset:
         self._names: Columns = Columns(union.schema) if parent is None else parent._names
         self._last_features: tuple[list[Any], dict[str, Feature]] = [], {}
 
-    @functools.cached_property
+    @cached_property
     def _selection(self) -> Selection:
         return self._select(ALONE)
 

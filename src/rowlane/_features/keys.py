@@ -13,6 +13,7 @@ from pyarrow import types
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError
 from rowlane._features import arrow, cpu
+from rowlane._lazy import cached_property
 from rowlane._system.memory import Array, frozen
 from rowlane._torch.tensors import on_host
 
@@ -146,11 +147,11 @@ class Vocabulary:
             found[integers.astype(np.int64) < 0] = ABSENT  # -1 and 2**64 - 1 share their bits
         return found
 
-    @functools.cached_property
+    @cached_property
     def _known_texts(self) -> tuple[Array, Array]:
         return _texts(self.values)
 
-    @functools.cached_property
+    @cached_property
     def _index(self) -> IntegerIndex:
         if arrow.is_text(self.values.type):
             return IntegerIndex(hash_keys(self.values))
@@ -158,7 +159,7 @@ class Vocabulary:
             arrow.numbers(arrow.in_unit(self.values, arrow.time_unit(self.values.type), ""))
         )
 
-    @functools.cached_property
+    @cached_property
     def digest(self) -> str:
         """Equal for equal values, however wide their type."""
         kind = self.values.type

@@ -13,6 +13,7 @@ from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._formats.parquet_trace import BatchTimer
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows, runs
+from rowlane._lazy import cached_property
 from rowlane._queue import Steps, run_parts
 from rowlane._system.threads import thread_count
 from rowlane.trace import _recorder
@@ -39,7 +40,7 @@ class ParquetReader(FileReader):
         self._groups = runs(counts, BATCH_ROWS)
         self.part_rows = [sum(counts[run.start : run.stop]) for run in self._groups]
 
-    @functools.cached_property
+    @cached_property
     def _leaves(self) -> dict[str, range]:
         """The physical columns of each column. By name, "a.b" could mean a column or a field."""
         leaves, first = {}, 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 import hashlib
 import itertools
 import os
@@ -18,6 +17,7 @@ import pyarrow.fs
 from rowlane._decode.batch import AnyBatch
 from rowlane._errors import Error, FileError, FormatError, file_error
 from rowlane._formats.outages import Outage, patiently
+from rowlane._lazy import cached_property
 from rowlane._system.memory import Array
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
@@ -64,7 +64,7 @@ class Reader(abc.ABC):
         """As `read`, for some ascending rows of any parts."""
         raise NotImplementedError
 
-    @functools.cached_property
+    @cached_property
     def part_starts(self) -> list[int]:
         return [0, *itertools.accumulate(self.part_rows)]
 
@@ -128,7 +128,7 @@ class SourceFile:
         if not unchanged:
             raise FileError(f"{self.name!r} changed or vanished after rl.open. Open it again.")
 
-    @functools.cached_property
+    @cached_property
     def footer_digest(self) -> str:
         with self.reading(), self.ranges() as ranges:
             length = min(self.size, _FOOTER_BYTES)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError
 from rowlane._features.fitted import Features, describe
 from rowlane._features.specs import Column, Feature, RowIndex, Vocab, leaves, with_leaves
+from rowlane._lazy import cached_property
 from rowlane._records import cpu
 from rowlane._records.container import damaged
 from rowlane._records.layout import RECORDS, Record
@@ -103,7 +103,7 @@ class ConcatStore(HostStore):
     def members(self) -> Sequence[MappedStore]:
         return self._members
 
-    @functools.cached_property
+    @cached_property
     def _programs(self) -> dict[str, tuple[Unpacker, int]]:
         programs = {}
         for name, sections in self._sections.items():

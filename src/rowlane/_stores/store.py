@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 from rowlane._errors import FormatError
 from rowlane._features import fitted
 from rowlane._features.ragged import Ragged
+from rowlane._lazy import cached_property
 from rowlane._records import cpu, layout
 from rowlane._records.container import Container, damaged, verify
 from rowlane._records.layout import RECORDS, Group, Record
@@ -111,7 +111,7 @@ class HostStore(Store):
     def _list_offsets(self, feature: str, spans: Array) -> Array:
         """The lists' offsets, once each is known to lie in its heap and to pass its checksum."""
 
-    @functools.cached_property
+    @cached_property
     def row_bytes(self) -> int:
         lists = sum(
             one.container.sections[heap].shape[0] * one.layout[heap].groups[0].row_bytes
@@ -124,7 +124,7 @@ class HostStore(Store):
     def paged_bytes(self) -> int:
         return sum(one.nbytes for one in set(self.members))
 
-    @functools.cached_property
+    @cached_property
     def record_bytes(self) -> int:
         """The mean size of a record."""
         size = sum(one.rows * one.layout[RECORDS].size for one in self.members)
@@ -203,7 +203,7 @@ class MappedStore(HostStore):
     def members(self) -> Sequence[MappedStore]:
         return [self]
 
-    @functools.cached_property
+    @cached_property
     def _unpackers(self) -> dict[str, Unpacker]:
         return {
             name: Unpacker(record, lists=name != RECORDS) for name, record in self.layout.items()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from rowlane._errors import ArgumentTypeError, DataError, NoMemoryError
 from rowlane._features.fitted import Features
 from rowlane._features.ragged import Ragged
 from rowlane._features.specs import Feature
+from rowlane._lazy import cached_property
 from rowlane._records.cpu import list_offsets
 from rowlane._records.layout import RECORDS
 from rowlane._records.unpack import Unpacker
@@ -92,7 +92,7 @@ class ShardedStore(RemoteStore):
         }
         self.least_take_rows = ROWS_A_MESSAGE * team.size if sections[RECORDS].remote_count else 0
 
-    @functools.cached_property
+    @cached_property
     def _unpackers(self) -> dict[str, Unpacker]:
         return {
             name: Unpacker(record, lists=name != RECORDS, by_address=True)

@@ -22,6 +22,7 @@ from rowlane._formats.vortex.kinds import field_of
 from rowlane._formats.vortex.layout import Chunk, Layout, Layouts
 from rowlane._formats.vortex.load import MAPPED, Loader
 from rowlane._formats.vortex.wire import UnsupportedError
+from rowlane._lazy import cached_property
 from rowlane._system.files import cannot_shrink
 from rowlane._system.memory import Array
 
@@ -86,7 +87,7 @@ class VortexReader(FileReader):
             return cannot_shrink(self.file.path)
         return contextlib.nullcontext(False)
 
-    @functools.cached_property
+    @cached_property
     def _kept_mapping(self) -> Mapping:
         return Mapping(self._map(), is_kept=True)
 

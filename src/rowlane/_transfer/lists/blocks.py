@@ -7,6 +7,7 @@ import functools
 import numpy as np
 
 from rowlane._errors import ArgumentError, RowIndexError
+from rowlane._lazy import cached_property
 from rowlane._system.memory import Array, frozen
 from rowlane._torch.tensors import row_indices
 from rowlane._transfer.limits import MAX_OFFSET
@@ -90,7 +91,7 @@ class Blocks:
         starts = np.sort(starts)
         return bool(((starts + self.length if ends is None else ends)[:-1] <= starts[1:]).all())
 
-    @functools.cached_property
+    @cached_property
     def _firsts(self) -> Array:
         if self.table.shape[1] < 4:
             return _NO_RUNS
