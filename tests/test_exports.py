@@ -6,8 +6,8 @@ from support import numbered, run_python
 
 import rowlane as rl
 
-NAMES = """Agent Descriptors Error Event Features Loader Queue Ragged column concat gather hashed
-open open_packed ragged row_index scatter_add stack trace valid vocab"""
+NAMES = """Agent Dataset Descriptors Error Event Features Loader Peer Queue Ragged Rows column
+concat gather hashed open open_packed ragged row_index scatter_add stack trace valid vocab"""
 
 
 def public(thing):

@@ -1,9 +1,10 @@
 """Exactly shuffled batches from Parquet and Vortex files, faster than from decoded data in RAM."""
 
 import importlib as _importlib
+import typing as _typing
 
 from rowlane import trace
-from rowlane._dataset.dataset import open
+from rowlane._dataset.dataset import Dataset, open
 from rowlane._errors import Error
 from rowlane._features.fitted import Features
 from rowlane._features.ragged import Ragged
@@ -12,18 +13,21 @@ from rowlane._index import gather, scatter_add
 from rowlane._loader.loader import Loader
 from rowlane._queue import Event, Queue
 from rowlane._stores.concat import concat
-from rowlane._stores.rows import open_packed
-from rowlane._transfer import Agent, Descriptors
+from rowlane._stores.rows import Rows, open_packed
+from rowlane._transfer import Agent, Descriptors, Peer
 
 __all__ = [
     "Agent",
+    "Dataset",
     "Descriptors",
     "Error",
     "Event",
     "Features",
     "Loader",
+    "Peer",
     "Queue",
     "Ragged",
+    "Rows",
     "column",
     "concat",
     "gather",
@@ -39,8 +43,12 @@ __all__ = [
     "vocab",
 ]
 
+if _typing.TYPE_CHECKING:
+    from rowlane import distributed as distributed
+    from rowlane import nn as nn
+else:  # hidden from type checkers, which would take any misspelt name for an attribute
 
-def __getattr__(name: str) -> object:
-    if name in ("nn", "distributed"):  # they import torch
-        return _importlib.import_module(f"rowlane.{name}")
-    raise AttributeError(f"module 'rowlane' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name in ("nn", "distributed"):  # they import torch
+            return _importlib.import_module(f"rowlane.{name}")
+        raise AttributeError(f"module 'rowlane' has no attribute {name!r}")
