@@ -11,12 +11,12 @@ from support import assert_same
 
 from rowlane._compile import vector
 from rowlane._records import cpu, generator, members
-from rowlane._records.layout import MAX_WIDTH, Field, Group, Record
+from rowlane._records.layout import MAX_WIDTH, Field, FieldGroup, Record
 from rowlane._records.pack import MisfitError, Packer
 from rowlane._records.unpack import Unpacker
 from rowlane._system.memory import address
 
-TARGETS = [vector.ANY_BYTE_SHUFFLE, vector.SIXTEEN_BYTE_SHUFFLE]
+SHAPES = [vector.ANY_BYTE_SHUFFLE, vector.SIXTEEN_BYTE_SHUFFLE]
 LENGTHS = [1, 2, 3, 5, 8, 13, 26, 140]
 
 
@@ -63,8 +63,8 @@ def random_group(rng, name, lengths=LENGTHS):
     dtype = np.dtype(rng.choice(["u1", "i2", "f2", "i4", "f4", "i8", "f8"]))
     length = int(rng.choice(lengths))
     if rng.random() < 0.4:
-        return Group(name, dtype.name, (length,), length, (random_field(rng, dtype),))
-    return Group(
+        return FieldGroup(name, dtype.name, (length,), length, (random_field(rng, dtype),))
+    return FieldGroup(
         name, dtype.name, (length,), 1, tuple(random_field(rng, dtype) for _ in range(length))
     )
 
@@ -83,35 +83,37 @@ def guarded(group, rows):
     return memory[64 : 64 + size].view(group.dtype).reshape(rows, *group.shape), memory
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("shape", SHAPES)
 @given(st.integers(0, 2**32))
 @settings(max_examples=30)
-def test_unpacking_rows(target, seed):
+def test_unpacking_rows(shape, seed):
     rng = np.random.default_rng(seed)
     record = Record([random_group(rng, str(name)) for name in range(rng.integers(1, 4))])
     records, memory = random_records(rng, record, 12)
     indices = rng.integers(0, 12, rng.choice([1, 9, 2100]))
     outputs = [guarded(group, len(indices)) for group in record.groups]
     addresses = np.array([address(out) for out, _ in outputs])
-    Unpacker(record, target=target).take(address(memory), indices, addresses)
+    Unpacker(record, shape=shape).take(address(memory), indices, addresses)
     for group, (out, around) in zip(record.groups, outputs, strict=True):
         assert_same(out, reference_unpack(record, records, group)[indices])
         assert (around[:64] == 0xA5).all()
         assert (around[-64:] == 0xA5).all()
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("shape", SHAPES)
 @given(st.integers(0, 2**32))
 @settings(max_examples=20)
-def test_unpacking_lists(target, seed):
+def test_unpacking_lists(shape, seed):
     rng = np.random.default_rng(seed)
     dtype, count = np.dtype(rng.choice(["u1", "f4", "i8"])), int(rng.choice([1, 1, 11]))
-    record = Record([group := Group("x", dtype.name, (count,), count, (random_field(rng, dtype),))])
+    record = Record(
+        [group := FieldGroup("x", dtype.name, (count,), count, (random_field(rng, dtype),))]
+    )
     records, memory = random_records(rng, record, 20)
     spans, offsets = rng.integers(0, 11, (30, 2)), np.empty(31, np.int64)
     assert cpu.list_offsets(spans, 20, offsets)
     out, _ = guarded(group, offsets[-1])
-    Unpacker(record, lists=True, target=target).take_lists(address(memory), spans, offsets, out)
+    Unpacker(record, lists=True, shape=shape).take_lists(address(memory), spans, offsets, out)
     items = np.concatenate([np.arange(start, start + length) for start, length in spans])
     assert_same(out, reference_unpack(record, records, group)[items])
 
@@ -129,10 +131,10 @@ def varied(rng, group, share):
     )
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("shape", SHAPES)
 @given(st.integers(0, 2**32))
 @settings(max_examples=15)
-def test_unpacking_rows_of_several_layouts(target, seed):
+def test_unpacking_rows_of_several_layouts(shape, seed):
     rng = np.random.default_rng(seed)
     groups = [random_group(rng, str(name), LENGTHS[:-2]) for name in range(rng.integers(1, 4))]
     counts, share = rng.choice([1, 1, 2, 9], rng.integers(2, 6)), rng.choice([0.1, 1])
@@ -143,7 +145,7 @@ def test_unpacking_rows_of_several_layouts(target, seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(members, "MAX_WIDE_MEMBERS", 3)
         patch.setattr(generator, "WARM_TABLE_BYTES", 100)
-        unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), target=target)
+        unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), shape=shape)
     directory = unpacker.place([address(memory) for _, memory in packs])
     unpacker.take(directory, indices, np.array([address(out) for out, _ in outputs]))
     for at, (out, around) in enumerate(outputs):
@@ -160,7 +162,8 @@ def test_every_row_finds_its_pack_at_any_row_count(counts):
     """Records of no bytes need no memory, and each pack's one value is its number."""
     firsts = np.cumsum([0, *counts])
     layouts = [
-        Record([Group("x", "int64", (), 1, (Field("for", 0, at),))]) for at in range(len(counts))
+        Record([FieldGroup("x", "int64", (), 1, (Field("for", 0, at),))])
+        for at in range(len(counts))
     ]
     slack, unpacker = np.zeros(vector.OVERREAD, np.uint8), Unpacker(*layouts, firsts=firsts)
     indices, out = np.r_[firsts[:-1], firsts[1:] - 1], np.empty(2 * len(counts), np.int64)
@@ -195,7 +198,7 @@ def test_packing(seed):
             if rng.random() < 0.3
             else Field("for", width, reference)
         )
-        groups.append(Group(name, dtype.name, (count,), count, (field,)))
+        groups.append(FieldGroup(name, dtype.name, (count,), count, (field,)))
         values[name] = [(reference + rng.integers(0, 2**width, (rows, count))).astype(dtype)]
     record = Record(groups)
     records = Packer(record).pack(values, rows)
@@ -217,7 +220,7 @@ def test_packing(seed):
 )
 def test_a_value_outside_its_field_is_never_packed(field, value):
     column = np.array([10, value])
-    packer = Packer(Record([Group("x", column.dtype.name, (), 1, (field,))]))
+    packer = Packer(Record([FieldGroup("x", column.dtype.name, (), 1, (field,))]))
     packer.pack({"x": [column[:1]]}, 1)
     with pytest.raises(MisfitError):
         packer.pack({"x": [column]}, 2)

@@ -34,7 +34,7 @@ _CARRIER, _CARRIER_BITS = 1.5 * 2**52, 0x4338 << 48
 Operand: TypeAlias = "Value | int | Sequence[int]"
 
 
-class Target(NamedTuple):
+class VectorShape(NamedTuple):
     """The vector shape to generate for. Every shape runs on every CPU; one is the fastest."""
 
     lanes: int
@@ -49,12 +49,12 @@ class Compiled(NamedTuple):
     """Owns the code."""
 
 
-ANY_BYTE_SHUFFLE = Target(lanes=8, lanes_per_load=8)  # AVX-512 VBMI
-SIXTEEN_BYTE_SHUFFLE = Target(lanes=4, lanes_per_load=2)  # AVX2, NEON
+ANY_BYTE_SHUFFLE = VectorShape(lanes=8, lanes_per_load=8)  # AVX-512 VBMI
+SIXTEEN_BYTE_SHUFFLE = VectorShape(lanes=4, lanes_per_load=2)  # AVX2, NEON
 
 
 @functools.cache
-def host_target() -> Target:
+def host_shape() -> VectorShape:
     wide = "+avx512vbmi" in get_host_cpu_features().split(",")
     return ANY_BYTE_SHUFFLE if wide else SIXTEEN_BYTE_SHUFFLE
 
@@ -137,8 +137,8 @@ class Value:
 class Program:
     """One function of integer arguments, which returns an integer."""
 
-    def __init__(self, argument_count: int, target: Target | None = None) -> None:
-        self.target = target or host_target()
+    def __init__(self, argument_count: int, shape: VectorShape | None = None) -> None:
+        self.shape = shape or host_shape()
         self._module = ir.Module()
         signature = ir.FunctionType(_I64, [_I64] * argument_count)
         self._function = ir.Function(self._module, signature, "run")
@@ -214,7 +214,7 @@ class Program:
 
         Each starts at most eight bytes after the one before.
         """
-        per_load = min(self.target.lanes_per_load, len(starts))
+        per_load = min(self.shape.lanes_per_load, len(starts))
         firsts = starts[::per_load]
         picks = [
             [start - firsts[lane // per_load] + byte for byte in range(8)]

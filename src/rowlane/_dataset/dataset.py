@@ -31,7 +31,7 @@ from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._stores.rows import PackedRows
 from rowlane._torch.gpu import runs_triton
 from rowlane._torch.tensors import row_indices
-from rowlane._writing.plan import Source
+from rowlane._writing.plan import PackInput
 from rowlane._writing.writer import write_pack
 from rowlane.trace._spans import stage
 
@@ -213,5 +213,5 @@ class Dataset:
         files, steps = self._union.identity(), [step.key for step in self._steps]
         return None if files is None else cache.key_of(files, steps, describe(resolved))
 
-    def _source(self, ranks: Ranks) -> Source:
-        return Source(self._select(ranks).parts(), self._names, self._union.bounds, ranks)
+    def _source(self, ranks: Ranks) -> PackInput:
+        return PackInput(self._select(ranks).parts(), self._names, self._union.bounds, ranks)

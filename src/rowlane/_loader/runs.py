@@ -14,7 +14,7 @@ from rowlane._features.ragged import Ragged
 from rowlane._loader.order import Order
 from rowlane._loader.schedule import Schedule
 from rowlane._queue import WorkerPool
-from rowlane._records.layout import Group
+from rowlane._records.layout import FieldGroup
 from rowlane._stores.store import Store
 from rowlane._system.memory import Array, BufferPool
 from rowlane._system.threads import thread_count
@@ -80,7 +80,7 @@ class Pass:
         steps = range(self.schedule.steps)
         return (steps[first : first + batches] for first in steps[::batches])
 
-    def allocate(self, group: Group, rows: int) -> tuple[Array, int]:
+    def allocate(self, group: FieldGroup, rows: int) -> tuple[Array, int]:
         return self.pools[group.feature].lease(rows)
 
     def rows_of(self, shares: Shares) -> Array:

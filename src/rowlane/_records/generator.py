@@ -19,10 +19,10 @@ from rowlane._compile.vector import (
     Compiled,
     Program,
     Stopwatch,
-    Target,
     Value,
+    VectorShape,
 )
-from rowlane._records.layout import Field, Group, Record
+from rowlane._records.layout import Field, FieldGroup, Record
 from rowlane._records.members import Members
 from rowlane._records.tables import Tables
 
@@ -63,12 +63,12 @@ class Generator:
         layouts: Sequence[Record],
         tables: Tables,
         members: Members | None,
-        target: Target | None,
+        shape: VectorShape | None,
         by_address: bool,
     ) -> None:
         self._stride = 1 if by_address else layouts[0].size
         self._layouts, self._table_places = layouts, tables.places
-        self._members, self._target = members, target
+        self._members, self._shape = members, shape
         self._groups = layouts[0].groups
         self._places = {
             alike[0].feature: [
@@ -82,11 +82,11 @@ class Generator:
         )
 
     def _begin(self, argument_count: int) -> list[Value]:
-        self._code = Program(2 + argument_count, self._target)
+        self._code = Program(2 + argument_count, self._shape)
         self._records, self._tables, *arguments = self._code.arguments
         return arguments
 
-    def _lanes(self, group: Group, fields: range) -> list[Lane]:
+    def _lanes(self, group: FieldGroup, fields: range) -> list[Lane]:
         return [tuple(own[at] for own in self._places[group.feature]) for at in fields]
 
     def _number(self, source: Source, values: Sequence[int]) -> Value | int:
@@ -155,7 +155,7 @@ class Generator:
                 return self._find(code.load(indices + row * 8))
             return Source(*(code.load(found + (row - first) * 16 + at) for at in (0, 8)))
 
-        def output(group: Group, row: Value) -> Value:
+        def output(group: FieldGroup, row: Value) -> Value:
             return bases[group.feature] + row * group.row_bytes
 
         stopwatch = Stopwatch(code, timed)
@@ -211,7 +211,7 @@ class Generator:
             start = self._number(source, [min(offset, size) for size in sizes])
             self._code.copy(target + offset, source.record + start, 32)
 
-    def _prefetch_output(self, group: Group, fields: range, target: Value) -> None:
+    def _prefetch_output(self, group: FieldGroup, fields: range, target: Value) -> None:
         """Outputs seldom fit in L2, and a store that misses holds up all that follow it."""
         span = len(fields) * group.count * group.item_size
         if CACHE_LINE // 2 <= span <= OUTPUT_AHEAD_BYTES:
@@ -221,16 +221,16 @@ class Generator:
                     target + (ahead + fields.start * group.item_size + offset), level=1
                 )
 
-    def _copy(self, group: Group, source: Source, target: Value) -> None:
+    def _copy(self, group: FieldGroup, source: Source, target: Value) -> None:
         start = self._number(source, [own[0].bit // 8 for own in self._places[group.feature]])
         self._code.copy(target, source.record + start, group.row_bytes)
 
-    def _passes(self, group: Group) -> list[range]:
+    def _passes(self, group: FieldGroup) -> list[range]:
         """The group's fields, in as many parts as there will be loops."""
-        most, fields = VECTORS_A_LOOP * self._code.target.lanes, range(len(group.fields))
+        most, fields = VECTORS_A_LOOP * self._code.shape.lanes, range(len(group.fields))
         return [fields[first : first + most] for first in fields[::most]]
 
-    def _unpack(self, group: Group, fields: range, source: Source, target: Value) -> None:
+    def _unpack(self, group: FieldGroup, fields: range, source: Source, target: Value) -> None:
         """Some fields of one record, to their places in one row."""
         lanes = self._lanes(group, fields)
         if group.count == 1:
@@ -249,12 +249,14 @@ class Generator:
         source = source.moved(self._code.integer(periods) * width)
         self._run_of(group, items[:rest], source, target + periods * step)
 
-    def _run_of(self, group: Group, lanes: Sequence[Lane], source: Source, target: Value) -> None:
+    def _run_of(
+        self, group: FieldGroup, lanes: Sequence[Lane], source: Source, target: Value
+    ) -> None:
         """Adjacent values, a vector at a time. Where it can, the last overlaps the one before."""
         done = 0
         while done < len(lanes):
             left = len(lanes) - done
-            count = min(self._code.target.lanes, 1 << (left - 1).bit_length())
+            count = min(self._code.shape.lanes, 1 << (left - 1).bit_length())
             if count > len(lanes):
                 count //= 2
             first = min(done, len(lanes) - count)
@@ -263,7 +265,9 @@ class Generator:
             )
             done = first + count
 
-    def _vector(self, group: Group, lanes: Sequence[Lane], source: Source, target: Value) -> None:
+    def _vector(
+        self, group: FieldGroup, lanes: Sequence[Lane], source: Source, target: Value
+    ) -> None:
         code, size = self._code, group.item_size
 
         def each(fact: Callable[[Field], int]) -> Value | list[int]:

@@ -49,8 +49,13 @@ class Field:
     def first_table_code(self) -> int:
         return 0 if self.codec == "dict" else 2**self.width - len(self.table)
 
+    def plus(self, amount: int) -> Field:
+        """For a list's start: the field whose codes stand for integers greater by `amount`."""
+        table = self.table + np.uint64(amount)
+        return dataclasses.replace(self, reference=self.reference + amount, table=table)
 
-class Group(NamedTuple):
+
+class FieldGroup(NamedTuple):
     """The fields that make one output array: a stack's columns, or one field of `count` values."""
 
     feature: str
@@ -80,7 +85,7 @@ class Group(NamedTuple):
 class Record:
     """Places groups one after another, the bulk ones last. Raw fields begin on a byte."""
 
-    def __init__(self, groups: list[Group]) -> None:
+    def __init__(self, groups: list[FieldGroup]) -> None:
         self.groups = groups
         self.starts: dict[str, list[int]] = {}
         """For each group's feature, the first bit of each field."""
@@ -96,19 +101,19 @@ class Record:
         self.size = -(-bit // 8)
 
 
-def groups_of(features: Mapping[str, Feature]) -> dict[str, list[Group]]:
+def groups_of(features: Mapping[str, Feature]) -> dict[str, list[FieldGroup]]:
     """The groups of each section, still without their fields.
 
     In the records a ragged feature is (start, length). Its items are the records of its own heap.
     """
-    sections: dict[str, list[Group]] = {RECORDS: []}
+    sections: dict[str, list[FieldGroup]] = {RECORDS: []}
     for name, feature in features.items():
         shape = feature.shape or ()
         count = 1 if isinstance(feature, Stack) else math.prod(shape)
-        group = Group(name, str(feature.dtype), shape, count)
+        group = FieldGroup(name, str(feature.dtype), shape, count)
         if isinstance(feature, Lists):
             sections[f"heap.{len(sections) - 1}"] = [group]
-            group = Group(name, "int64", (2,), 1)
+            group = FieldGroup(name, "int64", (2,), 1)
         sections[RECORDS].append(group)
     return sections
 
@@ -156,7 +161,7 @@ def parse(
     return sections
 
 
-def _check(members: dict[str, Any], group: Group, table_room: int) -> None:
+def _check(members: dict[str, Any], group: FieldGroup, table_room: int) -> None:
     codec, width, entries = members["codec"], members["width"], members["table"]
     is_safe = (
         all(type(value) is int for name, value in members.items() if name != "codec")

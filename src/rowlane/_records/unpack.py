@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rowlane._compile.vector import Target
+from rowlane._compile.vector import VectorShape
 from rowlane._records.generator import Generator
 from rowlane._records.layout import Record
 from rowlane._records.members import Members
@@ -26,13 +26,13 @@ class Unpacker:
         firsts: Array | None = None,
         lists: bool = False,
         by_address: bool = False,
-        target: Target | None = None,
+        shape: VectorShape | None = None,
     ) -> None:
         self._tables = Tables(*records)
         self._tables_address = address(self._tables.bytes)
         sizes = [record.size for record in records]
         self._members = Members(firsts, sizes) if firsts is not None and len(records) > 1 else None
-        generator = Generator(records, self._tables, self._members, target, by_address)
+        generator = Generator(records, self._tables, self._members, shape, by_address)
         with stage("compile"):
             self._program = generator.lists() if lists else generator.rows()
 

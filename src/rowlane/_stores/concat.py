@@ -123,10 +123,7 @@ class ConcatStore(HostStore):
         for at, group in enumerate(record.groups):
             if group.feature in self.heaps:
                 start, length = group.fields
-                start = dataclasses.replace(
-                    start, reference=start.reference + mark, table=start.table + np.uint64(mark)
-                )
-                numbered.groups[at] = group._replace(fields=(start, length))
+                numbered.groups[at] = group._replace(fields=(start.plus(mark), length))
         return numbered
 
     def _program(self, section: str) -> tuple[Unpacker, int]:

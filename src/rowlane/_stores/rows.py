@@ -24,7 +24,7 @@ from rowlane._features.output import Batch, Output, filled, output_device
 from rowlane._features.ragged import Ragged
 from rowlane._queue import Steps, run_parts
 from rowlane._records.container import Container
-from rowlane._records.layout import Group
+from rowlane._records.layout import FieldGroup
 from rowlane._stores.store import HostStore, MappedStore, Store
 from rowlane._system.files import write_at
 from rowlane._system.memory import Array, address
@@ -96,7 +96,7 @@ class Rows(Generic[Held]):
         targets, step = output.arrays | spans, max(1, PART_BYTES // store.row_bytes)
 
         def fill(start: int) -> Steps:
-            def place(group: Group, count: int) -> tuple[Array, int]:
+            def place(group: FieldGroup, count: int) -> tuple[Array, int]:
                 part = targets[group.feature][start : start + count]
                 return part, address(part)
 

@@ -14,7 +14,7 @@ from rowlane._features.ragged import Ragged
 from rowlane._lazy import cached_property
 from rowlane._records import cpu, layout
 from rowlane._records.container import Container, damaged, verify
-from rowlane._records.layout import RECORDS, Group, Record
+from rowlane._records.layout import RECORDS, FieldGroup, Record
 from rowlane._records.unpack import Unpacker
 from rowlane._system.memory import Array, address
 from rowlane._system.recycling import pooled
@@ -23,7 +23,7 @@ from rowlane.trace import _recorder
 from rowlane.trace._events import now
 from rowlane.trace._spans import past_span, stage
 
-Allocate = Callable[[Group, int], tuple[Array, int]]
+Allocate = Callable[[FieldGroup, int], tuple[Array, int]]
 """Gives a contiguous array for some rows of a group, and its address."""
 
 
@@ -35,7 +35,7 @@ class NativeTake(NamedTuple):
     records: int
 
 
-def allocate_new(group: Group, rows: int) -> tuple[Array, int]:
+def allocate_new(group: FieldGroup, rows: int) -> tuple[Array, int]:
     array = np.empty((rows, *group.shape), storage_dtype(group.dtype))
     return array, address(array)
 
@@ -46,7 +46,7 @@ class Store(abc.ABC):
     features: fitted.Features
     rows: int
     nbytes: int
-    groups: list[Group]
+    groups: list[FieldGroup]
     """The arrays that `take_records` fills. Callers may not rely on their fields."""
     heaps: Collection[str]
     """The ragged features."""

@@ -17,7 +17,7 @@ from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Vocab,
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._records import layout
-from rowlane._records.layout import MAX_WIDTH, RECORDS, Field, Group, Record, width_for
+from rowlane._records.layout import MAX_WIDTH, RECORDS, Field, FieldGroup, Record, width_for
 from rowlane._records.survey import Survey
 from rowlane._system.memory import Array, bits
 from rowlane._torch.tensors import storage_dtype
@@ -27,7 +27,7 @@ SAMPLED_PARTS = 4
 SAMPLE_VALUES = 1 << 14
 
 
-class Source(NamedTuple):
+class PackInput(NamedTuple):
     parts: Sequence[Part]
     columns: Columns
     bounds: Callable[[str], tuple[int, int] | None]
@@ -36,10 +36,10 @@ class Source(NamedTuple):
     """Each member reads its share of the parts, and all come to the same plan."""
 
 
-class Plan:
+class PackPlan:
     """The layout of every section, and where each part's records go in it."""
 
-    def __init__(self, features: Mapping[str, Feature], source: Source) -> None:
+    def __init__(self, features: Mapping[str, Feature], source: PackInput) -> None:
         self.features, self._parts, self._columns = features, source.parts, source.columns
         self._ranks, self._part_rows = source.ranks, row_counts(source.parts)
         self._fields: dict[Place, Field] = {}
@@ -75,7 +75,7 @@ class Plan:
         firsts = self.firsts[section]
         return [*(firsts[own.start] for own in self._ranks.shares(self._part_rows)), firsts[-1]]
 
-    def _claim(self, source: Source) -> dict[str, list[int]]:
+    def _claim(self, source: PackInput) -> dict[str, list[int]]:
         claimed: dict[str, list[int]] = {}
         for (name, number), survey in self._surveys.items():
             feature = self.features[name]
@@ -87,7 +87,7 @@ class Plan:
                     claimed.setdefault(name, []).append(number)
         return claimed
 
-    def _with_fields(self, section: str, group: Group) -> Group:
+    def _with_fields(self, section: str, group: FieldGroup) -> FieldGroup:
         name = group.feature
         if section == RECORDS and name in self._list_items:
             greatest = sum(self._list_items[name]), max(self._list_longest[name], default=0)

@@ -18,33 +18,33 @@ from rowlane._records.container import Draft
 from rowlane._records.layout import RECORDS
 from rowlane._records.pack import MisfitError, Packer
 from rowlane._system.memory import Array
-from rowlane._writing.plan import Plan, Source
+from rowlane._writing.plan import PackInput, PackPlan
 
 SYNC_SECONDS = 0.1
 
 
-class Stream(Protocol):
+class SectionWriter(Protocol):
     def write(self, data: Array) -> None: ...
 
     def flush(self) -> None: ...
 
 
-class Target(Protocol):
+class Destination(Protocol):
     """Where records go."""
 
-    def stream(self, section: str, offset: int) -> Stream:
+    def stream(self, section: str, offset: int) -> SectionWriter:
         """For consecutive writes, from a byte of a section on."""
 
 
-Filled = TypeVar("Filled", bound=Target)
+Filled = TypeVar("Filled", bound=Destination)
 
 
 def write_pack(
-    descriptor: int, features: Mapping[str, Feature], source: Source, key: str | None
+    descriptor: int, features: Mapping[str, Feature], source: PackInput, key: str | None
 ) -> None:
     """Fits what is unfitted of resolved features, and writes the whole file."""
 
-    def begin(plan: Plan) -> Draft:
+    def begin(plan: PackPlan) -> Draft:
         os.ftruncate(descriptor, 0)
         return draft_for(plan, descriptor, key)
 
@@ -71,39 +71,39 @@ def syncing(descriptor: int) -> Iterator[None]:
             is_over.set()
 
 
-def draft_for(plan: Plan, descriptor: int, key: str | None) -> Draft:
+def draft_for(plan: PackPlan, descriptor: int, key: str | None) -> Draft:
     fields, _ = layout.serialize(plan.sections)
     shapes = {name: (plan.firsts[name][-1], record.size) for name, record in plan.sections.items()}
     metadata = {"fields": fields} if key is None else {"key": key, "fields": fields}
     return Draft(descriptor, metadata, shapes)
 
 
-def side_sections(plan: Plan) -> dict[str, bytes]:
+def side_sections(plan: PackPlan) -> dict[str, bytes]:
     _, tables = layout.serialize(plan.sections)
     return {"tables": tables, "features": fitted.to_bytes(plan.fitted_features())}
 
 
 def write_records(
-    features: Mapping[str, Feature], source: Source, begin: Callable[[Plan], Filled]
-) -> tuple[Plan, Filled]:
-    """Fits, plans, and writes this member's parts to a target. It may begin a second time."""
+    features: Mapping[str, Feature], source: PackInput, begin: Callable[[PackPlan], Filled]
+) -> tuple[PackPlan, Filled]:
+    """Fits, plans, and writes this member's parts to a destination. It may begin a second time."""
     features = fit_vocabularies(features, source.parts, source.columns, source.ranks)
     while True:
-        plan = Plan(features, source)
-        target, fits = begin(plan), True
+        plan = PackPlan(features, source)
+        destination, fits = begin(plan), True
         try:
-            _write(target, plan, source)
+            _write(destination, plan, source)
         except MisfitError:
             if not plan.claimed:
                 raise
             fits = False
         if all(source.ranks.gather(fits)):
-            return plan, target
+            return plan, destination
         # Writers have been known to get their statistics wrong.
         source = source._replace(bounds=lambda column: None)
 
 
-def _write(target: Target, plan: Plan, source: Source) -> None:
+def _write(destination: Destination, plan: PackPlan, source: PackInput) -> None:
     parts, columns = source.parts, source.columns
     packers = {section: Packer(record) for section, record in plan.sections.items()}
     heaps = {
@@ -116,7 +116,7 @@ def _write(target: Target, plan: Plan, source: Source) -> None:
     def write(number: int) -> Steps:
         written = {section: firsts[number] for section, firsts in plan.firsts.items()}
         streams = {
-            section: target.stream(section, written[section] * record.size)
+            section: destination.stream(section, written[section] * record.size)
             for section, record in plan.sections.items()
         }
         for chunk in parts[number].read(wanted):

@@ -26,7 +26,7 @@ from rowlane._records.container import Container, Draft
 from rowlane._stores.rows import PackedRows
 from rowlane._system.files import drafting
 from rowlane._system.memory import map_file
-from rowlane._writing.plan import Plan
+from rowlane._writing.plan import PackPlan
 from rowlane._writing.writer import draft_for, side_sections, syncing, write_records
 from rowlane.distributed._team import Team
 
@@ -98,7 +98,7 @@ def _fill(
     descriptor: int,
     key: str | None,
 ) -> None:
-    def begin(plan: Plan) -> Draft:
+    def begin(plan: PackPlan) -> Draft:
         os.ftruncate(descriptor, 0)
         site.barrier()
         draft = draft_for(plan, descriptor, key)
@@ -115,7 +115,7 @@ def _fill(
         raise DataError("the hosts' packs differ, so a network or a disk is faulty. Pack again.")
 
 
-def _copy_from_other_sites(team: Team, site: Site, plan: Plan, draft: Draft) -> None:
+def _copy_from_other_sites(team: Team, site: Site, plan: PackPlan, draft: Draft) -> None:
     pieces = []
     for section, record in plan.sections.items():
         firsts = plan.member_firsts(section)

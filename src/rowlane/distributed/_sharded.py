@@ -22,8 +22,8 @@ from rowlane._stores.rows import Rows
 from rowlane._stores.store import Allocate, RemoteStore, allocate_new
 from rowlane._system.cgroups import memory_limit
 from rowlane._system.memory import Array, address
-from rowlane._writing.plan import Plan
-from rowlane._writing.writer import Stream, write_records
+from rowlane._writing.plan import PackPlan
+from rowlane._writing.writer import SectionWriter, write_records
 from rowlane.distributed import _cpu
 from rowlane.distributed._service import Service
 from rowlane.distributed._shards import Shards
@@ -37,7 +37,7 @@ ROWS_A_MESSAGE = 1 << 14  # a transfer's Python costs as much as moving a few th
 def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) -> ShardedRows:
     begun: list[_Sections] = []
 
-    def begin(plan: Plan) -> _Sections:
+    def begin(plan: PackPlan) -> _Sections:
         for name in begun.pop() if begun else ():
             team.agent.unregister(name)
         _check_memory(team, plan)
@@ -58,7 +58,7 @@ def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
     return ShardedRows(store)
 
 
-def _check_memory(team: Team, plan: Plan) -> None:
+def _check_memory(team: Team, plan: PackPlan) -> None:
     """A scheduler's limit may be for each rank, so only this one's share is held to it."""
     each = [np.diff(plan.member_firsts(name)) * one.size for name, one in plan.sections.items()]
     sizes = np.sum(each, axis=0)
@@ -75,14 +75,14 @@ def _check_memory(team: Team, plan: Plan) -> None:
 
 
 class _Sections(dict[str, Shards]):
-    def stream(self, section: str, offset: int) -> Stream:
+    def stream(self, section: str, offset: int) -> SectionWriter:
         return self[section].stream(offset)
 
 
 class ShardedStore(RemoteStore):
     """All ranks have one layout, so one unpack serves records from anywhere, by their addresses."""
 
-    def __init__(self, plan: Plan, sections: Mapping[str, Shards], team: Team) -> None:
+    def __init__(self, plan: PackPlan, sections: Mapping[str, Shards], team: Team) -> None:
         self.features, self.layout = Features(plan.fitted_features()), plan.sections
         self._sections, self.service = sections, Service(team)
         self.rows, self.groups = sections[RECORDS].count, self.layout[RECORDS].groups
