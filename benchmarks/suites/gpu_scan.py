@@ -16,8 +16,8 @@ from benchmarks.devices import DEVICE, taking_turns
 from benchmarks.results import Result, duration, fastest, ratio
 from rowlane._bench.clicks import FEATURES
 from rowlane._decode import plan
-from rowlane._decode.run import Job, Piece, evaluate
-from rowlane._decode.run_device import Shipment
+from rowlane._decode.run import ChunkPlan, OutputColumn, evaluate
+from rowlane._decode.run_device import DeviceRun
 from rowlane._system.threads import thread_count
 
 REFERENCE, REPEATS = 1_000_000, 10
@@ -30,12 +30,12 @@ def unpack(preset):
     out, other = (torch.empty(count, dtype=torch.int32, device=DEVICE) for _ in range(2))
 
     def shipped(one):
-        return Shipment([Job([Piece(0, one)])], range(count), 1, DEVICE)
+        return DeviceRun([OutputColumn([ChunkPlan(0, one)])], range(count), 1, DEVICE)
 
     for width in 7, 20:
         packed_bytes = pa.py_buffer(np.random.default_rng(0).bytes(count * width // 8))
         packed = plan.bit_packed(count, packed_bytes, dtype, width, 0)
-        unpacked = evaluate([Piece(0, packed)], range(count), dtype)
+        unpacked = evaluate([ChunkPlan(0, packed)], range(count), dtype)
         kernels = {
             "fused": [shipped(plan.added(packed, REFERENCE, dtype))],
             "two": [
@@ -44,13 +44,13 @@ def unpack(preset):
             ],
         }
 
-        def launches(shipments, repeats=REPEATS):
-            for shipment in shipments * repeats:
-                shipment.decode_into(out)
+        def launches(decodings, repeats=REPEATS):
+            for decoding in decodings * repeats:
+                decoding.decode_into(out)
 
-        for shipments in kernels.values():
+        for decodings in kernels.values():
             out.zero_()
-            launches(shipments, 1)
+            launches(decodings, 1)
             assert np.array_equal(out.cpu().numpy(), unpacked + REFERENCE)
         runs = {name: lambda own=own: launches(own) for name, own in kernels.items()}
         runs["copy"] = lambda: [other.copy_(out) for _ in range(REPEATS)]

@@ -15,7 +15,7 @@ from benchmarks.suites.packing import assert_same, polars_matrices
 from rowlane._bench.clicks import FEATURES
 from rowlane._bench.timing import take_turns
 from rowlane._decode import plan
-from rowlane._decode.run import Job, Piece, decode
+from rowlane._decode.run import ChunkPlan, OutputColumn, decode
 from rowlane._system.threads import thread_count
 
 BUCKETS = 2**20
@@ -139,7 +139,9 @@ def unpack(preset):
             for first in range(0, count, step):
                 for one in plans:
                     rows = range(first, first + step)
-                    assert decode([Job([Piece(0, one)])], rows, out[first : first + step])
+                    assert decode(
+                        [OutputColumn([ChunkPlan(0, one)])], rows, out[first : first + step]
+                    )
 
         runs = {
             "unpack": lambda packed=packed: passes(packed),

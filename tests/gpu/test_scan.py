@@ -16,8 +16,8 @@ from vortex_files import Layout, bit_packed, file_bytes, flat, one_column, primi
 import rowlane as rl
 from rowlane._cli.commands import app
 from rowlane._decode import gpu, plan, run, run_device
-from rowlane._decode.plan import Step
-from rowlane._decode.run import Job, Piece
+from rowlane._decode.plan import DecodeStep
+from rowlane._decode.run import ChunkPlan, OutputColumn
 from rowlane._features import arrow
 
 
@@ -66,7 +66,7 @@ def test_every_packed_width(device, size):
     widths = {*range(0, 8 * size, size), 1, 8 * size - 1, 8 * size}
     data = pa.py_buffer(rng.bytes(3 * 1024 * size))
     plans = [plan.added(plan.bit_packed(2000, data, dtype, w, 77), 5, dtype) for w in widths]
-    assert_decodes_alike(device, [Job([Piece(0, one)]) for one in plans], rows, dtype)
+    assert_decodes_alike(device, [OutputColumn([ChunkPlan(0, one)]) for one in plans], rows, dtype)
 
 
 def assert_decodes_alike(device, jobs, rows, dtype, span=1):
@@ -91,7 +91,10 @@ def test_every_register_and_tables_of_tables(device):
     for _ in range(plan.REGISTERS - 1):
         valid = plan.both(flags, valid)
     nested = plan.looked_up(flags, plan.looked_up(flags.first(3), plan.looked_up(flags, deep)))
-    jobs = [Job([Piece(0, deep, valid)], fill=-9), Job([Piece(0, nested)])]
+    jobs = [
+        OutputColumn([ChunkPlan(0, deep, valid)], fill=-9),
+        OutputColumn([ChunkPlan(0, nested)]),
+    ]
     assert assert_decodes_alike(device, jobs, range(1500), "i8")
 
 
@@ -99,10 +102,10 @@ def test_every_register_and_tables_of_tables(device):
 def test_chunks_may_end_within_a_fixed_size_list(device, rows):
     cuts = [0, 1, 300, 301, 1000, 2100]
     pieces = [
-        Piece(start, plan.from_array(np.arange(start, stop, dtype="i2")))
+        ChunkPlan(start, plan.from_array(np.arange(start, stop, dtype="i2")))
         for start, stop in itertools.pairwise(cuts)
     ]
-    assert assert_decodes_alike(device, [Job(pieces)], rows, "i2", span=7)
+    assert assert_decodes_alike(device, [OutputColumn(pieces)], rows, "i2", span=7)
 
 
 def test_casts_keep_every_bit(device):
@@ -112,25 +115,27 @@ def test_casts_keep_every_bit(device):
     words[300:600] >>= rng.integers(0, 64, 300, "u8")  # small integers, and subnormal floats
     doubles = np.where(abs(words.view("f8")) > 3e38, np.inf, words.view("f8"))
     for values, step, dtype in [
-        (words, Step(plan.TO_FLOAT, 4, a=1), "f4"),
-        (words, Step(plan.TO_FLOAT, 8, a=1), "f8"),
-        (words.view("i8"), Step(plan.TO_FLOAT, 4), "f4"),
-        (words.view("f4")[::2], Step(plan.RESIZE, 8), "f8"),
-        (doubles, Step(plan.RESIZE, 4), "f4"),
+        (words, DecodeStep(plan.TO_FLOAT, 4, a=1), "f4"),
+        (words, DecodeStep(plan.TO_FLOAT, 8, a=1), "f8"),
+        (words.view("i8"), DecodeStep(plan.TO_FLOAT, 4), "f4"),
+        (words.view("f4")[::2], DecodeStep(plan.RESIZE, 8), "f8"),
+        (doubles, DecodeStep(plan.RESIZE, 4), "f4"),
     ]:
-        jobs = [Job([Piece(0, plan.from_array(values))], (step,))]
+        jobs = [OutputColumn([ChunkPlan(0, plan.from_array(values))], (step,))]
         assert assert_decodes_alike(device, jobs, range(1000), dtype)
 
 
 def test_what_only_decoding_shows_is_a_failure(device):
     three, codes = plan.from_array(np.arange(3)), plan.from_array(np.array([0, -1, 2**40]))
     for job in [
-        Job([Piece(0, plan.looked_up(codes, three))]),
-        Job([Piece(0, plan.looked_up(three, three.first(0)))]),
-        Job([Piece(0, plan.looked_up(three, plan.looked_up(codes, three)))]),
-        Job([Piece(0, plan.runs(3, three, three))]),
-        Job([Piece(0, three, three)], fill=None),
-        Job([Piece(0, plan.from_array(np.array([0, 1, 1e300])))], (Step(plan.RESIZE, 4),)),
+        OutputColumn([ChunkPlan(0, plan.looked_up(codes, three))]),
+        OutputColumn([ChunkPlan(0, plan.looked_up(three, three.first(0)))]),
+        OutputColumn([ChunkPlan(0, plan.looked_up(three, plan.looked_up(codes, three)))]),
+        OutputColumn([ChunkPlan(0, plan.runs(3, three, three))]),
+        OutputColumn([ChunkPlan(0, three, three)], fill=None),
+        OutputColumn(
+            [ChunkPlan(0, plan.from_array(np.array([0, 1, 1e300])))], (DecodeStep(plan.RESIZE, 4),)
+        ),
     ]:
         assert not assert_decodes_alike(device, [job], range(3), "i4")
 

@@ -9,17 +9,19 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from rowlane._decode.columns import Planned
-from rowlane._decode.run import Rows
+from rowlane._decode.run import RowNumbers
 from rowlane._queue.parallel import map_parts
 
-Blame: TypeAlias = Callable[[str], AbstractContextManager[None]]
+ErrorWording: TypeAlias = Callable[[str], AbstractContextManager[None]]
 """Takes a column's name, and words what goes wrong with it."""
 
 
 class PlannedBatch:
     """Stands in for a RecordBatch. An Arrow array among its columns holds just the batch's rows."""
 
-    def __init__(self, columns: Mapping[str, Planned | pa.Array], rows: Rows, blame: Blame) -> None:
+    def __init__(
+        self, columns: Mapping[str, Planned | pa.Array], rows: RowNumbers, blame: ErrorWording
+    ) -> None:
         self.columns, self.rows, self.blame = dict(columns), rows, blame
         self.num_rows = len(rows)
         self._decoded: dict[str, pa.Array] = {}

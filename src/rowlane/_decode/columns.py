@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._decode import plan
-from rowlane._decode.plan import DamagedError, Plan
-from rowlane._decode.run import Piece, Rows, evaluate
+from rowlane._decode.plan import DamagedError, DecodePlan
+from rowlane._decode.run import ChunkPlan, RowNumbers, evaluate
 from rowlane._queue.parallel import map_parts
 from rowlane._system.memory import Array
 
@@ -25,14 +25,14 @@ class Planned:
     def __init__(self, kind: pa.DataType, length: int) -> None:
         self.type, self.length = kind, length
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         """Some of the rows. With `encoded`, strings may come with a dictionary, at any depth."""
         raise NotImplementedError
 
     def pieces(self) -> Sequence[tuple[int, Planned]]:
         return [(0, self)]
 
-    def cuts(self, rows: Rows) -> list[slice]:
+    def cuts(self, rows: RowNumbers) -> list[slice]:
         """Slices of the rows that decode apart, where joining their values would take a copy."""
         return [slice(0, len(rows))]
 
@@ -41,24 +41,30 @@ class Numbers(Planned):
     """Anything that fits in a lane: integers, floats, bools, times and short decimals."""
 
     def __init__(
-        self, kind: pa.DataType, dtype: np.dtype[Any], values: Plan, valid: Plan | None = None
+        self,
+        kind: pa.DataType,
+        dtype: np.dtype[Any],
+        values: DecodePlan,
+        valid: DecodePlan | None = None,
     ) -> None:
         self.type, self.length, self.dtype, self.values = kind, values.length, dtype, values
         self.valid = None if valid is None or valid.constant == 1 else valid
 
-    def with_plans(self, values: Plan, valid: Plan | None) -> Numbers:
+    def with_plans(self, values: DecodePlan, valid: DecodePlan | None) -> Numbers:
         return Numbers(self.type, self.dtype, values, valid)
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         return numbers_to_arrow([(0, self)], rows)
 
 
-def numbers_to_arrow(pieces: Sequence[tuple[int, Numbers]], rows: Rows, span: int = 1) -> pa.Array:
+def numbers_to_arrow(
+    pieces: Sequence[tuple[int, Numbers]], rows: RowNumbers, span: int = 1
+) -> pa.Array:
     kind, dtype = pieces[0][1].type, pieces[0][1].dtype
-    values = evaluate([Piece(start, one.values) for start, one in pieces], rows, dtype, span)
+    values = evaluate([ChunkPlan(start, one.values) for start, one in pieces], rows, dtype, span)
     present = None
     if any(one.valid is not None for _, one in pieces):
-        plans = [Piece(start, validity(one)) for start, one in pieces]
+        plans = [ChunkPlan(start, validity(one)) for start, one in pieces]
         present = bitmap(evaluate(plans, rows, bool, span))
     if dtype.kind == "b":
         data = bitmap(values)
@@ -69,7 +75,7 @@ def numbers_to_arrow(pieces: Sequence[tuple[int, Numbers]], rows: Rows, span: in
     return pa.Array.from_buffers(kind, len(values), [present, data])
 
 
-def validity(numbers: Numbers) -> Plan:
+def validity(numbers: Numbers) -> DecodePlan:
     return numbers.valid or plan.sequence(numbers.length, 1)
 
 
@@ -85,7 +91,7 @@ def sign_extended(words: Array, size: int) -> Array:
     return wide
 
 
-def positions(rows: Rows) -> Array:
+def positions(rows: RowNumbers) -> Array:
     return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
@@ -112,7 +118,7 @@ class Decoded(Planned):
         super().__init__(array.type, len(array))
         self._array = array
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         if isinstance(rows, range):
             return self._array.slice(rows.start, len(rows))
         return self._array.take(indices(rows))
@@ -144,11 +150,11 @@ class Coded(Planned):
         self.dictionary = dictionary
         self.derived: dict[object, Any] = {}
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
-        values, codes = self.dictionary.array, evaluate([Piece(0, self.codes)], rows)
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
+        values, codes = self.dictionary.array, evaluate([ChunkPlan(0, self.codes)], rows)
         if codes.view(np.uint64).max(initial=0) >= len(values):
             raise DamagedError("a code lies beyond its dictionary")
-        present = None if self.valid is None else evaluate([Piece(0, self.valid)], rows, bool)
+        present = None if self.valid is None else evaluate([ChunkPlan(0, self.valid)], rows, bool)
         if not (encoded and self.type in TEXTS):
             return values.take(indices(codes, present))
         if values.null_count:  # Arrow cannot unite dictionaries that hold nulls
@@ -191,7 +197,7 @@ class Chunks(Planned):
     def pieces(self) -> Sequence[tuple[int, Planned]]:
         return self._pieces
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         if len(rows) == 0:
             return pa.nulls(0, self.type)
         if (numbers := all_of(Numbers, self)) is not None:
@@ -209,12 +215,12 @@ class Chunks(Planned):
             arrays = [array.cast(self.type) for array in arrays]
         return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
 
-    def cuts(self, rows: Rows) -> list[slice]:
+    def cuts(self, rows: RowNumbers) -> list[slice]:
         if all_of(Numbers, self):
             return super().cuts(rows)
         return [cut for _, _, cut in self._shares(rows)]
 
-    def _shares(self, rows: Rows) -> list[tuple[int, Planned, slice]]:
+    def _shares(self, rows: RowNumbers) -> list[tuple[int, Planned, slice]]:
         if len(rows) == 0:
             return []
         low, high = (bisect.bisect(self._pieces, row, key=_start) for row in (rows[0], rows[-1]))

@@ -12,7 +12,7 @@ import numpy as np
 from rowlane._compile.kernel import always_inline, inline, kernel, spliced
 from rowlane._compile.lanes import LANES, load, store, store_one, transpose
 from rowlane._decode import cpu_steps, plan
-from rowlane._decode.cpu_steps import LEAP, PACKED_ROW, SLACK, WORD, Wanted, get, put
+from rowlane._decode.cpu_steps import LEAP, PACKED_ROW, SLACK, WORD, TileRows, get, put
 from rowlane._decode.plan import BLOCK, REGISTERS
 from rowlane._system.memory import Array
 
@@ -34,14 +34,14 @@ FIRST_COLUMN = STACK + REGISTERS - 1
 SCRATCH_BYTES = (FIRST_COLUMN + GROUP) * TILE_BYTES
 
 
-class Target(NamedTuple):
+class OutputMatrix(NamedTuple):
     address: int
     size: int
     """The bytes of one value. A row holds one for each column."""
 
 
 @inline
-def _run(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scratch: int) -> bool:
+def _run(steps: Array, first: int, end: int, wanted: TileRows, tile: int, scratch: int) -> bool:
     """Runs steps with `tile` as the lowest register."""
     depth = 0 if steps[first].op <= plan.RUNS else 1
     for number in range(first, end):
@@ -61,7 +61,9 @@ def _run(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scratch:
 
 
 @spliced
-def _evaluate(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scratch: int) -> bool:
+def _evaluate(
+    steps: Array, first: int, end: int, wanted: TileRows, tile: int, scratch: int
+) -> bool:
     """As `_run`. Picks that lie close together are decoded with all the rows between them."""
     if wanted.picks:
         low = (get(wanted.picks, 0) + wanted.first & -PACKED_ROW) - wanted.first  # whole vectors
@@ -72,7 +74,7 @@ def _evaluate(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scr
                 steps,
                 first,
                 end,
-                Wanted(wanted.first + low, spread, 0, wanted.ahead),
+                TileRows(wanted.first + low, spread, 0, wanted.ahead),
                 every,
                 scratch,
             )
@@ -84,7 +86,7 @@ def _evaluate(steps: Array, first: int, end: int, wanted: Wanted, tile: int, scr
 
 @spliced
 def _convert(
-    steps: Array, column: Any, chunk: Any, wanted: Wanted, tile: int, scratch: int
+    steps: Array, column: Any, chunk: Any, wanted: TileRows, tile: int, scratch: int
 ) -> bool:
     """Decodes, casts and fills some rows of one chunk."""
     valid, count = scratch + VALID * TILE_BYTES, wanted.count
@@ -108,7 +110,7 @@ def _convert(
 
 @spliced
 def _fill_tile(
-    steps: Array, chunks: Array, column: Any, chunk: int, wanted: Wanted, tile: int, scratch: int
+    steps: Array, chunks: Array, column: Any, chunk: int, wanted: TileRows, tile: int, scratch: int
 ) -> int:
     """Decodes a column's rows, from whichever chunks hold them. Returns the last chunk, or -1."""
     done = 0
@@ -119,9 +121,9 @@ def _fill_tile(
         start, stop = chunks[chunk].start, chunks[chunk].stop
         if wanted.picks:
             count = cpu_steps.first_above(wanted.picks, done, wanted.count, stop - 1) - done
-            here = Wanted(-start, count, wanted.picks + done * WORD, wanted.ahead)
+            here = TileRows(-start, count, wanted.picks + done * WORD, wanted.ahead)
         else:
-            here = Wanted(row - start, min(wanted.count - done, stop - row), 0, wanted.ahead)
+            here = TileRows(row - start, min(wanted.count - done, stop - row), 0, wanted.ahead)
         if not _convert(steps, column, chunks[chunk], here, tile + done * WORD, scratch):
             return -1
         done += here.count
@@ -129,12 +131,12 @@ def _fill_tile(
 
 
 @spliced
-def _next_tile(starts: Array, span: int, done: int, most: int, picks: int) -> Wanted:
+def _next_tile(starts: Array, span: int, done: int, most: int, picks: int) -> TileRows:
     """The rows for the outputs from `done` on. Where they are dense, a tile ends with its block."""
     run, within = divmod(done, span)
     first = starts[run] + within
     if span * SPARSE >= BLOCK:
-        return Wanted(first, min(most, span - within, BLOCK - (first & BLOCK - 1)), 0, 0)
+        return TileRows(first, min(most, span - within, BLOCK - (first & BLOCK - 1)), 0, 0)
     block_end, count = (first | BLOCK - 1) + 1, 0
     while count < min(most, BLOCK):
         row = starts[run] + within
@@ -145,7 +147,7 @@ def _next_tile(starts: Array, span: int, done: int, most: int, picks: int) -> Wa
         put(picks, count, row)
         count += 1
         run, within = (run + 1, 0) if within + 1 == span else (run, within + 1)
-    return Wanted(0, count, picks, 0)
+    return TileRows(0, count, picks, 0)
 
 
 @always_inline
@@ -180,7 +182,7 @@ def _write(tiles: int, columns: int, count: int, out: int, stride: int, size: in
 def _decode_tables(steps: Array, tables: Array, scratch: int) -> bool:
     for table in tables:
         for first in range(0, table.length, BLOCK):
-            wanted = Wanted(first, min(BLOCK, table.length - first), 0, 0)
+            wanted = TileRows(first, min(BLOCK, table.length - first), 0, 0)
             if not _run(
                 steps, table.values, table.end, wanted, table.address + first * WORD, scratch
             ):
@@ -199,7 +201,7 @@ def decode(
     starts: Array,
     span: int,
     outputs: tuple[int, int],
-    target: Target,
+    target: OutputMatrix,
     scratch: int,
 ) -> bool:
     """Fills the tables, and then a range of the target's rows. False if a step fails.
@@ -218,7 +220,7 @@ def decode(
                 column, tile = columns[number], tiles + (number - first) * TILE_BYTES
                 row, picks = (done, 0) if column.is_gathered else (wanted.first, wanted.picks)
                 ahead = target.address + (done * width + number * wanted.count) * size
-                rows = Wanted(row, wanted.count, picks, ahead)
+                rows = TileRows(row, wanted.count, picks, ahead)
                 chunk = max(current[number], column.chunk)
                 current[number] = _fill_tile(steps, chunks, column, chunk, rows, tile, scratch)
                 if current[number] < 0:

@@ -1,4 +1,4 @@
-"""Fills a parcel in one call, without the GIL."""
+"""Fills a plan buffer in one call, without the GIL."""
 
 from __future__ import annotations
 

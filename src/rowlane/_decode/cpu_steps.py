@@ -38,7 +38,7 @@ LEAP = 4 * LANES
 FLOAT32_INFINITY, FLOAT64_INFINITY = 0xFF << 23, 0x7FF << 52
 
 
-class Wanted(NamedTuple):
+class TileRows(NamedTuple):
     """`count` rows of a chunk: those from `first`, or else `first` plus each of the `picks`."""
 
     first: int
@@ -60,7 +60,7 @@ def put(words: int, index: int, value: Any) -> None:
 
 
 @always_inline
-def _row(wanted: Wanted, at: int) -> Any:
+def _row(wanted: TileRows, at: int) -> Any:
     return wanted.first + (get(wanted.picks, at) if wanted.picks else at)
 
 
@@ -75,7 +75,7 @@ def _place(row: int, size: int, width: int) -> tuple[int, int]:
 
 
 @always_inline
-def _unpack_words(step: Any, size: int, wanted: Wanted, tile: int) -> None:
+def _unpack_words(step: Any, size: int, wanted: TileRows, tile: int) -> None:
     data, width, reference = step.data, step.width, step.a
     mask = np.int64(~np.uint64(0) >> np.uint64(64 - width))
     strip = PACKED_ROW >> trailing_zeros(size)
@@ -112,7 +112,7 @@ def _unpack_words(step: Any, size: int, wanted: Wanted, tile: int) -> None:
 
 
 @spliced
-def _unpack(step: Any, wanted: Wanted, tile: int) -> None:
+def _unpack(step: Any, wanted: TileRows, tile: int) -> None:
     # A constant size makes a loop of its own for each.
     if step.size == 1:
         _unpack_words(step, 1, wanted, tile)
@@ -125,7 +125,7 @@ def _unpack(step: Any, wanted: Wanted, tile: int) -> None:
 
 
 @inline
-def _plain(step: Any, wanted: Wanted, tile: int) -> None:
+def _plain(step: Any, wanted: TileRows, tile: int) -> None:
     data, size, sign = step.data, step.size, step.a
     whole = 0 if wanted.picks else wanted.count & -LANES
     for at in range(0, whole, LANES):
@@ -135,7 +135,7 @@ def _plain(step: Any, wanted: Wanted, tile: int) -> None:
 
 
 @inline
-def _bits(step: Any, wanted: Wanted, tile: int) -> None:
+def _bits(step: Any, wanted: TileRows, tile: int) -> None:
     data = step.data
     singles = wanted.count if wanted.picks else min(wanted.count, -wanted.first & 7)
     for at in range(singles):
@@ -147,7 +147,7 @@ def _bits(step: Any, wanted: Wanted, tile: int) -> None:
 
 
 @inline
-def _sequence(step: Any, wanted: Wanted, tile: int) -> None:
+def _sequence(step: Any, wanted: TileRows, tile: int) -> None:
     base, stride = step.a, step.b
     for at in range(0, wanted.count, LANES):
         rows = load(wanted.picks + at * WORD, WORD) if wanted.picks else lane_numbers() + at
@@ -169,7 +169,7 @@ def first_above(keys: int, low: int, high: int, row: int) -> int:
 
 
 @inline
-def _runs(step: Any, wanted: Wanted, tile: int) -> bool:
+def _runs(step: Any, wanted: TileRows, tile: int) -> bool:
     ends, values, run, at = step.keys, step.table, 0, 0
     while at < wanted.count:
         row = _row(wanted, at)
@@ -187,7 +187,7 @@ def _runs(step: Any, wanted: Wanted, tile: int) -> bool:
 
 
 @inline
-def _patch(step: Any, wanted: Wanted, tile: int) -> None:
+def _patch(step: Any, wanted: TileRows, tile: int) -> None:
     rows, values, entries = step.keys, step.table, step.entries
     last = _row(wanted, wanted.count - 1)
     patch = first_above(rows, 0, entries, _row(wanted, 0) - 1)
@@ -322,8 +322,8 @@ def _to_single(count: int, tile: int) -> bool:
 
 
 @spliced
-def push(step: Any, wanted: Wanted, tile: int) -> bool:
-    wanted = Wanted(wanted.first + step.start, wanted.count, wanted.picks, wanted.ahead)
+def push(step: Any, wanted: TileRows, tile: int) -> bool:
+    wanted = TileRows(wanted.first + step.start, wanted.count, wanted.picks, wanted.ahead)
     if step.op == plan.UNPACK:
         _unpack(step, wanted, tile)
     elif step.op == plan.PLAIN:
@@ -348,7 +348,7 @@ def fold(step: Any, count: int, top: int, tile: int) -> None:
 
 
 @spliced
-def change(step: Any, wanted: Wanted, tile: int) -> bool:
+def change(step: Any, wanted: TileRows, tile: int) -> bool:
     op, count = step.op, wanted.count
     lanes = range(tile, tile + count * WORD, VECTOR)
     if op == plan.LOOKUP:
@@ -358,7 +358,7 @@ def change(step: Any, wanted: Wanted, tile: int) -> bool:
     if op == plan.RESIZE and step.size == 4:
         return _to_single(count, tile)
     if op == plan.PATCH:
-        _patch(step, Wanted(wanted.first + step.start, count, wanted.picks, 0), tile)
+        _patch(step, TileRows(wanted.first + step.start, count, wanted.picks, 0), tile)
     elif op == plan.ALP:
         _alp(step, lanes)
     elif op == plan.TO_FLOAT:

@@ -1,14 +1,14 @@
 """The Triton kernel that runs plans. `plan.py` says what each step computes.
 
 A program decodes one tile of one chunk, so a launch takes any mix of chunks, columns and encodings,
-and no file needs a compile of its own. `parcel.py` lays out all that it reads.
+and no file needs a compile of its own. `plan_buffer.py` lays out all that it reads.
 """
 
 import triton
 import triton.language as tl
 
-from rowlane._decode import parcel as layout
 from rowlane._decode import plan
+from rowlane._decode import plan_buffer as layout
 from rowlane._torch.gpu_words import Lanes, low_bits, store_sized
 
 BLOCK = tl.constexpr(plan.BLOCK)
@@ -21,13 +21,13 @@ OP, SIZE, WIDTH, START, A, B, DATA, KEYS, TABLE, ENTRIES = map(
 
 
 @triton.jit
-def _from_byte(parcel: Lanes, byte: Lanes) -> Lanes:
+def _from_byte(buffer: Lanes, byte: Lanes) -> Lanes:
     """The bits from a byte to the end of its word. A value of any size is aligned, so it fits."""
-    return tl.load(parcel + (byte >> 3)).to(tl.uint64) >> ((byte & 7) << 3).to(tl.uint64)
+    return tl.load(buffer + (byte >> 3)).to(tl.uint64) >> ((byte & 7) << 3).to(tl.uint64)
 
 
 @triton.jit
-def _unpack(parcel: Lanes, step: Lanes, rows: Lanes) -> Lanes:
+def _unpack(buffer: Lanes, step: Lanes, rows: Lanes) -> Lanes:
     size, width = tl.load(step + SIZE).to(tl.int32), tl.load(step + WIDTH).to(tl.int32)
     size_log = (size >> 1) - (size >> 3)
     within = (rows & (BLOCK - 1)).to(tl.int32)
@@ -38,9 +38,9 @@ def _unpack(parcel: Lanes, step: Lanes, rows: Lanes) -> Lanes:
     block = tl.load(step + DATA) + (rows >> 10) * (width * PACKED_ROW)
     byte = block + ((bit >> (size_log + 3)) * PACKED_ROW + lane * size)
     own = tl.minimum(width, 8 * size - shift)
-    field = low_bits(_from_byte(parcel, byte) >> shift.to(tl.uint64), own)
+    field = low_bits(_from_byte(buffer, byte) >> shift.to(tl.uint64), own)
     # A field that does not spill reads its own word again, and keeps none of it.
-    spill = _from_byte(parcel, byte + tl.where(own < width, PACKED_ROW, 0))
+    spill = _from_byte(buffer, byte + tl.where(own < width, PACKED_ROW, 0))
     field |= low_bits(spill, width - own) << (own & 63).to(tl.uint64)
     return field.to(tl.int64) + tl.load(step + A)
 
@@ -112,17 +112,17 @@ def _to_float(integers: Lanes, size: Lanes) -> Lanes:
 
 @triton.jit
 def _push(
-    parcel: Lanes, tables: Lanes, step: Lanes, rows: Lanes, first_row: Lanes, last_row: Lanes
+    buffer: Lanes, tables: Lanes, step: Lanes, rows: Lanes, first_row: Lanes, last_row: Lanes
 ) -> tuple[Lanes, Lanes]:
     op, failed = tl.load(step + OP), rows < 0
     if op == plan.UNPACK:
-        top = _unpack(parcel, step, rows)
+        top = _unpack(buffer, step, rows)
     elif op == plan.PLAIN:
         size = tl.load(step + SIZE)
-        word = _from_byte(parcel, tl.load(step + DATA) + rows * size)
+        word = _from_byte(buffer, tl.load(step + DATA) + rows * size)
         top = _wrapped(word, size, tl.load(step + A))
     elif op == plan.BITS:
-        top = (tl.load(parcel + (tl.load(step + DATA) >> 3) + (rows >> 6)) >> (rows & 63)) & 1
+        top = (tl.load(buffer + (tl.load(step + DATA) >> 3) + (rows >> 6)) >> (rows & 63)) & 1
     elif op == plan.SEQUENCE:
         top = tl.load(step + A) + tl.load(step + B) * rows
     else:
@@ -176,17 +176,17 @@ def _change(
 
 
 @triton.jit
-def _row_at(parcel: Lanes, chunk: Lanes, places: Lanes, span: Lanes) -> Lanes:
+def _row_at(buffer: Lanes, chunk: Lanes, places: Lanes, span: Lanes) -> Lanes:
     """The chunk's rows for some places in the output."""
     picks = tl.load(chunk + PICKS)
     if picks != 0:
-        places = tl.load(parcel + picks + places // span) * span + places % span
+        places = tl.load(buffer + picks + places // span) * span + places % span
     return places + tl.load(chunk + SHIFT)
 
 
 @triton.jit(do_not_specialize=["steps", "chunks", "tiles", "stride", "size", "span"])
 def decode(
-    parcel: Lanes,
+    buffer: Lanes,
     tables: Lanes,
     out: Lanes,
     steps: Lanes,
@@ -196,18 +196,18 @@ def decode(
     size: Lanes,
     span: Lanes,
 ) -> None:
-    """Writes values of `size` bytes, `stride` values apart. A failure sets the parcel's first word.
+    """Writes values of `size` bytes, `stride` values apart. A failure sets the buffer's first word.
 
-    `steps`, `chunks` and `tiles` say where in the parcel those begin.
+    `steps`, `chunks` and `tiles` say where in the buffer those begin.
     """
-    tile = tl.load(parcel + tiles + tl.program_id(0))
-    chunk = parcel + chunks + (tile >> 32) * CHUNK_WORDS
+    tile = tl.load(buffer + tiles + tl.program_id(0))
+    chunk = buffer + chunks + (tile >> 32) * CHUNK_WORDS
     first = tl.load(chunk + FIRST) + (tile & 0x7FFFFFFF) * BLOCK
     last = tl.minimum(first + BLOCK, tl.load(chunk + STOP)) - 1
     places = first + tl.arange(0, BLOCK)
     # Spare lanes repeat the last row, so no step needs a mask.
-    rows = _row_at(parcel, chunk, tl.minimum(places, last), span)
-    first_row, last_row = _row_at(parcel, chunk, first, span), _row_at(parcel, chunk, last, span)
+    rows = _row_at(buffer, chunk, tl.minimum(places, last), span)
+    first_row, last_row = _row_at(buffer, chunk, first, span), _row_at(buffer, chunk, last, span)
 
     # The plan's registers, and one more for the values that wait under their validity.
     top = tl.zeros([BLOCK], tl.int64)
@@ -215,12 +215,12 @@ def decode(
     failed = rows < 0
     number, end = tl.load(chunk + FIRST_STEP), tl.load(chunk + END_STEP)
     while number < end:
-        step = parcel + steps + number * STEP_WORDS
+        step = buffer + steps + number * STEP_WORDS
         op, start = tl.load(step + OP), tl.load(step + START)
         if op <= plan.RUNS:
             fifth, fourth, third, second = fourth, third, second, top
             top, fails = _push(
-                parcel, tables, step, rows + start, first_row + start, last_row + start
+                buffer, tables, step, rows + start, first_row + start, last_row + start
             )
             failed |= fails
         elif op <= plan.MASK:
@@ -234,4 +234,4 @@ def decode(
             failed |= fails
         number += 1
     store_sized(out, tl.load(chunk + OUT) + places * stride, top, size, places <= last)
-    tl.store(parcel + tl.zeros([BLOCK], tl.int32), 1, mask=failed)
+    tl.store(buffer + tl.zeros([BLOCK], tl.int32), 1, mask=failed)

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._decode.columns import Numbers, Planned, indices, numbers_to_arrow, positions
-from rowlane._decode.plan import DamagedError, Plan
-from rowlane._decode.run import Piece, Rows, evaluate
+from rowlane._decode.plan import DamagedError, DecodePlan
+from rowlane._decode.run import ChunkPlan, RowNumbers, evaluate
 from rowlane._system.memory import Array
 
 MOST_REPEATED_ITEMS = 1 << 26
@@ -21,7 +21,7 @@ class _Nested(Planned):
         super().__init__(kind, length)
         self.valid = valid
 
-    def _present(self, rows: Rows) -> pa.Buffer | None:
+    def _present(self, rows: RowNumbers) -> pa.Buffer | None:
         if self.valid is None:
             return None
         flags = self.valid.to_arrow(rows)
@@ -35,7 +35,7 @@ class Struct(_Nested):
         super().__init__(kind, length, valid)
         self.fields = fields
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         children = [field.to_arrow(rows, encoded) for field in self.fields]
         kind = pa.struct(
             field.with_type(child.type) for field, child in zip(self.type, children, strict=True)
@@ -50,7 +50,7 @@ class FixedLists(_Nested):
         super().__init__(kind, length, valid)
         self.items = items
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         size = self.type.list_size
         if isinstance(self.items, Numbers):
             items = numbers_to_arrow([(0, self.items)], rows, size)
@@ -62,29 +62,29 @@ class FixedLists(_Nested):
         return pa.Array.from_buffers(kind, len(rows), [self._present(rows)], children=[items])
 
 
-class Lists(_Nested):
+class VariableLists(_Nested):
     def __init__(
         self,
         kind: pa.DataType,
         items: Planned,
-        starts: Plan,
-        sizes: Plan | None,
+        starts: DecodePlan,
+        sizes: DecodePlan | None,
         valid: Planned | None,
     ) -> None:
         """Without `sizes`, each list ends where the next starts, so `starts` has one more."""
         super().__init__(kind, starts.length - (sizes is None), valid)
         self._items, self._starts, self._sizes = items, starts, sizes
 
-    def _extents(self, rows: Rows) -> tuple[Array, Array]:
+    def _extents(self, rows: RowNumbers) -> tuple[Array, Array]:
         if self._sizes is None and isinstance(rows, range):
-            bounds = evaluate([Piece(0, self._starts)], range(rows.start, rows.stop + 1))
+            bounds = evaluate([ChunkPlan(0, self._starts)], range(rows.start, rows.stop + 1))
             starts, sizes = bounds[:-1], bounds[1:] - bounds[:-1]
         else:
-            starts = evaluate([Piece(0, self._starts)], rows)
+            starts = evaluate([ChunkPlan(0, self._starts)], rows)
             if self._sizes is None:
-                sizes = evaluate([Piece(-1, self._starts)], rows) - starts
+                sizes = evaluate([ChunkPlan(-1, self._starts)], rows) - starts
             else:
-                sizes = evaluate([Piece(0, self._sizes)], rows)
+                sizes = evaluate([ChunkPlan(0, self._sizes)], rows)
         room = self._items.length
         if any(
             one.view(np.uint64).max(initial=0) > room for one in (starts, sizes, starts + sizes)
@@ -94,7 +94,7 @@ class Lists(_Nested):
             raise DamagedError("its lists hold more items than one batch can")
         return starts, sizes
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         starts, sizes = self._extents(rows)
         offsets = np.zeros(len(rows) + 1, np.int32)
         np.cumsum(sizes, out=offsets[1:])

@@ -51,7 +51,7 @@ class DamagedError(Exception):
     """Compressed data contradicts itself, or exceeds a limit. Readers add the file and column."""
 
 
-class Step(NamedTuple):
+class DecodeStep(NamedTuple):
     op: int
     size: int = 0
     width: int = 0
@@ -59,30 +59,30 @@ class Step(NamedTuple):
     a: int = 0
     b: int = 0
     data: pa.Buffer | None = None
-    keys: Plan | None = None
-    table: Plan | None = None
+    keys: DecodePlan | None = None
+    table: DecodePlan | None = None
     """Keys and tables are plans too. They are decoded whole, once, before the first tile."""
 
 
-class Plan:
+class DecodePlan:
     __slots__ = ("length", "prepared", "registers", "steps")
 
-    def __init__(self, length: int, steps: tuple[Step, ...], registers: int = 1) -> None:
+    def __init__(self, length: int, steps: tuple[DecodeStep, ...], registers: int = 1) -> None:
         self.length, self.steps, self.registers = length, steps, registers
         self.prepared: dict[object, Any] = {}
         """What each device has made of the plan, so that it does so only once."""
 
-    def then(self, step: Step) -> Plan:
-        return Plan(self.length, (*self.steps, step), self.registers)
+    def then(self, step: DecodeStep) -> DecodePlan:
+        return DecodePlan(self.length, (*self.steps, step), self.registers)
 
-    def first(self, length: int) -> Plan:
-        return Plan(min(length, self.length), self.steps, self.registers)
+    def first(self, length: int) -> DecodePlan:
+        return DecodePlan(min(length, self.length), self.steps, self.registers)
 
-    def folded(self, top: Plan, step: Step) -> Plan:
+    def folded(self, top: DecodePlan, step: DecodeStep) -> DecodePlan:
         registers = max(self.registers, top.registers + 1)
         if registers > REGISTERS:
             raise DamagedError(f"its encodings need more than {REGISTERS} registers")
-        return Plan(self.length, (*self.steps, *top.steps, step), registers)
+        return DecodePlan(self.length, (*self.steps, *top.steps, step), registers)
 
     @property
     def constant(self) -> int | None:
@@ -103,39 +103,43 @@ def float_bits(value: float, size: int) -> int:
     return word(int(np.array(value, f"f{size}").view(f"u{size}")))
 
 
-def sequence(length: int, first: int, step: int = 0) -> Plan:
-    return Plan(length, (Step(SEQUENCE, a=word(first), b=word(step)),))
+def sequence(length: int, first: int, step: int = 0) -> DecodePlan:
+    return DecodePlan(length, (DecodeStep(SEQUENCE, a=word(first), b=word(step)),))
 
 
-def plain(length: int, data: pa.Buffer, dtype: np.dtype[Any], start: int = 0) -> Plan:
+def plain(length: int, data: pa.Buffer, dtype: np.dtype[Any], start: int = 0) -> DecodePlan:
     _require_bytes(data, (start + length) * dtype.itemsize)
-    return Plan(length, (Step(PLAIN, dtype.itemsize, 0, start, sign_bit(dtype), 0, data),))
+    return DecodePlan(
+        length, (DecodeStep(PLAIN, dtype.itemsize, 0, start, sign_bit(dtype), 0, data),)
+    )
 
 
-def from_array(values: Any) -> Plan:
+def from_array(values: Any) -> DecodePlan:
     return plain(values.size, pa.py_buffer(np.ascontiguousarray(values)), values.dtype)
 
 
-def bits(length: int, data: pa.Buffer, start: int) -> Plan:
+def bits(length: int, data: pa.Buffer, start: int) -> DecodePlan:
     _require_bytes(data, (start + length + 7) // 8)
-    return Plan(length, (Step(BITS, start=start, data=data),))
+    return DecodePlan(length, (DecodeStep(BITS, start=start, data=data),))
 
 
-def bit_packed(length: int, data: pa.Buffer, dtype: np.dtype[Any], width: int, start: int) -> Plan:
+def bit_packed(
+    length: int, data: pa.Buffer, dtype: np.dtype[Any], width: int, start: int
+) -> DecodePlan:
     if width > 8 * dtype.itemsize or start >= BLOCK:
         raise DamagedError(f"{dtype} cannot be packed to {width} bits from row {start}")
     if width == 0:
         return sequence(length, 0)
     _require_bytes(data, -(-(start + length) // BLOCK) * BLOCK * width // 8)
-    unpacked = Plan(length, (Step(UNPACK, dtype.itemsize, width, start, 0, 0, data),))
+    unpacked = DecodePlan(length, (DecodeStep(UNPACK, dtype.itemsize, width, start, 0, 0, data),))
     fills_the_sign = width == 8 * dtype.itemsize and sign_bit(dtype)
     return added(unpacked, 0, dtype) if fills_the_sign else unpacked
 
 
-def added(plan: Plan, reference: int, dtype: np.dtype[Any]) -> Plan:
+def added(plan: DecodePlan, reference: int, dtype: np.dtype[Any]) -> DecodePlan:
     """Plus a reference, wrapping as `dtype` does. An unpack takes it in, also under patches."""
     last, sign, span = plan.steps[-1], sign_bit(dtype), 1 << 8 * dtype.itemsize
-    before = Plan(plan.length, plan.steps[:-1], plan.registers)
+    before = DecodePlan(plan.length, plan.steps[:-1], plan.registers)
     if last.op == PATCH and last.table is not None:
         patches = last._replace(table=added(last.table, reference, dtype))
         return added(before, reference, dtype).then(patches)
@@ -145,38 +149,38 @@ def added(plan: Plan, reference: int, dtype: np.dtype[Any]) -> Plan:
         low = last.a + reference
         if dtype.itemsize == 8 or -sign <= low <= span - sign - (1 << last.width):
             return before.then(last._replace(a=word(low)))
-    return plan.then(Step(ADD, dtype.itemsize, a=word(reference), b=sign))
+    return plan.then(DecodeStep(ADD, dtype.itemsize, a=word(reference), b=sign))
 
 
-def combined(high: Plan, factor: int, low: Plan) -> Plan:
+def combined(high: DecodePlan, factor: int, low: DecodePlan) -> DecodePlan:
     """`high * factor + low`."""
     if high.constant is not None:
         return added(low, high.constant * factor, np.dtype(np.int64))
     if low.constant == 0 and factor == 1:
         return high
-    return high.folded(low, Step(COMBINE, a=word(factor)))
+    return high.folded(low, DecodeStep(COMBINE, a=word(factor)))
 
 
-def masked(plan: Plan, valid: Plan | None) -> Plan:
+def masked(plan: DecodePlan, valid: DecodePlan | None) -> DecodePlan:
     """Zero where `valid` is."""
-    return plan if valid is None else plan.folded(valid, Step(MASK))
+    return plan if valid is None else plan.folded(valid, DecodeStep(MASK))
 
 
-def both(first: Plan | None, second: Plan | None) -> Plan | None:
+def both(first: DecodePlan | None, second: DecodePlan | None) -> DecodePlan | None:
     """Valid where both are. None is valid everywhere."""
     return second if first is None else masked(first, second)
 
 
-def looked_up(codes: Plan, table: Plan) -> Plan:
-    return codes.then(Step(LOOKUP, table=table))
+def looked_up(codes: DecodePlan, table: DecodePlan) -> DecodePlan:
+    return codes.then(DecodeStep(LOOKUP, table=table))
 
 
-def runs(length: int, ends: Plan, values: Plan, start: int = 0) -> Plan:
-    return Plan(length, (Step(RUNS, start=start, keys=ends, table=values),))
+def runs(length: int, ends: DecodePlan, values: DecodePlan, start: int = 0) -> DecodePlan:
+    return DecodePlan(length, (DecodeStep(RUNS, start=start, keys=ends, table=values),))
 
 
-def patched(plan: Plan, rows: Plan, values: Plan, start: int) -> Plan:
-    return plan.then(Step(PATCH, start=start, keys=rows, table=values))
+def patched(plan: DecodePlan, rows: DecodePlan, values: DecodePlan, start: int) -> DecodePlan:
+    return plan.then(DecodeStep(PATCH, start=start, keys=rows, table=values))
 
 
 def _require_bytes(data: pa.Buffer, size: int) -> None:

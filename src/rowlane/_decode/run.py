@@ -13,14 +13,14 @@ import numpy as np
 
 from rowlane._decode import cpu, plan
 from rowlane._decode.cpu_steps import SLACK, STEP
-from rowlane._decode.plan import STEP_FIELDS, DamagedError, Plan, Step
+from rowlane._decode.plan import STEP_FIELDS, DamagedError, DecodePlan, DecodeStep
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
 from rowlane._system.memory import ALIGNMENT, Array, address, frozen
 from rowlane._system.recycling import pooled
 from rowlane.trace._spans import stage
 
-Rows: TypeAlias = range | Array
+RowNumbers: TypeAlias = range | Array
 """Consecutive rows, or distinct, ascending ones as int64."""
 
 VALUES_A_THREAD = 1 << 18  # fewer take less time than waking one
@@ -31,38 +31,38 @@ _pack_step = struct.Struct(f"{len(STEP_FIELDS)}q").pack
 _local = threading.local()
 
 
-class Piece(NamedTuple):
+class ChunkPlan(NamedTuple):
     start: int
-    values: Plan
-    valid: Plan | None = None
+    values: DecodePlan
+    valid: DecodePlan | None = None
 
 
-class Job(NamedTuple):
+class OutputColumn(NamedTuple):
     """One column of an output."""
 
-    pieces: Sequence[Piece]
+    pieces: Sequence[ChunkPlan]
     """In order, and with every row that is asked for."""
-    casts: tuple[Step, ...] = ()
+    casts: tuple[DecodeStep, ...] = ()
     fill: int | None = 0
     """The bits that a null becomes. With None it is a failure."""
     is_gathered: bool = False
     """Whether the pieces hold just the rows that are asked for, as the output will."""
 
 
-class _Program:
+class _HostProgram:
     """Steps with addresses. It keeps alive whatever they point to."""
 
     def __init__(self) -> None:
         self.code = bytearray()
         self.tables: list[tuple[int, int, int, int]] = []
-        self._made: dict[tuple[Plan, str], Any] = {}
+        self._made: dict[tuple[DecodePlan, str], Any] = {}
 
     def add(self, code: bytes) -> int:
         """Returns the number of steps so far."""
         self.code += code
         return len(self.code) // _STEP_BYTES
 
-    def lowered(self, source: Plan) -> bytes:
+    def lowered(self, source: DecodePlan) -> bytes:
         found = source.prepared.get("cpu") or self._made.get((source, "cpu"))
         if found is None:
             tables: list[Array] = []
@@ -70,7 +70,7 @@ class _Program:
             found = self._made[source, "cpu"] = code, tables
         return found[0]
 
-    def add_chunks(self, pieces: Sequence[Piece], chunks: list[int]) -> None:
+    def add_chunks(self, pieces: Sequence[ChunkPlan], chunks: list[int]) -> None:
         """A `take` spends much of its time in this loop, so it calls little."""
         code, lowered = self.code, self.lowered
         for start, values, valid in pieces:
@@ -81,14 +81,14 @@ class _Program:
             end = len(code) // _STEP_BYTES
             chunks += start, start + values.length, first, first + len(values.steps), end
 
-    def _lower(self, step: Step, tables: list[Array]) -> bytes:
+    def _lower(self, step: DecodeStep, tables: list[Array]) -> bytes:
         data = 0 if step.data is None else step.data.address
         keys = 0 if step.keys is None else self._table(step.keys, tables)
         if step.table is None:
             return _pack_step(*step[:6], data, 0, 0, 0)
         return _pack_step(*step[:6], data, keys, self._table(step.table, tables), step.table.length)
 
-    def _table(self, source: Plan, tables: list[Array]) -> int:
+    def _table(self, source: DecodePlan, tables: list[Array]) -> int:
         found = source.prepared.get("cpu table", self._made.get((source, "cpu table")))
         if found is None:
             code = self.lowered(source)
@@ -103,24 +103,24 @@ class _Program:
             source.prepared.setdefault(name, made)
 
 
-def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
-    """Fills the contiguous `out`, with a column for each job. False if a step fails.
+def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Array, span: int = 1) -> bool:
+    """Fills the contiguous `out`, with a column for each output. False if a step fails.
 
     With a `span`, each row stands for that many consecutive values, as in a fixed-size list.
     """
     total = len(rows) * span
-    assert out.size == total * len(jobs)
+    assert out.size == total * len(outputs)
     if total == 0:
         return True
-    program, columns = _Program(), []
+    program, columns = _HostProgram(), []
     chunks: list[int] = []
-    for job in jobs:
+    for output in outputs:
         casts = program.add(b"")
-        end = program.add(b"".join(_pack_step(*step[:6], 0, 0, 0, 0) for step in job.casts))
-        fill = job.fill or 0
+        end = program.add(b"".join(_pack_step(*step[:6], 0, 0, 0, 0) for step in output.casts))
+        fill = output.fill or 0
         first = 8 * len(chunks) // cpu.CHUNK.itemsize
-        columns.append((first, casts, end, fill, job.fill is not None, job.is_gathered))
-        program.add_chunks(job.pieces, chunks)
+        columns.append((first, casts, end, fill, output.fill is not None, output.is_gathered))
+        program.add_chunks(output.pieces, chunks)
     steps, tables = np.frombuffer(program.code, STEP), np.array(program.tables, cpu.TABLE)
     if isinstance(rows, range):
         starts, run, cost = np.array([rows.start * span]), total, 1
@@ -128,10 +128,10 @@ def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
         starts, run, cost = rows * span if span > 1 else rows, span, max(1, PICK_COST // span)
     described = np.array(chunks, np.int64).view(cpu.CHUNK)
     fixed = described, np.array(columns, cpu.COLUMN), frozen(starts), run
-    target, outcomes = cpu.Target(address(out), out.itemsize), []
+    target, outcomes = cpu.OutputMatrix(address(out), out.itemsize), []
 
     def call(tables: Array, first: int, stop: int) -> None:
-        with stage("decode", lambda: _describe(jobs, steps, stop - first)):
+        with stage("decode", lambda: _describe(outputs, steps, stop - first)):
             outcomes.append(cpu.decode(steps, tables, *fixed, (first, stop), target, _scratch()))
 
     def decode_share(share: tuple[int, int]) -> Steps:
@@ -152,10 +152,12 @@ def decode(jobs: Sequence[Job], rows: Rows, out: Array, span: int = 1) -> bool:
     return all(outcomes)
 
 
-def evaluate(pieces: Sequence[Piece], rows: Rows, dtype: Any = np.int64, span: int = 1) -> Array:
+def evaluate(
+    pieces: Sequence[ChunkPlan], rows: RowNumbers, dtype: Any = np.int64, span: int = 1
+) -> Array:
     """The values of one column, with zeros for nulls."""
     out = pooled((len(rows) * span,), np.dtype(dtype))
-    if not decode([Job(pieces)], rows, out, span):
+    if not decode([OutputColumn(pieces)], rows, out, span):
         raise DamagedError("a code lies beyond its dictionary, or a row beyond the last run")
     return out
 
@@ -171,6 +173,6 @@ def _scratch() -> int:
     return -(-address(_local.scratch) // ALIGNMENT) * ALIGNMENT
 
 
-def _describe(jobs: Sequence[Job], steps: Array, rows: int) -> dict[str, Any]:
+def _describe(outputs: Sequence[OutputColumn], steps: Array, rows: int) -> dict[str, Any]:
     names = (plan.NAMES[op] for op in np.flatnonzero(np.bincount(steps["op"])))
-    return {"rows": rows, "columns": len(jobs), "steps": " ".join(names)}
+    return {"rows": rows, "columns": len(outputs), "steps": " ".join(names)}

@@ -9,35 +9,37 @@ from typing import Any
 import torch
 
 from rowlane._decode import gpu
-from rowlane._decode.parcel import Launch, Parcel
-from rowlane._decode.run import Job, Rows
+from rowlane._decode.plan_buffer import PlanBuffer, TileRange
+from rowlane._decode.run import OutputColumn, RowNumbers
 from rowlane._torch.gpu import launch
 from rowlane._torch.streams import as_bytes, sent, staging
 from rowlane.trace._device import device_span
 from rowlane.trace._spans import stage
 
 
-class Shipment:
-    """A parcel on its way to the device, on the current stream."""
+class DeviceRun:
+    """A buffer on its way to the device, on the current stream."""
 
-    def __init__(self, jobs: Sequence[Job], rows: Rows, span: int, device: Any) -> None:
+    def __init__(
+        self, outputs: Sequence[OutputColumn], rows: RowNumbers, span: int, device: Any
+    ) -> None:
         with stage("stage"):
-            self._parcel = parcel = Parcel(jobs, rows, span)
-            staged = staging(parcel.words, device)
-            parcel.write(staged.numpy())
+            self._buffer = buffer = PlanBuffer(outputs, rows, span)
+            staged = staging(buffer.words, device)
+            buffer.write(staged.numpy())
         self._words = sent(staged, device)
-        self._tables = torch.empty(parcel.table_words + 1, dtype=torch.int64, device=device)
-        self._columns, self._span = len(jobs), span
+        self._tables = torch.empty(buffer.table_words + 1, dtype=torch.int64, device=device)
+        self._columns, self._span = len(outputs), span
 
     def decode_into(self, out: Any) -> None:
         with device_span("decode", out.device, {"values": out.numel(), "columns": self._columns}):
-            for tiles in self._parcel.tables:
+            for tiles in self._buffer.tables:
                 self._launch(tiles, self._tables, 1)
-            self._launch(self._parcel.output, out, self._columns)
+            self._launch(self._buffer.output, out, self._columns)
 
-    def _launch(self, tiles: Launch, out: Any, stride: int) -> None:
+    def _launch(self, tiles: TileRange, out: Any, stride: int) -> None:
         memory = self._words, self._tables, as_bytes(out)
-        places = self._parcel.steps, self._parcel.chunks, tiles.first
+        places = self._buffer.steps, self._buffer.chunks, tiles.first
         shape = stride, out.element_size(), self._span
         launch(gpu.decode, (tiles.count,), out.device, *memory, *places, *shape, num_warps=8)
 
@@ -47,11 +49,11 @@ class Shipment:
             return bool(self._words[0])
 
 
-def decode(jobs: Sequence[Job], rows: Rows, out: Any, span: int = 1) -> bool:
+def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Any, span: int = 1) -> bool:
     """As `run.decode`, into a contiguous tensor. The work is done when it returns."""
-    assert math.prod(out.shape) == len(rows) * span * len(jobs)
+    assert math.prod(out.shape) == len(rows) * span * len(outputs)
     if out.numel() == 0:
         return True
-    shipment = Shipment(jobs, rows, span, out.device)
-    shipment.decode_into(out)
-    return not shipment.has_failed()
+    run = DeviceRun(outputs, rows, span, out.device)
+    run.decode_into(out)
+    return not run.has_failed()

@@ -14,7 +14,7 @@ from pyarrow import types
 
 from rowlane._decode import plan, run
 from rowlane._decode.batch import AnyBatch, PlannedBatch
-from rowlane._decode.run import Job, Piece, unfused
+from rowlane._decode.run import ChunkPlan, OutputColumn, unfused
 from rowlane._errors import DataError
 from rowlane._features import arrow, fuse, keys
 from rowlane._features.arrow import Columns
@@ -116,21 +116,24 @@ def _decode_into(
     batch = chunk.batch
     assert isinstance(batch, PlannedBatch)
 
-    def convert_chunk(task: tuple[int, slice]) -> Piece:
+    def convert_chunk(task: tuple[int, slice]) -> ChunkPlan:
         number, cut = task
         with _unfused(members[number]):
             values = _leaf(members[number], dtype, chunk.cut(cut), columns)
-        return Piece(cut.start * span, plan.from_array(bits(values)))
+        return ChunkPlan(cut.start * span, plan.from_array(bits(values)))
 
-    def completed(fused: list[Job | None]) -> list[Job]:
+    def completed(fused: list[OutputColumn | None]) -> list[OutputColumn]:
         """Takes the long way, through Arrow and a chunk at a time, for each job that is missing."""
-        pieces: dict[int, list[Piece]] = {n: [] for n, job in enumerate(fused) if job is None}
+        pieces: dict[int, list[ChunkPlan]] = {n: [] for n, job in enumerate(fused) if job is None}
         tasks = [
             (number, cut) for number in pieces for cut in _cuts(members[number], batch, columns)
         ]
         for (number, _), piece in zip(tasks, map_parts(convert_chunk, tasks), strict=True):
             pieces[number].append(piece)
-        return [job or Job(pieces[number], is_gathered=True) for number, job in enumerate(fused)]
+        return [
+            job or OutputColumn(pieces[number], is_gathered=True)
+            for number, job in enumerate(fused)
+        ]
 
     span, decode = math.prod(members[0].shape or ()), _decoder(out)
     fused = [fuse.job(leaf, dtype, batch, columns, _values) for leaf in members]

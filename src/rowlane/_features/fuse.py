@@ -19,8 +19,8 @@ from rowlane._decode import plan
 from rowlane._decode.batch import PlannedBatch
 from rowlane._decode.columns import TEXTS, Coded, Numbers, Planned, all_of, validity
 from rowlane._decode.nested import FixedLists, Struct
-from rowlane._decode.plan import Step
-from rowlane._decode.run import Job, Piece, unfused
+from rowlane._decode.plan import DecodeStep
+from rowlane._decode.run import ChunkPlan, OutputColumn, unfused
 from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._features.arrow import Columns
@@ -28,13 +28,15 @@ from rowlane._features.cast import cast, is_float
 from rowlane._features.specs import Column, Hashed, Leaf, RowIndex, Valid, Vocab
 from rowlane._system.memory import Array, bits
 
-Casts: TypeAlias = tuple[Step, ...]
+Casts: TypeAlias = tuple[DecodeStep, ...]
 ToIds: TypeAlias = Callable[[Any, pa.Array], Array]
 
 _FEATURES_A_DICTIONARY = 8
 
 
-def job(leaf: Leaf, dtype: str, batch: PlannedBatch, columns: Columns, to_ids: ToIds) -> Job | None:
+def job(
+    leaf: Leaf, dtype: str, batch: PlannedBatch, columns: Columns, to_ids: ToIds
+) -> OutputColumn | None:
     """`to_ids(leaf, keys)` is the rule of a vocabulary or hash."""
     if isinstance(leaf, RowIndex):
         return None
@@ -84,14 +86,14 @@ def _elements(
     return pieces
 
 
-def _presence(column: Planned, dtype: str) -> Job | None:
+def _presence(column: Planned, dtype: str) -> OutputColumn | None:
     pieces, casts = all_of(Numbers, column), _casts(np.dtype(bool), dtype)
     if pieces is None or casts is None:
         return None
-    return Job([Piece(start, validity(piece)) for start, piece in pieces], casts)
+    return OutputColumn([ChunkPlan(start, validity(piece)) for start, piece in pieces], casts)
 
 
-def _numbers(leaf: Column, pieces: Sequence[tuple[int, Numbers]]) -> Job | None:
+def _numbers(leaf: Column, pieces: Sequence[tuple[int, Numbers]]) -> OutputColumn | None:
     kind, source, dtype = pieces[0][1].type, pieces[0][1].dtype, str(leaf.dtype)
     if types.is_decimal(kind):
         casts = _decimal_casts(kind.precision, kind.scale, dtype)
@@ -103,7 +105,9 @@ def _numbers(leaf: Column, pieces: Sequence[tuple[int, Numbers]]) -> Job | None:
         return None
     # By its text, since 0.0 and -0.0 are one key.
     fill = _fill_bits(leaf.fill, repr(leaf.fill), dtype)
-    return Job([Piece(start, one.values, one.valid) for start, one in pieces], casts, fill)
+    return OutputColumn(
+        [ChunkPlan(start, one.values, one.valid) for start, one in pieces], casts, fill
+    )
 
 
 @functools.lru_cache(256)
@@ -122,14 +126,14 @@ def _casts(source: np.dtype[Any], dtype: str) -> Casts | None:
         return None
     target = np.dtype(dtype)
     if source.kind == "f":
-        return (Step(plan.RESIZE, target.itemsize),) if target.kind == "f" else None
+        return (DecodeStep(plan.RESIZE, target.itemsize),) if target.kind == "f" else None
     is_huge = source.name == "uint64"  # a lane shows its upper half as negative
     if target.kind == "f":
-        return (Step(plan.TO_FLOAT, target.itemsize, a=is_huge),)
+        return (DecodeStep(plan.TO_FLOAT, target.itemsize, a=is_huge),)
     if np.can_cast(source, target):
         return ()
     low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
-    return (Step(plan.CHECK, a=0 if is_huge else low, b=min(high, 2**63 - 1)),)
+    return (DecodeStep(plan.CHECK, a=0 if is_huge else low, b=min(high, 2**63 - 1)),)
 
 
 @functools.cache
@@ -137,12 +141,16 @@ def _decimal_casts(precision: int, scale: int, dtype: str) -> Casts | None:
     rounding = _casts(np.dtype(np.float64), dtype)
     if rounding is None or precision > 15 or not 0 <= scale <= 22:  # else a side is not exact
         return None
-    return Step(plan.TO_FLOAT, 8), Step(plan.DIVIDE, a=plan.float_bits(10.0**scale, 8)), *rounding
+    return (
+        DecodeStep(plan.TO_FLOAT, 8),
+        DecodeStep(plan.DIVIDE, a=plan.float_bits(10.0**scale, 8)),
+        *rounding,
+    )
 
 
 def _ids(
     leaf: Vocab | Hashed, dtype: str, pieces: Sequence[tuple[int, Coded]], to_ids: ToIds
-) -> Job | None:
+) -> OutputColumn | None:
     """Each distinct string gets its id once. The rows only look that up."""
     casts, looked_up = _casts(np.dtype(np.int64), dtype), []
     for start, piece in pieces:
@@ -156,12 +164,12 @@ def _ids(
             if table is None:
                 return None
             found = _remember(piece.derived, leaf, plan.looked_up(piece.codes, table))
-        looked_up.append(Piece(start, found, piece.valid))
+        looked_up.append(ChunkPlan(start, found, piece.valid))
     takes_nulls = isinstance(leaf, Hashed) or leaf.reserve
-    return None if casts is None else Job(looked_up, casts, 0 if takes_nulls else None)
+    return None if casts is None else OutputColumn(looked_up, casts, 0 if takes_nulls else None)
 
 
-def _table(leaf: Vocab | Hashed, keys: pa.Array, to_ids: ToIds) -> plan.Plan | None:
+def _table(leaf: Vocab | Hashed, keys: pa.Array, to_ids: ToIds) -> plan.DecodePlan | None:
     try:
         return plan.from_array(to_ids(dataclasses.replace(leaf, shape=()), keys))
     except DataError:  # a value without an id, which the rows that are read may never use

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._formats.reader import Ranges, SourceFile, trace_read
-from rowlane._formats.vortex.layout import Chunk
+from rowlane._formats.vortex.layout import StoredChunk
 from rowlane._queue import WorkerPool
 from rowlane._queue.parallel import idle_threads
 from rowlane._system import paging
@@ -24,7 +24,7 @@ LARGEST_READ = 16 << 20
 REMOTE_REQUESTS = 16
 SHARES_A_THREAD = 7
 
-Fetched: TypeAlias = list[tuple[Chunk, pa.Buffer]]
+Fetched: TypeAlias = list[tuple[StoredChunk, pa.Buffer]]
 Share: TypeAlias = Callable[[], Fetched]
 
 
@@ -39,7 +39,7 @@ class Mapping(NamedTuple):
 class _Read(NamedTuple):
     offset: int
     size: int
-    chunks: list[Chunk]
+    chunks: list[StoredChunk]
 
     def cut_from(self, data: pa.Buffer, at: int) -> Fetched:
         return [
@@ -50,7 +50,7 @@ class _Read(NamedTuple):
 
 @contextlib.contextmanager
 def fetching(
-    file: SourceFile, chunks: list[Chunk], mapping: Mapping | None
+    file: SourceFile, chunks: list[StoredChunk], mapping: Mapping | None
 ) -> Iterator[list[Share]]:
     chunks = sorted(chunks, key=lambda chunk: chunk.segment)
     count = min(len(chunks), 1 + SHARES_A_THREAD * idle_threads())
@@ -74,7 +74,7 @@ def fetching(
                         event.wait()
 
 
-def _merged(chunks: list[Chunk], gap: int) -> list[_Read]:
+def _merged(chunks: list[StoredChunk], gap: int) -> list[_Read]:
     reads: list[_Read] = []
     for chunk in chunks:
         offset, size = chunk.segment
@@ -87,7 +87,7 @@ def _merged(chunks: list[Chunk], gap: int) -> list[_Read]:
     return reads
 
 
-def _from_mapping(mapping: Mapping, chunks: list[Chunk]) -> Fetched:
+def _from_mapping(mapping: Mapping, chunks: list[StoredChunk]) -> Fetched:
     if not mapping.is_kept:
         extents = [(read.offset, read.size) for read in _merged(chunks, LOCAL_GAP) if read.size]
         began = now()
@@ -96,7 +96,7 @@ def _from_mapping(mapping: Mapping, chunks: list[Chunk]) -> Fetched:
     return _Read(0, 0, chunks).cut_from(mapping.data, 0)
 
 
-def _read_here(descriptor: int, chunks: list[Chunk]) -> Fetched:
+def _read_here(descriptor: int, chunks: list[StoredChunk]) -> Fetched:
     # Whole cache lines, so that packed words stay as aligned as the writer left them.
     reads = [_Read(at & -64, size + (at & 63), own) for at, size, own in _merged(chunks, LOCAL_GAP)]
     starts = np.cumsum([0, *(-(-read.size // 64) * 64 for read in reads)]).tolist()

@@ -10,7 +10,7 @@ import numpy as np
 
 from rowlane._decode.plan import DamagedError
 from rowlane._formats.vortex.kinds import parse_columns
-from rowlane._formats.vortex.wire import U32, U64, Table, allowance_for
+from rowlane._formats.vortex.wire import U32, U64, FlatTable, allowance_for
 
 MAGIC, VERSION = b"VTXF", 1
 MAX_ROWS = 1 << 34
@@ -37,7 +37,7 @@ class Footer:
         version, length, _ = _END.unpack(tail[-_END.size :])
         if version != VERSION:
             raise DamagedError(f"it has format version {version}, and rowlane knows {VERSION}")
-        postscript = Table(tail[-_END.size - length : -_END.size])
+        postscript = FlatTable(tail[-_END.size - length : -_END.size])
         if not postscript.has(0):
             raise DamagedError("it was written without its schema")
         places = [_locate(postscript.table(field), size) for field in (0, 1, 3)]
@@ -51,16 +51,16 @@ class Footer:
         )
 
         self.names, self.kinds, self.has_null_rows = parse_columns(
-            Table(dtype), allowance_for(dtype)
+            FlatTable(dtype), allowance_for(dtype)
         )
-        self.layout = Table(self.layout_bytes)
+        self.layout = FlatTable(self.layout_bytes)
         self.rows = self.layout.number(1, U64)
         if self.rows > MAX_ROWS:
             raise DamagedError(
                 f"it claims {self.rows:,} rows, and the limit is {MAX_ROWS:,} a file"
             )
         self.encoding_ids, self.layout_ids = _ids(lists, 0), _ids(lists, 1)
-        self._segments = np.frombuffer(Table(lists).raw(2, _SEGMENT.itemsize), _SEGMENT)
+        self._segments = np.frombuffer(FlatTable(lists).raw(2, _SEGMENT.itemsize), _SEGMENT)
         offsets = self._segments["offset"]
         if (offsets > size).any() or (offsets + self._segments["size"] > size).any():
             raise DamagedError("a segment lies beyond the end of the file")
@@ -73,7 +73,7 @@ class Footer:
         return Segment._make(self._segments.item(number)[:2])
 
 
-def _locate(locator: Table, file_size: int) -> Segment:
+def _locate(locator: FlatTable, file_size: int) -> Segment:
     place = Segment(locator.number(0, U64), locator.number(1, U32))
     if locator.has(3) or locator.has(4):
         raise DamagedError("it has compressed or encrypted metadata, which the format reserves")
@@ -84,7 +84,7 @@ def _locate(locator: Table, file_size: int) -> Segment:
 
 def _ids(lists: bytes, field: int) -> tuple[str, ...]:
     ids, allowance = [], allowance_for(lists)
-    for entry in Table(lists).tables(field):
+    for entry in FlatTable(lists).tables(field):
         allowance.spend(len(entry.raw(0)))
         ids.append(entry.raw(0).decode())
     return tuple(ids)

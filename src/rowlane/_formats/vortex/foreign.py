@@ -15,11 +15,11 @@ import pyarrow as pa
 
 from rowlane._decode import plan
 from rowlane._decode.columns import TEXTS, Planned, checked_text, indices
-from rowlane._decode.run import Piece, Rows, evaluate, unfused
+from rowlane._decode.run import ChunkPlan, RowNumbers, evaluate, unfused
 from rowlane._errors import MissingPackageError
 from rowlane._formats.reader import SourceFile
-from rowlane._formats.vortex.kinds import Kind, integer_ptype, primitive
-from rowlane._formats.vortex.planner import Rule, Site
+from rowlane._formats.vortex.kinds import VortexType, integer_ptype, primitive
+from rowlane._formats.vortex.planner import EncodingRule, TypedNode
 from rowlane._formats.vortex.wire import Message, UnsupportedError
 from rowlane.trace._spans import stage
 
@@ -40,56 +40,56 @@ def _reading_as(ids: tuple[str, ...], kind: pa.DataType) -> tuple[Any, Any]:
     return vortex._lib.serde.ReadContext(list(ids)), vortex.DType.from_arrow(kind)
 
 
-def _handed_over(site: Site, kind: Kind) -> Any:
+def _handed_over(node: TypedNode, kind: VortexType) -> Any:
     """The node as one of vortex-data's arrays, which has decoded nothing yet."""
-    vortex, context = _library(), site.context
+    vortex, planner = _library(), node.planner
     if not hasattr(
         vortex._lib.serde, "ReadContext"
     ):  # it is private, and a later release may drop it
-        raise UnsupportedError(site.node.id)
-    if context.foreign_root is None:
-        context.foreign_root = vortex.serde.SerializedArray.parse(context.segment.data.to_pybytes())
-        context.held_bytes += context.segment.data.size
-    context.on_host.add(f"vortex-data, for {site.node.id}")
-    node = context.foreign_root
-    for number in site.node.path:
-        node = node.children[number]
-    return node.decode(*_reading_as(context.segment.ids, kind.arrow), site.length)
+        raise UnsupportedError(node.stored.id)
+    if planner.foreign_root is None:
+        planner.foreign_root = vortex.serde.SerializedArray.parse(planner.segment.data.to_pybytes())
+        planner.held_bytes += planner.segment.data.size
+    planner.on_host.add(f"vortex-data, for {node.stored.id}")
+    theirs = planner.foreign_root
+    for number in node.stored.path:
+        theirs = theirs.children[number]
+    return theirs.decode(*_reading_as(planner.segment.ids, kind.arrow), node.length)
 
 
-def _compressed_numbers(site: Site) -> Planned:
-    dtype, valid = site.dtype("iuf"), site.valid(0)
-    site.context.values.spend(site.length)
-    site.context.held_bytes += site.length * dtype.itemsize
-    site.context.has_decompressed = True
-    array = _handed_over(site, primitive(dtype.kind, dtype.itemsize))
-    with unfused(), stage("decompress", lambda: {"codec": site.node.id, "by": "vortex-data"}):
+def _compressed_numbers(node: TypedNode) -> Planned:
+    dtype, valid = node.dtype("iuf"), node.valid(0)
+    node.planner.values.spend(node.length)
+    node.planner.held_bytes += node.length * dtype.itemsize
+    node.planner.has_decompressed = True
+    array = _handed_over(node, primitive(dtype.kind, dtype.itemsize))
+    with unfused(), stage("decompress", lambda: {"codec": node.stored.id, "by": "vortex-data"}):
         decoded = array.to_arrow_array()
     data = decoded.buffers()[1] or pa.py_buffer(b"")
-    return site.numbers(plan.plain(site.length, data, dtype, decoded.offset), valid)
+    return node.numbers(plan.plain(node.length, data, dtype, decoded.offset), valid)
 
 
-def _pco(site: Site) -> Planned:
-    chunks = site.metadata().messages(2)
+def _pco(node: TypedNode) -> Planned:
+    chunks = node.metadata().messages(2)
     pages = collections.Counter(page for chunk in chunks for page in chunk.blobs.get(1, ()))
-    if sum(Message(page)[1] * count for page, count in pages.items()) > site.length:
-        raise site.fault("has more values than rows")
-    return _compressed_numbers(site)
+    if sum(Message(page)[1] * count for page, count in pages.items()) > node.length:
+        raise node.fault("has more values than rows")
+    return _compressed_numbers(node)
 
 
-def zstd_numbers(site: Site) -> Planned:
-    if sum(frame[1] for frame in site.metadata().messages(2)) > site.length * site.dtype().itemsize:
-        raise site.fault("has more values than rows")
-    return _compressed_numbers(site)
+def zstd_numbers(node: TypedNode) -> Planned:
+    if sum(frame[1] for frame in node.metadata().messages(2)) > node.length * node.dtype().itemsize:
+        raise node.fault("has more values than rows")
+    return _compressed_numbers(node)
 
 
 class _Texts(Planned):
-    def __init__(self, site: Site) -> None:
-        site.expect(site.kind.arrow in TEXTS)
-        super().__init__(site.kind.arrow, site.length)
-        self._encoding, self._array = site.node.id, _handed_over(site, site.kind)
+    def __init__(self, node: TypedNode) -> None:
+        node.expect(node.kind.arrow in TEXTS)
+        super().__init__(node.kind.arrow, node.length)
+        self._encoding, self._array = node.stored.id, _handed_over(node, node.kind)
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         with stage("fallback", lambda: {"encoding": self._encoding, "rows": len(rows)}):
             if not isinstance(rows, range):
                 some = self._array.take(_library().array(indices(rows.astype(np.uint64))))
@@ -98,29 +98,29 @@ class _Texts(Planned):
             return checked_text(some.to_arrow_array(arrow_type=self.type))
 
 
-def _check_lengths(site: Site, child: int, most_bytes: int) -> None:
-    site.context.values.spend(site.length)
-    sizes = site.operand(child, integer_ptype(site.metadata()[1])).values
-    total = evaluate([Piece(0, sizes)], range(site.length)).view(np.uint64).sum(dtype=float)
+def _check_lengths(node: TypedNode, child: int, most_bytes: int) -> None:
+    node.planner.values.spend(node.length)
+    sizes = node.operand(child, integer_ptype(node.metadata()[1])).values
+    total = evaluate([ChunkPlan(0, sizes)], range(node.length)).view(np.uint64).sum(dtype=float)
     if total > most_bytes:
-        raise site.fault("has strings that are longer than its codes allow")
+        raise node.fault("has strings that are longer than its codes allow")
 
 
-def _fsst(site: Site) -> Planned:
-    has_codes_first = len(site.node.buffers()) == 2  # as older writers had it
-    _check_lengths(site, int(has_codes_first), _LONGEST_SYMBOL * site.context.segment.data.size)
-    return _Texts(site)
+def _fsst(node: TypedNode) -> Planned:
+    has_codes_first = len(node.stored.buffers()) == 2  # as older writers had it
+    _check_lengths(node, int(has_codes_first), _LONGEST_SYMBOL * node.planner.segment.data.size)
+    return _Texts(node)
 
 
-def _onpair(site: Site) -> Planned:
-    metadata = site.metadata()
+def _onpair(node: TypedNode) -> Planned:
+    metadata = node.metadata()
     tokens, codes = metadata[3], metadata[4]
-    site.context.values.spend(tokens + codes)
-    _check_lengths(site, 3, _LONGEST_TOKEN * codes)
-    return _Texts(site)
+    node.planner.values.spend(tokens + codes)
+    _check_lengths(node, 3, _LONGEST_TOKEN * codes)
+    return _Texts(node)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, EncodingRule] = {
     "vortex.pco": _pco,
     "vortex.fsst": _fsst,
     "vortex.onpair": _onpair,
@@ -149,7 +149,7 @@ class ForeignFile:
         with self._file.ranges() as ranges:
             return self._open(ranges).dtype.to_arrow_schema()
 
-    def column(self, name: str, rows: Rows) -> pa.Array:
+    def column(self, name: str, rows: RowNumbers) -> pa.Array:
         with unfused(name), stage("fallback"), self._file.ranges() as ranges:
             opened = self._open(ranges)
             if isinstance(rows, range):

@@ -13,15 +13,15 @@ import pyarrow as pa
 from rowlane._decode.columns import Chunks, Planned
 from rowlane._decode.nested import Struct
 from rowlane._decode.plan import DamagedError
-from rowlane._decode.run import Rows
+from rowlane._decode.run import RowNumbers
 from rowlane._formats.vortex.footer import Footer, Segment, id_at
-from rowlane._formats.vortex.kinds import FLAG, Kind, integer_ptype
+from rowlane._formats.vortex.kinds import FLAG, VortexType, integer_ptype
 from rowlane._formats.vortex.wire import (
     U16,
     U32,
     U64,
+    FlatTable,
     Message,
-    Table,
     UnsupportedError,
     allowance_for,
 )
@@ -30,26 +30,31 @@ TYPICAL_COMPRESSION = 4
 _ZONED = "vortex.zoned", "vortex.stats"
 
 
-class Chunk:
+class StoredChunk:
     """One serialized array. With a `dictionary`, it holds codes into that one."""
 
     __slots__ = ("column", "dictionary", "is_dictionary", "kind", "rows", "segment")
 
     def __init__(
-        self, column: str, rows: range, segment: Segment, kind: Kind, dictionary: Chunk | None
+        self,
+        column: str,
+        rows: range,
+        segment: Segment,
+        kind: VortexType,
+        dictionary: StoredChunk | None,
     ) -> None:
         self.column, self.rows, self.segment = column, rows, segment
         self.kind, self.dictionary, self.is_dictionary = kind, dictionary, False
 
 
-Loaded: TypeAlias = Mapping[Chunk, Planned | str]
+ChunkPlans: TypeAlias = Mapping[StoredChunk, Planned | str]
 """Each chunk's plans, or what in it is unknown to us."""
 
 
-class Series:
+class ChunkedLayout:
     """Chunks end to end."""
 
-    def __init__(self, kind: Kind, rows: int, chunks: list[Chunk]) -> None:
+    def __init__(self, kind: VortexType, rows: int, chunks: list[StoredChunk]) -> None:
         stored = sum(chunk.segment.size for chunk in chunks) / max(rows, 1)
         self.row_bytes = max(kind.row_bytes, 0 if kind.dtype else TYPICAL_COMPRESSION * stored)
         """About what a decoded row takes."""
@@ -57,7 +62,7 @@ class Series:
         self._own = set(chunks)
         self._stops = [chunk.rows.stop for chunk in chunks]
 
-    def touched(self, rows: Rows) -> list[Chunk]:
+    def touched(self, rows: RowNumbers) -> list[StoredChunk]:
         first = bisect.bisect_right(self._stops, int(rows[0]))
         last = bisect.bisect_right(self._stops, int(rows[-1]))
         chunks = self._chunks[first : last + 1]
@@ -66,7 +71,7 @@ class Series:
         cuts = rows.searchsorted(self._stops[first : last + 1]).tolist()
         return list(itertools.compress(chunks, map(operator.ne, cuts, [0, *cuts])))
 
-    def assembled(self, touched: list[Chunk], loaded: Loaded) -> Planned:
+    def assembled(self, touched: list[StoredChunk], loaded: ChunkPlans) -> Planned:
         pieces = []
         for chunk in filter(self._own.__contains__, touched):
             if isinstance(planned := loaded[chunk], str):
@@ -75,29 +80,29 @@ class Series:
         return Chunks(self._kind.arrow, self._rows, pieces)
 
 
-class Fields(NamedTuple):
+class StructLayout(NamedTuple):
     """A struct whose fields are stored apart."""
 
-    kind: Kind
+    kind: VortexType
     rows: int
-    fields: Sequence[Layout]
-    valid: Layout | None
+    fields: Sequence[ColumnLayout]
+    valid: ColumnLayout | None
 
     @property
     def row_bytes(self) -> float:
         return sum(field.row_bytes for field in self.fields)
 
-    def touched(self, rows: Rows) -> list[Chunk]:
+    def touched(self, rows: RowNumbers) -> list[StoredChunk]:
         parts = filter(None, (*self.fields, self.valid))
         return [chunk for part in parts for chunk in part.touched(rows)]
 
-    def assembled(self, touched: list[Chunk], loaded: Loaded) -> Planned:
+    def assembled(self, touched: list[StoredChunk], loaded: ChunkPlans) -> Planned:
         fields = [field.assembled(touched, loaded) for field in self.fields]
         valid = None if self.valid is None else self.valid.assembled(touched, loaded)
         return Struct(self.kind.arrow, self.rows, fields, valid)
 
 
-Layout: TypeAlias = Series | Fields
+ColumnLayout: TypeAlias = ChunkedLayout | StructLayout
 
 
 class Layouts:
@@ -105,7 +110,7 @@ class Layouts:
 
     def __init__(self, footer: Footer) -> None:
         self._footer = footer
-        self._columns: dict[str, tuple[Table, Kind | None]] = {}
+        self._columns: dict[str, tuple[FlatTable, VortexType | None]] = {}
         root = footer.layout
         if self._id(root) == "vortex.struct" and not footer.has_null_rows:
             children = _children(root, len(footer.names))
@@ -115,32 +120,32 @@ class Layouts:
                 zip(footer.names, zip(children, footer.kinds, strict=True), strict=True)
             )
 
-    def _id(self, layout: Table) -> str:
+    def _id(self, layout: FlatTable) -> str:
         return id_at(self._footer.layout_ids, layout.number(0, U16))
 
-    def parse(self, column: str) -> Layout:
+    def parse(self, column: str) -> ColumnLayout:
         """Raises UnsupportedError for a layout or type that only vortex-data knows."""
         if column not in self._columns:
             raise UnsupportedError("the file's layout")
         layout, kind = self._columns[column]
         if kind is None:
             raise UnsupportedError("its type")
-        return _Walk(self._footer, column).layout(layout, kind, 0)
+        return _LayoutParser(self._footer, column).layout(layout, kind, 0)
 
 
-class _Walk:
+class _LayoutParser:
     def __init__(self, footer: Footer, column: str) -> None:
         self._footer, self._column = footer, column
         self._allowance = allowance_for(footer.layout_bytes)
 
-    def _visit(self, layout: Table, depth: int) -> str:
+    def _visit(self, layout: FlatTable, depth: int) -> str:
         self._allowance.spend(16, depth)
         return id_at(self._footer.layout_ids, layout.number(0, U16))
 
-    def layout(self, layout: Table, kind: Kind, depth: int) -> Layout:
+    def layout(self, layout: FlatTable, kind: VortexType, depth: int) -> ColumnLayout:
         rows = layout.number(1, U64)
         if self._visit(layout, depth) != "vortex.struct":
-            return Series(kind, rows, self._chunks(layout, kind, range(rows), None, depth))
+            return ChunkedLayout(kind, rows, self._chunks(layout, kind, range(rows), None, depth))
         if not pa.types.is_struct(kind.arrow):
             raise DamagedError(f"{kind.arrow} is laid out as a struct")
         kinds = [FLAG] * kind.nullable + [kind.child(n) for n in range(len(kind.children))]
@@ -148,11 +153,16 @@ class _Walk:
         for child, its_kind in zip(_children(layout, len(kinds)), kinds, strict=True):
             _check_rows(child, rows)
             parts.append(self.layout(child, its_kind, depth + 1))
-        return Fields(kind, rows, parts[kind.nullable :], parts[0] if kind.nullable else None)
+        return StructLayout(kind, rows, parts[kind.nullable :], parts[0] if kind.nullable else None)
 
     def _chunks(
-        self, layout: Table, kind: Kind, rows: range, dictionary: Chunk | None, depth: int
-    ) -> list[Chunk]:
+        self,
+        layout: FlatTable,
+        kind: VortexType,
+        rows: range,
+        dictionary: StoredChunk | None,
+        depth: int,
+    ) -> list[StoredChunk]:
         name = self._visit(layout, depth)
         if name == "vortex.flat":
             return [self._flat(layout, kind, rows, dictionary)] if rows else []
@@ -178,20 +188,22 @@ class _Walk:
             rows = rows[count:]
         return chunks
 
-    def _flat(self, layout: Table, kind: Kind, rows: range, dictionary: Chunk | None) -> Chunk:
+    def _flat(
+        self, layout: FlatTable, kind: VortexType, rows: range, dictionary: StoredChunk | None
+    ) -> StoredChunk:
         if len(numbers := layout.raw(4, U32.size)) != U32.size:
             raise DamagedError(f"a chunk has {len(numbers) // U32.size} segments")
-        return Chunk(
+        return StoredChunk(
             self._column, rows, self._footer.segment(*U32.unpack(numbers)), kind, dictionary
         )
 
 
-def _children(layout: Table, count: int) -> list[Table]:
+def _children(layout: FlatTable, count: int) -> list[FlatTable]:
     if len(layout.pointers(3)) != count:
         raise DamagedError(f"a layout has {len(layout.pointers(3))} children in place of {count}")
     return layout.tables(3)
 
 
-def _check_rows(layout: Table, rows: int) -> None:
+def _check_rows(layout: FlatTable, rows: int) -> None:
     if layout.number(1, U64) != rows:
         raise DamagedError("its columns disagree on the number of rows")

@@ -9,22 +9,22 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._decode.columns import Numbers, Planned
-from rowlane._decode.plan import DamagedError, Plan
-from rowlane._formats.vortex.kinds import FLAG, Kind, integer_ptype
-from rowlane._formats.vortex.segment import Node, Serialized
+from rowlane._decode.plan import DamagedError, DecodePlan
+from rowlane._formats.vortex.kinds import FLAG, VortexType, integer_ptype
+from rowlane._formats.vortex.segment import EncodingNode, SerializedArray
 from rowlane._formats.vortex.wire import Allowance, Message, UnsupportedError
 
 # What a segment may expand to, beyond one value a row. Runs and constants make it large for real.
 FREE_VALUES, VALUES_A_BYTE = 1 << 26, 1 << 10
 MAX_OFFSET = 1 << 40
 
-Rule: TypeAlias = Callable[["Site"], Planned]
+EncodingRule: TypeAlias = Callable[["TypedNode"], Planned]
 
 
-class Context:
+class SegmentPlanner:
     """What the encodings of one segment share."""
 
-    def __init__(self, segment: Serialized, rules: Mapping[str, Rule]) -> None:
+    def __init__(self, segment: SerializedArray, rules: Mapping[str, EncodingRule]) -> None:
         self.segment, self.rules = segment, rules
         limit = FREE_VALUES + VALUES_A_BYTE * segment.data.size
         self.values = Allowance(limit, "a chunk expands beyond its limit of {limit:,} values")
@@ -35,33 +35,33 @@ class Context:
         self.foreign_root: Any = None
         self.has_decompressed = False
 
-    def plan(self, node: Node, kind: Kind, length: int) -> Planned:
+    def plan(self, node: EncodingNode, kind: VortexType, length: int) -> Planned:
         if node.id not in self.rules:
             raise UnsupportedError(node.id)
-        return self.rules[node.id](Site(self, node, kind, length))
+        return self.rules[node.id](TypedNode(self, node, kind, length))
 
 
 class Patches(NamedTuple):
-    rows: Plan
+    rows: DecodePlan
     values: Planned
     start: int
     children: int
     """How many of the node's children they take up."""
 
 
-class Site(NamedTuple):
+class TypedNode(NamedTuple):
     """An encoding in its place: what a rule gets."""
 
-    context: Context
-    node: Node
-    kind: Kind
+    planner: SegmentPlanner
+    stored: EncodingNode
+    kind: VortexType
     length: int
 
     def fault(self, problem: str) -> DamagedError:
-        return DamagedError(f"{self.node.id} {problem}")
+        return DamagedError(f"{self.stored.id} {problem}")
 
     def metadata(self) -> Message:
-        return Message(self.node.metadata())
+        return Message(self.stored.metadata())
 
     def dtype(self, letters: str = "biuf") -> np.dtype[Any]:
         """The type of the values, which must be of one of NumPy's kinds."""
@@ -79,38 +79,44 @@ class Site(NamedTuple):
         return value
 
     def buffer(self) -> pa.Buffer:
-        if len(buffers := self.node.buffers()) != 1:
+        if len(buffers := self.stored.buffers()) != 1:
             raise self.fault(f"has {len(buffers)} buffers in place of one")
         return buffers[0]
 
-    def child(self, number: int, kind: Kind | None = None, length: int | None = None) -> Planned:
+    def child(
+        self, number: int, kind: VortexType | None = None, length: int | None = None
+    ) -> Planned:
         """With this node's type and length, unless others are given."""
         if length is not None:
-            self.context.values.spend(length)
+            self.planner.values.spend(length)
         length = self.length if length is None else length
-        return self.context.plan(self.node.child(number), kind or self.kind, length)
+        return self.planner.plan(self.stored.child(number), kind or self.kind, length)
 
-    def table(self, number: int, kind: Kind | None, length: int) -> Planned:
+    def table(self, number: int, kind: VortexType | None, length: int) -> Planned:
         """A child that is decoded whole, and kept."""
-        self.context.held_bytes += 8 * length
+        self.planner.held_bytes += 8 * length
         return self.child(number, kind, length)
 
-    def operand(self, number: int, kind: Kind | None = None, length: int | None = None) -> Numbers:
+    def operand(
+        self, number: int, kind: VortexType | None = None, length: int | None = None
+    ) -> Numbers:
         return as_numbers(self.child(number, kind, length))
 
-    def valid(self, number: int) -> Plan | None:
+    def valid(self, number: int) -> DecodePlan | None:
         """The validity, which is the last child if there are more than `number`."""
-        if self.node.child_count == number:
+        if self.stored.child_count == number:
             return None
-        if self.node.child_count != number + 1:
-            raise self.fault(f"has {self.node.child_count} children")
+        if self.stored.child_count != number + 1:
+            raise self.fault(f"has {self.stored.child_count} children")
         return self.operand(number, FLAG).values
 
     def valid_flags(self, number: int) -> Numbers | None:
         valid = self.valid(number)
         return None if valid is None else Numbers(FLAG.arrow, np.dtype(bool), valid)
 
-    def patches(self, described: bytes, first: int, kind: Kind | None = None) -> Patches | None:
+    def patches(
+        self, described: bytes, first: int, kind: VortexType | None = None
+    ) -> Patches | None:
         """Those that a field of the metadata describes, in the children from `first` on."""
         if not described:
             return None
@@ -120,7 +126,7 @@ class Site(NamedTuple):
         # A third child says where each block's patches begin. A search finds that as fast.
         return Patches(rows, values, self.offset(message[2]), 2 + (5 in message.numbers))
 
-    def numbers(self, values: Plan, valid: Plan | None = None) -> Numbers:
+    def numbers(self, values: DecodePlan, valid: DecodePlan | None = None) -> Numbers:
         return Numbers(self.kind.arrow, self.dtype(), values, valid)
 
 

@@ -13,14 +13,14 @@ import pyarrow as pa
 
 from rowlane._decode.batch import AnyBatch, PlannedBatch
 from rowlane._decode.plan import BLOCK
-from rowlane._decode.run import Rows
+from rowlane._decode.run import RowNumbers
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows
 from rowlane._formats.vortex.fetch import Mapping
 from rowlane._formats.vortex.footer import Footer
 from rowlane._formats.vortex.foreign import ForeignFile
 from rowlane._formats.vortex.kinds import field_of
-from rowlane._formats.vortex.layout import Chunk, Layout, Layouts
-from rowlane._formats.vortex.load import MAPPED, Loader
+from rowlane._formats.vortex.layout import ColumnLayout, Layouts, StoredChunk
+from rowlane._formats.vortex.load import MAPPED, ChunkPlanner
 from rowlane._formats.vortex.wire import UnsupportedError
 from rowlane._lazy import cached_property
 from rowlane._system.files import cannot_shrink
@@ -31,7 +31,7 @@ LOCAL_PART, REMOTE_PART = (1 << 19, 48 << 20), (1 << 20, 96 << 20)  # the most r
 MOST_DECODED_BYTES = 384 << 20
 FEW_CHUNKS = 64
 
-Touched: TypeAlias = dict[str, tuple[Layout, list[Chunk]]]
+Touched: TypeAlias = dict[str, tuple[ColumnLayout, list[StoredChunk]]]
 
 
 class VortexReader(FileReader):
@@ -43,8 +43,8 @@ class VortexReader(FileReader):
         with file.ranges() as ranges:
             self.footer = footer = Footer(file.size, ranges.read_at)
         self.layouts, self._foreign = Layouts(footer), ForeignFile(file)
-        self._known: dict[str, Layout | None] = {}
-        self._loader = Loader(file, footer.encoding_ids, file.reading)
+        self._known: dict[str, ColumnLayout | None] = {}
+        self._planner = ChunkPlanner(file, footer.encoding_ids, file.reading)
         self.schema = self._schema()
         self._step = _part_rows(footer, file)
         whole, rest = divmod(footer.rows, self._step)
@@ -98,7 +98,7 @@ class VortexReader(FileReader):
         return data
 
     def _at_once(
-        self, rows: Array, layouts: dict[str, Layout], is_mapped: bool
+        self, rows: Array, layouts: dict[str, ColumnLayout], is_mapped: bool
     ) -> Iterator[tuple[Array, Touched]]:
         """A part at a time, which bounds memory, unless nearly all plans are in it already."""
         if is_mapped:
@@ -110,7 +110,7 @@ class VortexReader(FileReader):
         for some in np.split(rows, np.flatnonzero(np.diff(rows // self._step)) + 1):
             yield some, _touched(layouts, some)
 
-    def _layouts(self, columns: Sequence[str]) -> dict[str, Layout]:
+    def _layouts(self, columns: Sequence[str]) -> dict[str, ColumnLayout]:
         """Of those columns whose layouts we know."""
         for name in columns:
             if name not in self._known:
@@ -118,17 +118,17 @@ class VortexReader(FileReader):
                     self._known[name] = self._try_layout(name)
         return {name: found for name in columns if (found := self._known[name])}
 
-    def _try_layout(self, name: str) -> Layout | None:
+    def _try_layout(self, name: str) -> ColumnLayout | None:
         try:
             return self.layouts.parse(name)
         except UnsupportedError:
             return None
 
     def _batches(
-        self, rows: Rows, touched: Touched, request: Request, mapping: Mapping | None
+        self, rows: RowNumbers, touched: Touched, request: Request, mapping: Mapping | None
     ) -> Iterator[AnyBatch]:
         chunks = [chunk for _, own in touched.values() for chunk in own]
-        loaded = self._loader.load(chunks, self._reach(rows), mapping)
+        loaded = self._planner.load(chunks, self._reach(rows), mapping)
         columns = {}
         for name in request.columns:
             try:
@@ -147,7 +147,7 @@ class VortexReader(FileReader):
             batch = whole[start : start + step] if step < len(rows) else whole
             yield from [batch] if request.encoded else batch.to_arrow()
 
-    def _reach(self, rows: Rows) -> range:
+    def _reach(self, rows: RowNumbers) -> range:
         """The rows that no other call of this scan will ask for."""
         if isinstance(rows, range):
             return rows
@@ -169,5 +169,5 @@ def _part_rows(footer: Footer, file: SourceFile) -> int:
     return min(most_rows, 1 << int(rows).bit_length() - 1)
 
 
-def _touched(layouts: dict[str, Layout], rows: Rows) -> Touched:
+def _touched(layouts: dict[str, ColumnLayout], rows: RowNumbers) -> Touched:
     return {name: (layout, layout.touched(rows)) for name, layout in layouts.items()}

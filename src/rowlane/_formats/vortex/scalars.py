@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from rowlane._decode import plan
 from rowlane._decode.columns import TEXTS, Coded, Decoded, Dictionary, Numbers, Planned, bitmap
-from rowlane._decode.nested import FixedLists, Lists, Struct
+from rowlane._decode.nested import FixedLists, Struct, VariableLists
 from rowlane._decode.plan import DamagedError
-from rowlane._formats.vortex.kinds import FLAG, INT64, Kind
+from rowlane._formats.vortex.kinds import FLAG, INT64, VortexType
 from rowlane._formats.vortex.wire import Allowance, Message
 
 NULL, BOOL, SIGNED, UNSIGNED, FLOAT32, FLOAT64, STRING, BYTES, LIST, FLOAT16 = range(1, 11)
@@ -34,7 +34,7 @@ def fitting(value: int, dtype: np.dtype[np.generic]) -> int:
     return value
 
 
-def number(scalar: Message, kind: Kind) -> int | None:
+def number(scalar: Message, kind: VortexType) -> int | None:
     """What a lane would hold, or None for a null. A decimal may be too wide for one."""
     assert kind.dtype is not None
     if NULL in scalar.numbers:
@@ -51,7 +51,7 @@ def number(scalar: Message, kind: Kind) -> int | None:
     return min(scalar[field], 1) if field == BOOL else scalar[field]
 
 
-def repeated(scalar: Message, kind: Kind, length: int, allowance: Allowance) -> Planned:
+def repeated(scalar: Message, kind: VortexType, length: int, allowance: Allowance) -> Planned:
     if kind.dtype is not None:
         value = number(scalar, kind)
         if value is None or not pa.types.is_decimal(kind.arrow) or value == plan.word(value):
@@ -61,7 +61,7 @@ def repeated(scalar: Message, kind: Kind, length: int, allowance: Allowance) -> 
     return Coded(codes, Dictionary(_column([scalar], kind, allowance)))
 
 
-def _column(scalars: Sequence[Message], kind: Kind, allowance: Allowance) -> Planned:
+def _column(scalars: Sequence[Message], kind: VortexType, allowance: Allowance) -> Planned:
     allowance.spend(8 * len(scalars))  # each is an object here, and later a value
     present = np.array([NULL not in scalar.numbers for scalar in scalars], bool)
     if pa.types.is_null(kind.arrow):
@@ -84,7 +84,7 @@ def _column(scalars: Sequence[Message], kind: Kind, allowance: Allowance) -> Pla
 
 
 def _nested(
-    scalars: Sequence[Message], kind: Kind, valid: Numbers, allowance: Allowance
+    scalars: Sequence[Message], kind: VortexType, valid: Numbers, allowance: Allowance
 ) -> Planned:
     is_struct = pa.types.is_struct(kind.arrow)
     size = len(kind.children) if is_struct else getattr(kind.arrow, "list_size", None)
@@ -104,4 +104,6 @@ def _nested(
     items = _column([item for row in rows for item in row], kind.child(0), allowance)
     if size is not None:
         return FixedLists(kind.arrow, len(rows), items, valid)
-    return Lists(kind.arrow, items, plan.from_array(np.cumsum([0, *map(len, rows)])), None, valid)
+    return VariableLists(
+        kind.arrow, items, plan.from_array(np.cumsum([0, *map(len, rows)])), None, valid
+    )

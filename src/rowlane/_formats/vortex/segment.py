@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from rowlane._decode.plan import DamagedError
 from rowlane._formats.vortex.footer import id_at
-from rowlane._formats.vortex.wire import U16, U32, Table, allowance_for
+from rowlane._formats.vortex.wire import U16, U32, FlatTable, allowance_for
 
 _BUFFER = struct.Struct("<HBBI")
 
 
-class Serialized:
+class SerializedArray:
     """The buffers of a segment, and the flatbuffer that describes its encodings."""
 
     def __init__(self, data: pa.Buffer, ids: tuple[str, ...]) -> None:
@@ -22,15 +22,15 @@ class Serialized:
             raise DamagedError("a segment is shorter than its metadata")
         self.data, self.ids, self.metadata = data, ids, view[start:end].tobytes()
         self.allowance = allowance_for(self.metadata)
-        self._array, self._extents, at = Table(self.metadata), [], 0
+        self._array, self._extents, at = FlatTable(self.metadata), [], 0
         for padding, _, compression, size in _BUFFER.iter_unpack(self._array.raw(1, _BUFFER.size)):
             at += padding + size
             if at > start or compression:
                 raise DamagedError("a buffer lies beyond its segment, or is compressed")
             self._extents.append((at - size, size))
 
-    def root(self) -> Node:
-        return Node(self, self._array.table(0), ())
+    def root(self) -> EncodingNode:
+        return EncodingNode(self, self._array.table(0), ())
 
     def buffer(self, number: int) -> pa.Buffer:
         if number >= len(self._extents):
@@ -38,12 +38,12 @@ class Serialized:
         return self.data.slice(*self._extents[number])
 
 
-class Node:
+class EncodingNode:
     """It stores neither its type nor its length: its parent knows both."""
 
     __slots__ = ("_pointers", "_segment", "_table", "child_count", "id", "path")
 
-    def __init__(self, segment: Serialized, table: Table, path: tuple[int, ...]) -> None:
+    def __init__(self, segment: SerializedArray, table: FlatTable, path: tuple[int, ...]) -> None:
         self._segment, self._table, self._pointers = segment, table, table.pointers(2)
         self.id, self.child_count = id_at(segment.ids, table.number(0, U16)), len(self._pointers)
         self.path = path
@@ -60,11 +60,11 @@ class Node:
         self._segment.allowance.spend(len(numbers))
         return [self._segment.buffer(number) for (number,) in U16.iter_unpack(numbers)]
 
-    def child(self, number: int) -> Node:
+    def child(self, number: int) -> EncodingNode:
         if number >= self.child_count:
             raise DamagedError(f"{self.id} lacks a child")
-        table = Table(self._segment.metadata, self._pointers[number])
-        return Node(self._segment, table, (*self.path, number))
+        table = FlatTable(self._segment.metadata, self._pointers[number])
+        return EncodingNode(self._segment, table, (*self.path, number))
 
     def __str__(self) -> str:
         name = self.id.removeprefix("vortex.").removeprefix("fastlanes.")

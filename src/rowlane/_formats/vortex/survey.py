@@ -7,11 +7,11 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from rowlane._formats.vortex.layout import Chunk
+from rowlane._formats.vortex.layout import StoredChunk
 from rowlane._formats.vortex.load import RULES, plan_chunk
-from rowlane._formats.vortex.planner import Context
+from rowlane._formats.vortex.planner import SegmentPlanner
 from rowlane._formats.vortex.reader import VortexReader
-from rowlane._formats.vortex.segment import Serialized
+from rowlane._formats.vortex.segment import SerializedArray
 from rowlane._formats.vortex.wire import UnsupportedError
 
 SAMPLED_FILES, SAMPLED_CHUNKS = 4, 16
@@ -47,18 +47,18 @@ def _encodings(reader: VortexReader, column: str) -> Iterator[Encoding]:
     with reader.file.ranges() as ranges:
 
         @functools.cache
-        def described(chunk: Chunk) -> tuple[str, frozenset[str]]:
-            segment = Serialized(ranges.buffer_at(*chunk.segment), reader.footer.encoding_ids)
-            context = Context(segment, RULES)
+        def described(chunk: StoredChunk) -> tuple[str, frozenset[str]]:
+            segment = SerializedArray(ranges.buffer_at(*chunk.segment), reader.footer.encoding_ids)
+            planner = SegmentPlanner(segment, RULES)
             try:
-                plan_chunk(chunk, context)
+                plan_chunk(chunk, planner)
             except UnsupportedError as error:
-                context.on_host = {f"vortex-data, for {error}"}
-            tree = str(Serialized(segment.data, segment.ids).root())
+                planner.on_host = {f"vortex-data, for {error}"}
+            tree = str(SerializedArray(segment.data, segment.ids).root())
             if chunk.dictionary is None:
-                return tree, frozenset(context.on_host)
+                return tree, frozenset(planner.on_host)
             values, on_host = described(chunk.dictionary)
-            return f"shared_dict({tree}, {values})", on_host | context.on_host
+            return f"shared_dict({tree}, {values})", on_host | planner.on_host
 
         for chunk in _spread(chunks, SAMPLED_CHUNKS):
             tree, on_host = described(chunk)

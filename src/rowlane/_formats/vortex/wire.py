@@ -21,7 +21,7 @@ class UnsupportedError(Exception):
     """Something that may well be sound, and that only vortex-data can decode."""
 
 
-class Table:
+class FlatTable:
     """A position beyond the buffer raises `struct.error`."""
 
     __slots__ = ("_at", "_data", "_slots")
@@ -41,10 +41,10 @@ class Table:
         slot = self._slots[field]
         return kind.unpack_from(self._data, self._at + slot)[0] if slot else 0
 
-    def table(self, field: int) -> Table:
+    def table(self, field: int) -> FlatTable:
         if not self._slots[field]:
             raise DamagedError("a table of its metadata is missing")
-        return Table(self._data, self._at + self._slots[field])
+        return FlatTable(self._data, self._at + self._slots[field])
 
     def _vector(self, field: int, size: int) -> tuple[int, int]:
         """Where its elements start and stop."""
@@ -66,8 +66,8 @@ class Table:
         """Where the pointer to each table or string of a vector lies."""
         return range(*self._vector(field, 4), 4)
 
-    def tables(self, field: int) -> list[Table]:
-        return [Table(self._data, pointer) for pointer in self.pointers(field)]
+    def tables(self, field: int) -> list[FlatTable]:
+        return [FlatTable(self._data, pointer) for pointer in self.pointers(field)]
 
     def strings(self, field: int, allowance: Allowance) -> Iterator[str]:
         for pointer in self.pointers(field):

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from rowlane._decode.columns import TEXTS, Planned, bitmap, checked_text, positions
 from rowlane._decode.plan import DamagedError
-from rowlane._decode.run import Piece, Rows, evaluate
+from rowlane._decode.run import ChunkPlan, RowNumbers, evaluate
 from rowlane._formats.vortex import cpu, foreign
-from rowlane._formats.vortex.planner import Rule, Site
+from rowlane._formats.vortex.planner import EncodingRule, TypedNode
 from rowlane._formats.vortex.wire import UnsupportedError
 from rowlane._queue.parallel import map_parts
 from rowlane._system.memory import frozen
@@ -29,28 +29,28 @@ _local = threading.local()
 class _Frames(Planned):
     """They hold the strings that are not null."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site.kind.arrow, site.length)
-        metadata, buffers = site.metadata(), site.node.buffers()
+    def __init__(self, node: TypedNode) -> None:
+        super().__init__(node.kind.arrow, node.length)
+        metadata, buffers = node.metadata(), node.stored.buffers()
         described = metadata.messages(2)
         if len(buffers) != len(described) + bool(metadata[1]):
-            raise site.fault("has more frames than it describes, or fewer")
+            raise node.fault("has more frames than it describes, or fewer")
         self._dictionary = buffers[0].to_pybytes() if metadata[1] else None
         self._frames, self._sizes = buffers[bool(metadata[1]) :], [one[1] for one in described]
         for frame, one in zip(self._frames, described, strict=True):
             if not cpu.PREFIX * one[2] <= one[1] <= min(_BEST_RATIO * frame.size, MAX_BYTES):
-                raise site.fault(f"has a frame of {frame.size:,} bytes that claims {one[1]:,}")
+                raise node.fault(f"has a frame of {frame.size:,} bytes that claims {one[1]:,}")
             if one[1] and not one[2]:
                 raise UnsupportedError("zstd frames without a count")
         self._firsts = [0, *itertools.accumulate(one[2] for one in described)]
-        self._valid = site.valid(0)
-        site.context.values.spend(site.length)
-        site.context.on_host.add("zstd, by frame")
+        self._valid = node.valid(0)
+        node.planner.values.spend(node.length)
+        node.planner.on_host.add("zstd, by frame")
 
-    def to_arrow(self, rows: Rows, encoded: bool = False) -> pa.Array:
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         strings, present = frozen(positions(rows)), np.ones(len(rows), bool)
         if self._valid is not None and len(rows):
-            flags = evaluate([Piece(0, self._valid)], range(rows[-1] + 1), bool)
+            flags = evaluate([ChunkPlan(0, self._valid)], range(rows[-1] + 1), bool)
             present = flags[rows.start :] if isinstance(rows, range) else flags[rows]
             wanted, strings = strings, np.empty(len(rows), np.int64)
             cpu.count_before(flags, wanted, strings)
@@ -101,8 +101,8 @@ def _decompressor(dictionary: bytes | None) -> Any:
     return _local.decompressor
 
 
-def _zstd(site: Site) -> Planned:
-    return _Frames(site) if site.kind.arrow in TEXTS else foreign.zstd_numbers(site)
+def _zstd(node: TypedNode) -> Planned:
+    return _Frames(node) if node.kind.arrow in TEXTS else foreign.zstd_numbers(node)
 
 
-RULES: dict[str, Rule] = {"vortex.zstd": _zstd}
+RULES: dict[str, EncodingRule] = {"vortex.zstd": _zstd}

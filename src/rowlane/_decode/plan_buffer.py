@@ -1,7 +1,7 @@
 """Plans and their compressed bytes in one block of 64-bit words, which crosses the bus in one copy.
 
 The first word is where the kernel reports a failure. Data follows, then steps, chunks and tiles.
-A step's `data` counts bytes of the parcel. Its `keys` and `table` count words of the tables, which
+A step's `data` counts bytes of the buffer. Its `keys` and `table` count words of the tables, which
 the device decodes first.
 """
 
@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._decode import cpu_copy, plan
-from rowlane._decode.plan import BLOCK, Plan, Step
-from rowlane._decode.run import Job, Piece, Rows
+from rowlane._decode.plan import BLOCK, DecodePlan, DecodeStep
+from rowlane._decode.run import ChunkPlan, OutputColumn, RowNumbers
 from rowlane._system.memory import Array, address, frozen
 
 CHUNK = "first_step", "end_step", "first", "stop", "shift", "picks", "out"
@@ -26,8 +26,8 @@ Its row for a place is that place, or the pick there, plus `shift`.
 ALIGNMENT = 128  # a row of FastLanes words is then one memory transaction
 
 
-class Launch(NamedTuple):
-    """Tiles that depend on none of each other, by their word in the parcel."""
+class TileRange(NamedTuple):
+    """Tiles that depend on none of each other, by their word in the buffer."""
 
     first: int
     count: int  # type: ignore[assignment]
@@ -39,21 +39,21 @@ class _Table(NamedTuple):
     """One more than that of the tables that it needs."""
 
 
-class Parcel:
-    def __init__(self, jobs: Sequence[Job], rows: Rows, span: int) -> None:
+class PlanBuffer:
+    def __init__(self, outputs: Sequence[OutputColumn], rows: RowNumbers, span: int) -> None:
         self._steps: list[tuple[int, ...]] = []
         self._chunks: list[tuple[int, ...]] = []
         self._levels: list[int] = []
         self._copies: list[tuple[int, int, int]] = []
-        self._tables: dict[Plan, _Table] = {}
+        self._tables: dict[DecodePlan, _Table] = {}
         self._size, self.table_words = ALIGNMENT, 0
         self._rows = rows if isinstance(rows, range) else frozen(rows)
         self._span, self._picks = span, 0
         if not isinstance(self._rows, range):
             self._picks = self._carry(address(self._rows), self._rows.nbytes) // 8
-        for column, job in enumerate(jobs):
-            for piece in job.pieces:
-                self._add_piece(column, job, piece)
+        for column, output in enumerate(outputs):
+            for piece in output.pieces:
+                self._add_piece(column, output, piece)
 
         chunks = np.array(self._chunks, np.int64).reshape(-1, len(CHUNK))
         tiles, counts = _tiles(chunks, np.array(self._levels))
@@ -62,22 +62,22 @@ class Parcel:
         self.chunks = self.steps + len(self._steps) * len(plan.STEP_FIELDS)
         self.words = self.steps + len(self._index)
         firsts = self.chunks + chunks.size + np.cumsum(counts) - counts
-        self.output, *self.tables = map(Launch, firsts.tolist(), counts.tolist())
+        self.output, *self.tables = map(TileRange, firsts.tolist(), counts.tolist())
 
     def write(self, words: Array) -> None:
-        """The jobs must still be alive."""
+        """The outputs must still be alive."""
         words[0], words[self.steps :] = 0, self._index
         cpu_copy.copy_ranges(np.array(self._copies, np.int64).reshape(-1, 3), address(words))
 
-    def _add_piece(self, column: int, job: Job, piece: Piece) -> None:
+    def _add_piece(self, column: int, output: OutputColumn, piece: ChunkPlan) -> None:
         start, stop, rows, span = (
             piece.start,
             piece.start + piece.values.length,
             self._rows,
             self._span,
         )
-        if job.is_gathered or isinstance(rows, range):
-            origin = 0 if job.is_gathered else rows[0] * span
+        if output.is_gathered or isinstance(rows, range):
+            origin = 0 if output.is_gathered else rows[0] * span
             first, last = max(start - origin, 0), min(stop - origin, len(rows) * span) - 1
             shift, picks, low, high = origin - start, 0, first, last
         else:
@@ -87,7 +87,9 @@ class Parcel:
             )
             shift, picks = -start, self._picks
         if first <= last:
-            steps, _ = self._add_steps(_whole_plan(job, piece), int(low + shift), int(high + shift))
+            steps, _ = self._add_steps(
+                _whole_plan(output, piece), int(low + shift), int(high + shift)
+            )
             self._chunks.append((*steps, first, last + 1, shift, picks, column))
             self._levels.append(0)
 
@@ -98,7 +100,9 @@ class Parcel:
         is_picked = pick < len(self._rows) and self._rows[pick] == row
         return pick * self._span + (within if is_picked else 0)
 
-    def _add_steps(self, steps: Sequence[Step], low: int, high: int) -> tuple[tuple[int, int], int]:
+    def _add_steps(
+        self, steps: Sequence[DecodeStep], low: int, high: int
+    ) -> tuple[tuple[int, int], int]:
         """Carries just the data of rows `low` to `high`. Also returns the level of its tables."""
         lowered, level = [], 0
         for step in steps:
@@ -116,7 +120,7 @@ class Parcel:
         self._steps += lowered
         return (len(self._steps) - len(lowered), len(self._steps)), level
 
-    def _add_table(self, source: Plan) -> _Table:
+    def _add_table(self, source: DecodePlan) -> _Table:
         if source.length == 0:
             return _Table(0, 0)
         if source not in self._tables:
@@ -135,22 +139,22 @@ class Parcel:
         return place
 
 
-def _whole_plan(job: Job, piece: Piece) -> tuple[Step, ...]:
+def _whole_plan(output: OutputColumn, piece: ChunkPlan) -> tuple[DecodeStep, ...]:
     """The steps that decode, cast and fill."""
-    values, casts, fill = piece.values.steps, job.casts, job.fill
+    values, casts, fill = piece.values.steps, output.casts, output.fill
     if piece.valid is None:
         return (*values, *casts)
     valid = piece.valid.steps
     if fill is None:
-        return (*values, *valid, Step(plan.CHECK, a=1, b=1), Step(plan.MASK), *casts)
-    filled = (*valid, Step(plan.MASK, a=fill))
+        return (*values, *valid, DecodeStep(plan.CHECK, a=1, b=1), DecodeStep(plan.MASK), *casts)
+    filled = (*valid, DecodeStep(plan.MASK, a=fill))
     if not casts:
         return (*values, *filled)
     # Whatever lies under a null must not fail a cast, and every cast leaves a 0 as it is.
-    return (*values, *valid, Step(plan.MASK), *casts, *(filled if fill else ()))
+    return (*values, *valid, DecodeStep(plan.MASK), *casts, *(filled if fill else ()))
 
 
-def _bytes_of(step: Step, low: int, high: int) -> tuple[int, int]:
+def _bytes_of(step: DecodeStep, low: int, high: int) -> tuple[int, int]:
     """The bytes that hold some rows, from the beginning of a word."""
     if step.op == plan.UNPACK:
         block = BLOCK * step.width // 8

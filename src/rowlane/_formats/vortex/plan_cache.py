@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-from rowlane._formats.vortex.layout import Chunk
+from rowlane._formats.vortex.layout import StoredChunk
 
 _SLOT_BYTES = 4096  # a plan's own objects
 
 
-class Slot:
+class CacheEntry:
     """Whoever holds the lock is loading the chunk, so no two threads do."""
 
     __slots__ = ("lock", "size", "value")
@@ -23,7 +23,7 @@ class Slot:
         self.value: Any = None
 
 
-class Shelf:
+class PlanCache:
     """When it is full, what was used longest ago goes."""
 
     def __init__(self, capacity: int) -> None:
@@ -32,27 +32,27 @@ class Shelf:
         os.register_at_fork(after_in_child=self.clear)
 
     def clear(self) -> None:
-        self._slots: OrderedDict[Chunk, Slot] = OrderedDict()
+        self._slots: OrderedDict[StoredChunk, CacheEntry] = OrderedDict()
         self._lock, self._size = threading.Lock(), 0
-        self._closed: list[Iterable[Chunk]] = []
+        self._closed: list[Iterable[StoredChunk]] = []
 
-    def slots(self, chunks: Iterable[Chunk]) -> dict[Chunk, Slot]:
+    def slots(self, chunks: Iterable[StoredChunk]) -> dict[StoredChunk, CacheEntry]:
         found = {}
         with self._lock:
             for chunk in chunks:
                 if (slot := self._slots.get(chunk)) is None:
-                    slot = self._slots[chunk] = Slot()
+                    slot = self._slots[chunk] = CacheEntry()
                     self._resize(slot, _SLOT_BYTES)
                 else:
                     self._slots.move_to_end(chunk)
                 found[chunk] = slot
         return found
 
-    def count_missing(self, chunks: Iterable[Chunk]) -> int:
+    def count_missing(self, chunks: Iterable[StoredChunk]) -> int:
         slots = map(self._slots.get, chunks)
         return sum(slot is None or slot.value is None for slot in slots)
 
-    def weigh(self, chunk: Chunk, size: int) -> None:
+    def weigh(self, chunk: StoredChunk, size: int) -> None:
         with self._lock:
             if (slot := self._slots.get(chunk)) is not None:
                 self._resize(slot, _SLOT_BYTES + size)
@@ -60,17 +60,17 @@ class Shelf:
                 self._size -= self._slots.popitem(last=False)[1].size
         self.drop(())
 
-    def drop(self, chunks: Iterable[Chunk]) -> None:
+    def drop(self, chunks: Iterable[StoredChunk]) -> None:
         """A garbage collection may call this under the lock. Then the next call does the work."""
         self._closed.append(chunks)
         if self._lock.acquire(blocking=False):
             try:
                 while self._closed:
                     for chunk in self._closed.pop():
-                        self._size -= self._slots.pop(chunk, Slot()).size
+                        self._size -= self._slots.pop(chunk, CacheEntry()).size
             finally:
                 self._lock.release()
 
-    def _resize(self, slot: Slot, size: int) -> None:
+    def _resize(self, slot: CacheEntry, size: int) -> None:
         self._size += size - slot.size
         slot.size = size
