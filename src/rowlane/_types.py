@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import torch
 
+Tensor: TypeAlias = "torch.Tensor"
+TorchDevice: TypeAlias = "torch.device"
+TorchType: TypeAlias = "torch.dtype"
+
 ArrayOrTensor: TypeAlias = "NDArray[np.generic] | torch.Tensor"
+Like = TypeVar("Like", "NDArray[np.generic]", "torch.Tensor")
+"""For a result that is an array if an argument is, and otherwise a tensor."""
 Device: TypeAlias = "str | int | torch.device"
 Indices: TypeAlias = "Sequence[int] | NDArray[np.integer] | torch.Tensor"
 PathName: TypeAlias = str | os.PathLike[str]

@@ -230,6 +230,16 @@ def test_a_bad_argument_is_named_and_changes_nothing(put, device):
     assert not table.any()
 
 
+def test_a_result_too_large_for_the_device_says_what_to_pass(put, device, monkeypatch):
+    def allocate(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 128 TiB.")
+
+    if device == "cpu":  # whose allocator fails in another way
+        monkeypatch.setattr(rows, "allocate", allocate)
+    with refused(MemoryError, "Pass fewer indices"):
+        rl.gather(put([[0]], torch.uint8).expand(1, 2**47), [0])
+
+
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_index_and_its_backward_pass_in_every_dimension(put, strategy, dim):
     array, ids = whole((5, 6, 7)), np.array(IDS[:6]).reshape(2, 3) - 5

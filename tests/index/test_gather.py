@@ -142,3 +142,17 @@ def test_a_tensor_whose_storage_was_released_is_refused():
         table.untyped_storage().resize_(0)
         with refused(TypeError, "has no memory"):
             rl.gather(table, torch.tensor([0]))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_a_result_too_large_for_memory_says_what_to_pass(wrap):
+    table = wrap(np.zeros((1, 2**27), np.uint8))
+    rl.gather(table[:, :999], np.array([0]))  # which opens the shortcut
+    endless = np.broadcast_to(np.int8(0), 2**50)
+    for indices in np.zeros(2**20, np.int64), np.zeros((2**10, 2**10), np.int16), endless:
+        with refused(MemoryError, "Pass fewer indices at a time, or an np.memmap as `out`"):
+            rl.gather(table, indices)
+    with refused(MemoryError, "Pass fewer indices and values"):
+        rl.scatter_add(table, endless, 1)
+    with refused(MemoryError, "Pass fewer indices at a time"):
+        rl.nn.index(torch.as_tensor(table), torch.zeros(2**20, dtype=torch.int64))

@@ -111,6 +111,14 @@ def test_a_compiled_model_gives_the_same_gradients(sparse):
         assert_close(gradients(compiled, *inputs), gradients(model, *inputs), rtol=0, atol=0)
 
 
+def test_a_compiled_bag_refuses_weights_with_other_offsets():
+    torch.compiler.reset()
+    compiled = torch.compile(rl.nn.EmbeddingBag(5, 2, mode="sum"), backend="eager", fullgraph=True)
+    compiled(rl.Ragged(IDS, BOUNDS), None, rl.Ragged(torch.ones(6), BOUNDS.clone()))
+    with pytest.raises(RuntimeError, match="same offsets"):
+        compiled(rl.Ragged(IDS, BOUNDS), None, rl.Ragged(torch.ones(6), torch.tensor([0, 1, 2, 6])))
+
+
 def test_autocast_leaves_tables_in_their_type():
     model = Model()
     expected = gradients(model, IDS, BOUNDS)

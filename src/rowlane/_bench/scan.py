@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from rowlane._dataset.dataset import Dataset
 from rowlane._features.ragged import Ragged
@@ -25,7 +26,12 @@ class ScanReport(NamedTuple):
     """The same for each column that the host decodes outside the fused pass."""
 
 
-def timed_scan(dataset: Dataset, features: Any, batch_rows: int, device: str | None) -> ScanReport:
+def timed_scan(
+    dataset: Dataset,
+    features: Mapping[str, object] | Sequence[str],
+    batch_rows: int,
+    device: str | None,
+) -> ScanReport:
     next(dataset.scan(features, batch_rows=1, device=device), None)  # compiles the kernels
     times, size = StageTimes(), 0
     with attached(times), progress("Scanning", len(dataset)) as advance:

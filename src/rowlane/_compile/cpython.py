@@ -1,27 +1,41 @@
 """Python objects in kernels that hold the GIL, as in a C extension's functions.
 
 Within a kernel an object is its address, which is its `id`. Only calls and attributes can run
-Python code, so borrowed references stay good between them.
+Python code, so borrowed references stay good between them. All that is assumed of CPython's
+objects in memory stands here. Unless `CAN_BORROW`, callers must do their work in Python.
 """
 
 from __future__ import annotations
 
+import ctypes
 import sysconfig
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import NativeValue, box, intrinsic, models, register_model, unbox
 
 from rowlane._compile.addresses import on_stack, words_at
 from rowlane._compile.kernel import gil_kernel, inline
 
-CAN_BORROW = not sysconfig.get_config_var("Py_GIL_DISABLED")
+Result = TypeVar("Result")
 
 # An object's header ends in its type. A tuple's goes on with its size, and ends before its items.
 _SIZE_FIELD, _ITEMS_FIELD = object.__basicsize__ // 8, tuple.__basicsize__ // 8
 _TYPE_FIELD = _SIZE_FIELD - 1
+
+
+def _is_as_assumed() -> bool:
+    probe = (None, True, False)
+    words = ctypes.cast(id(probe), ctypes.POINTER(ctypes.c_size_t))
+    found = words[_TYPE_FIELD], words[_SIZE_FIELD], words[_ITEMS_FIELD], words[_ITEMS_FIELD + 2]
+    return found == (id(tuple), 3, id(None), id(False))
+
+
+CAN_BORROW = not sysconfig.get_config_var("Py_GIL_DISABLED") and _is_as_assumed()
 
 
 class _Object(types.Opaque):  # type: ignore[misc]
@@ -47,20 +61,15 @@ list_item = types.ExternalFunction("PyList_GetItem", WORD(WORD, WORD))
 _as_integer = types.ExternalFunction("PyLong_AsLongLongAndOverflow", WORD(WORD, WORD))
 
 
-@intrinsic
-def address_of(typing: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(arguments[0], ir.IntType(64))
+def _reinterpret(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+) -> ir.Value:
+    convert = builder.inttoptr if signature.return_type == OBJECT else builder.ptrtoint
+    return convert(values[0], context.get_value_type(signature.return_type))
 
-    return WORD(OBJECT), generate
 
-
-@intrinsic
-def object_at(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(OBJECT))
-
-    return OBJECT(WORD), generate
+address_of = intrinsic(lambda typing, value: (WORD(OBJECT), _reinterpret))
+object_at = intrinsic(lambda typing, address: (OBJECT(WORD), _reinterpret))
 
 
 @inline
@@ -88,10 +97,9 @@ def integer_of(thing: int, int_type: int) -> tuple[bool, int]:
     return words_at(overflow)[0] == 0, value
 
 
-def compile_for_objects(function: Callable[..., Any], objects: int) -> Any:
+def compile_for_objects(function: Callable[..., Result], objects: int) -> Callable[..., Result]:
     """A kernel of an integer and then some objects, which starts with the GIL held.
 
     Calling it skips Numba's look at the arguments' types.
     """
-    compiled: Any = gil_kernel(function)
-    return compiled.compile((WORD, *[OBJECT] * objects))
+    return gil_kernel(function).compile((WORD, *[OBJECT] * objects))  # type: ignore[attr-defined]

@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
+from typing import TypeVar, overload
 
-from rowlane._index.devices import is_for_gpu, kernels
-from rowlane._index.operands import (
-    as_indices,
-    as_values,
-    batch_shape,
-    check_out,
-    check_table,
-    check_writable,
-)
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rowlane._index import operands
+from rowlane._index.devices import is_for_gpu
+from rowlane._system.no_memory import if_no_memory
 from rowlane._torch.tensors import is_tensor
+from rowlane._types import ArrayOrTensor, Tensor
 from rowlane.trace import _recorder
 
-_shortcut: Any = None
+Scalar = TypeVar("Scalar", bound=np.generic)
+Out = TypeVar("Out", bound=ArrayOrTensor)
+
+_shortcut: ModuleType | None = None
+"""`cpu.shortcut`, once a call has needed the CPU's kernels. They are slow to import."""
 
 
-def _on_cpu() -> Any:
-    global _shortcut
-    _shortcut = (cpu := kernels("cpu")).shortcut
-    return cpu
+@overload
+def gather(table: NDArray[Scalar], indices: ArrayLike, *, out: None = None) -> NDArray[Scalar]: ...
+@overload
+def gather(table: Tensor, indices: ArrayLike, *, out: None = None) -> Tensor: ...
+@overload
+def gather(table: ArrayOrTensor, indices: ArrayLike, *, out: Out) -> Out: ...
+def gather(
+    table: ArrayOrTensor, indices: ArrayLike, *, out: ArrayOrTensor | None = None
+) -> ArrayOrTensor:
+    """Gives `table[indices]`, as an array or a tensor like the table.
 
+    Args:
+        table: An array or a tensor, of any rank and strides.
+        indices: Integers of any shape. Negative ones count from the end.
+        out: Filled and returned, if it is given. After an error it is untouched.
 
-def gather(table: Any, indices: Any, *, out: Any = None) -> Any:
-    """`table[indices]`, for an array or a tensor and integer indices of any shape.
-
-    Negative indices count from the end. The result is of the table's kind, or is `out`, which must
-    have its shape and type. After an error, `out` is untouched.
+    Example:
+        >>> rl.gather(np.array([10, 20, 30]), [2, 0, -1])
+        array([30, 10, 30])
     """
     if _shortcut is not None and _recorder.active is None:
         if out is None:
@@ -40,28 +51,60 @@ def gather(table: Any, indices: Any, *, out: Any = None) -> Any:
                 return result
         elif _shortcut.gather_into(table, indices, out):
             return out
-    if is_tensor(table) and is_for_gpu(table):
-        return kernels("gpu").checked.gather(table, indices, out)
-    check_table(table)
-    indices = as_indices(indices, len(table))
-    if out is not None:
-        check_out(out, table, indices)
-    return _on_cpu().gather(table, indices, out)
+    return _checked_gather(table, indices, out)
 
 
-def scatter_add(table: Any, indices: Any, values: Any) -> None:
-    """`table[indices] += values` in place, where repeated indices add up.
+def scatter_add(table: ArrayOrTensor, indices: ArrayLike, values: ArrayLike) -> None:
+    """Does `table[indices] += values` in place, where repeated indices add up.
 
-    `values` are cast to the table's type and broadcast. On the CPU the result equals `np.add.at`'s
-    bit for bit, on any number of threads, and on a GPU it is the same on every run. float16 and
-    bfloat16 add up in float32 and round once. After an error, the table is untouched.
+    On the CPU the result equals `np.add.at`'s bit for bit, on any number of threads, and on a GPU
+    it is the same on every run. float16 and bfloat16 add up in float32 and round once.
+
+    Args:
+        table: An array or a tensor, of any rank and strides. After an error it is untouched.
+        indices: Integers of any shape. Negative ones count from the end.
+        values: Cast to the table's type, and broadcast to the shape of `table[indices]`.
+
+    Example:
+        >>> rl.scatter_add(table := np.zeros(3), [2, 0, 2], 1.5)
+        >>> table
+        array([1.5, 0. , 3. ])
     """
-    if _shortcut is not None and _shortcut.scatter_add(table, indices, values):
-        return
+    if _shortcut is None or not _shortcut.scatter_add(table, indices, values):
+        _checked_scatter_add(table, indices, values)
+
+
+@if_no_memory("Pass fewer indices at a time, or an np.memmap as `out`.")
+def _checked_gather(
+    table: ArrayOrTensor, indices: ArrayLike, out: ArrayOrTensor | None
+) -> ArrayOrTensor:
+    global _shortcut
     if is_tensor(table) and is_for_gpu(table):
-        kernels("gpu").checked.scatter_add(table, indices, values)
-        return
-    check_table(table)
-    check_writable("table", table)
-    indices = as_indices(indices, len(table))
-    _on_cpu().scatter_add(table, indices, as_values(values, table, batch_shape(table, indices)))
+        from rowlane._index.gpu import checked
+
+        return checked.gather(table, indices, out)
+    from rowlane._index.cpu import rows, shortcut
+
+    _shortcut = shortcut
+    operands.check_table(table)
+    listed = operands.as_indices(indices, len(table))
+    if out is not None:
+        operands.check_out(out, table, listed)
+    return rows.gather(table, listed, out)
+
+
+@if_no_memory("Pass fewer indices and values at a time.")
+def _checked_scatter_add(table: ArrayOrTensor, indices: ArrayLike, values: ArrayLike) -> None:
+    global _shortcut
+    if is_tensor(table) and is_for_gpu(table):
+        from rowlane._index.gpu import checked
+
+        return checked.scatter_add(table, indices, values)
+    from rowlane._index.cpu import rows, shortcut
+
+    _shortcut = shortcut
+    operands.check_table(table)
+    operands.check_writable("table", table)
+    listed = operands.as_indices(indices, len(table))
+    shape = operands.batch_shape(table, listed)
+    return rows.scatter_add(table, listed, operands.as_values(values, table, shape))

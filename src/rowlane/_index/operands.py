@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, DeviceError
 from rowlane._system.memory import Array
-from rowlane._torch.tensors import (
-    BFLOAT16,
-    array_dtype,
-    borrowed_view,
-    dtype_name,
-    has_memory,
-    is_tensor,
-    row_indices,
-)
+from rowlane._torch import tensors
+from rowlane._torch.tensors import BFLOAT16, borrowed_view, dtype_name, is_tensor
+from rowlane._types import ArrayOrTensor, Tensor, TorchDevice, TorchType
 
 FLOATS = "float16", BFLOAT16, "float32", "float64"
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -32,20 +28,40 @@ class Bags(NamedTuple):
     Indices after the last bound are in no bag. With no bounds, each index is a bag of its own.
     """
 
-    indices: Any
-    bounds: Any
-    weights: Any
+    indices: Tensor
+    bounds: Tensor | None
+    weights: Tensor | None
     padding: int
     is_mean: bool
 
 
-def batch_shape(table: Any, indices: Any, axis: int = 0) -> tuple[int, ...]:
+class Axis(NamedTuple):
+    """An axis within a row: its length, and its strides in a table and in a batch."""
+
+    length: int
+    in_table: int
+    in_batch: int
+
+
+def merged(first: Axis, axes: Iterable[Axis]) -> list[Axis]:
+    """Joins each axis to the one before it, where it goes on from that one on both sides."""
+    kept = [first]
+    for axis in axes:
+        length, in_table, in_batch = kept[-1]
+        if (axis.in_table, axis.in_batch) == (length * in_table, length * in_batch):
+            kept[-1] = Axis(length * axis.length, in_table, in_batch)
+        elif axis.length != 1:
+            kept.append(axis)
+    return kept
+
+
+def batch_shape(table: ArrayOrTensor, indices: ArrayOrTensor, axis: int = 0) -> tuple[int, ...]:
     """The shape of `np.take(table, indices, axis)`."""
     shape = tuple(table.shape)
     return (*shape[:axis], *indices.shape, *shape[axis + 1 :])
 
 
-def memory_of(name: str, operand: Any) -> Array:
+def memory_of(name: str, operand: ArrayOrTensor) -> Array:
     """A view of an array or a tensor that kernels can work on."""
     if isinstance(operand, np.ndarray):
         if operand.dtype.hasobject or hasattr(operand, "mask"):
@@ -67,17 +83,17 @@ def memory_of(name: str, operand: Any) -> Array:
         raise ArgumentTypeError(f"the values of {name} cannot be reached: {error}") from error
 
 
-def check_on_device(name: str, operand: Any, device: Any) -> None:
+def check_on_device(name: str, operand: Tensor, device: TorchDevice) -> None:
     """As `memory_of`, for the GPU's kernels."""
     if not is_tensor(operand) or operand.device != device:
         place = f"on {operand.device}" if is_tensor(operand) else "not a tensor"
         raise DeviceError(f"{name} is {place}, but the table is on {device}")
     _check_plain(name, operand)
-    if not has_memory(operand):
+    if not tensors.has_memory(operand):
         raise ArgumentTypeError(f"{name} has no memory: its storage is released, or lies elsewhere")
 
 
-def _check_plain(name: str, operand: Any) -> None:
+def _check_plain(name: str, operand: Tensor) -> None:
     torch = sys.modules["torch"]
     if operand.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(
@@ -88,7 +104,7 @@ def _check_plain(name: str, operand: Any) -> None:
         raise ArgumentTypeError(f"{name} must be a dense tensor, not sparse, nested or quantized")
 
 
-def check_table(table: Any, device: Any = None) -> None:
+def check_table(table: ArrayOrTensor, device: TorchDevice | None = None) -> None:
     """Here and below, a `device` is the table's, and means that the GPU's kernels will run."""
     if device is None:
         memory_of("table", table)
@@ -98,7 +114,12 @@ def check_table(table: Any, device: Any = None) -> None:
         raise ArgumentError("table must have at least one dimension")
 
 
-def check_out(out: Any, table: Any, indices: Any, device: Any = None) -> None:
+def check_out(
+    out: ArrayOrTensor,
+    table: ArrayOrTensor,
+    indices: ArrayOrTensor,
+    device: TorchDevice | None = None,
+) -> None:
     check_writable("out", out, device)
     dtype, shape = dtype_name(table.dtype), batch_shape(table, indices)
     if dtype_name(out.dtype) != dtype:
@@ -107,18 +128,18 @@ def check_out(out: Any, table: Any, indices: Any, device: Any = None) -> None:
         raise ArgumentError(f"out must have the shape {shape}, not {tuple(out.shape)}")
 
 
-def check_writable(name: str, operand: Any, device: Any = None) -> None:
+def check_writable(name: str, operand: ArrayOrTensor, device: TorchDevice | None = None) -> None:
     if device is not None:
         check_on_device(name, operand, device)
     elif not memory_of(name, operand).flags.writeable:
         raise ArgumentError(f"{name} is read-only")
-    if is_tensor(operand) and (operand.is_neg() or operand.is_conj()):
+    if not isinstance(operand, np.ndarray) and (operand.is_neg() or operand.is_conj()):
         raise ArgumentError(f"{name} is a lazily negated or conjugated view. Pass its clone().")
     if repeats_memory(operand):
         raise ArgumentError(f"{name} repeats its memory, as a broadcast does. Pass a copy.")
 
 
-def repeats_memory(operand: Any) -> bool:
+def repeats_memory(operand: ArrayOrTensor) -> bool:
     """Whether two elements overlap. It reads none, so they may lie on a GPU."""
     if not isinstance(operand, np.ndarray) and operand.is_contiguous():
         return False
@@ -130,30 +151,33 @@ def repeats_memory(operand: Any) -> bool:
     return any(np.shares_memory(corner[:1], corner[1:]) for corner in corners)
 
 
-def as_indices(indices: Any, rows: int) -> Any:
+def as_indices(indices: ArrayLike, rows: int) -> ArrayOrTensor:
     """int32 or int64 indices as they are, and any other integers as int64."""
-    if is_tensor(indices) or isinstance(indices, np.ndarray):
-        array = memory_of("indices", indices)
-        if dtype_name(indices.dtype) in INDEX_TYPES:
-            return indices
-        if is_tensor(indices) and indices.is_floating_point():  # its bits may look like integers
-            raise ArgumentTypeError(f"indices must be integers, not {dtype_name(indices.dtype)}")
-    else:
+    if not _is_operand(indices):
         array = _as_array("indices", indices)
-    return row_indices(array.reshape(-1), rows).reshape(array.shape)
+    else:
+        array = memory_of("indices", indices)
+        if (dtype := dtype_name(indices.dtype)) in INDEX_TYPES:
+            return indices
+        if is_tensor(indices) and "float" in dtype:  # its bits may look like integers
+            raise ArgumentTypeError(f"indices must be integers, not {dtype}")
+    return tensors.row_indices(array.reshape(-1), rows).reshape(array.shape)
 
 
-def as_values(values: Any, table: Any, shape: tuple[int, ...]) -> Any:
+def _is_operand(value: object) -> TypeGuard[ArrayOrTensor]:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def as_values(values: ArrayLike, table: ArrayOrTensor, shape: tuple[int, ...]) -> ArrayOrTensor:
     """Values of the table's type that broadcast to `shape`."""
     dtype = check_addable(table.dtype)
-    if not (is_tensor(values) or isinstance(values, np.ndarray)):
-        values = _from_python(values, dtype)
-    if (given := memory_of("values", values).shape) != shape:
+    operand = values if _is_operand(values) else _from_python(values, dtype)
+    if (given := memory_of("values", operand).shape) != shape:
         check_broadcast(given, shape)
-    return values if dtype_name(values.dtype) == dtype else _cast(values, table)
+    return operand if dtype_name(operand.dtype) == dtype else _cast(operand, table)
 
 
-def check_addable(dtype: Any) -> str:
+def check_addable(dtype: np.dtype[np.generic] | TorchType) -> str:
     if (name := dtype_name(dtype)) not in ADDABLE:
         raise ArgumentTypeError(
             f"cannot add to a table of {name}. It must hold floats of up to 64 bits, complex "
@@ -171,14 +195,12 @@ def check_broadcast(given: tuple[int, ...], shape: tuple[int, ...]) -> None:
         )
 
 
-def check_cast(values: Any, table: Any) -> None:
+def check_cast(values: ArrayOrTensor, table: ArrayOrTensor) -> None:
     have, want = dtype_name(values.dtype), dtype_name(table.dtype)
-    source = values.dtype
-    if is_tensor(values):
-        if have not in ADDABLE:
-            raise ArgumentTypeError(f"cannot add values of {have}")
-        source = "float32" if have == BFLOAT16 else have
-    if not np.can_cast(source, "float32" if want == BFLOAT16 else want, "same_kind"):
+    if is_tensor(values) and have not in ADDABLE:
+        raise ArgumentTypeError(f"cannot add values of {have}")
+    source = values.dtype if isinstance(values, np.ndarray) else have.replace(BFLOAT16, "float32")
+    if not np.can_cast(source, want.replace(BFLOAT16, "float32"), "same_kind"):
         raise ArgumentTypeError(
             f"values of {have} cannot be added to a table of {want}. Cast one of them first."
         )
@@ -191,20 +213,20 @@ def check_bag_count(bounds: int, gradients: int | None = None) -> None:
         raise ArgumentError(f"there are {bounds - 1} bags, but gradients for {gradients}")
 
 
-def _as_array(name: str, value: Any) -> Array:
+def _as_array(name: str, value: ArrayLike) -> Array:
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentTypeError(f"{name} cannot be made an array: {error}") from error
 
 
-def _from_python(values: Any, dtype: str) -> Array:
+def _from_python(values: ArrayLike, dtype: str) -> Array:
     """Python's integers have no width, so they take the table's if they fit it."""
     array = _as_array("values", values)
     if dtype not in INTEGERS or isinstance(values, np.generic):
         return array
     if array.dtype.kind in "iu" and array.size:
-        items: Any = int(array.min()), int(array.max())
+        items = [int(array.min()), int(array.max())]
     else:  # NumPy makes floats or objects of integers that none of its types holds
         array = np.asarray(values, object)
         items = array.ravel().tolist()
@@ -217,11 +239,11 @@ def _from_python(values: Any, dtype: str) -> Array:
     return array.astype(dtype)
 
 
-def _cast(values: Any, table: Any) -> Any:
+def _cast(values: ArrayOrTensor, table: ArrayOrTensor) -> ArrayOrTensor:
     check_cast(values, table)
-    if is_tensor(values):
+    if not isinstance(values, np.ndarray):
         is_bfloat = dtype_name(values.dtype) == BFLOAT16
         values = borrowed_view(values.float() if is_bfloat else values.resolve_conj().resolve_neg())
     if dtype_name(table.dtype) == BFLOAT16:
         return sys.modules["torch"].from_numpy(values.astype(np.float32)).to(table.dtype)
-    return values.astype(array_dtype(table.dtype) if is_tensor(table) else table.dtype)
+    return values.astype(dtype_name(table.dtype))

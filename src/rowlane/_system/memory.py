@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rowlane._compile import ndarray
 from rowlane._system.cgroups import memory_limit
 
 Array: TypeAlias = NDArray[Any]
@@ -23,8 +24,9 @@ ALIGNMENT = 64
 
 def address(array: Array) -> int:
     """Where an array's first element lies. The caller keeps the array alive."""
-    # The data pointer follows the object header. `array.ctypes.data` takes ten times as long.
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    if ndarray.IS_AS_ASSUMED:  # ten times as fast
+        return ctypes.c_size_t.from_address(id(array) + ndarray.DATA).value
+    return array.ctypes.data
 
 
 def map_file(descriptor: int, size: int) -> Array:

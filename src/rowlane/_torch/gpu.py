@@ -7,16 +7,20 @@ import os
 import sys
 import threading
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rowlane._errors import DeviceError
+from rowlane._types import TorchDevice
+
+if TYPE_CHECKING:
+    from triton import JITFunction
 
 _interpreter = threading.Lock()  # it keeps the running program's state in globals
 
 
-def runs_triton(device: Any) -> bool:
+def runs_triton(device: TorchDevice | None) -> bool:
     """Whether work for this resolved device, or for None, goes to the GPU kernels."""
     if device is None:
         return False
@@ -47,14 +51,16 @@ def _triton_works() -> bool:
     return True
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: Any, *arguments: Any, **named: Any) -> None:
-    """Runs a kernel on the current stream of `device`. An empty grid does nothing."""
+def launch(
+    kernel: JITFunction, grid: tuple[int, ...], on: TorchDevice, *values: object, **named: object
+) -> None:
+    """Runs a kernel on the current stream of a device. An empty grid does nothing."""
     if 0 in grid:
         return
-    if device.type == "cuda":
-        with sys.modules["torch"].cuda.device(device):
+    if on.type == "cuda":
+        with sys.modules["torch"].cuda.device(on):
             # Results are exact only if each product is rounded before it is added.
-            kernel[grid](*arguments, enable_fp_fusion=False, **named)
+            kernel[grid](*values, enable_fp_fusion=False, **named)
     else:
         with _interpreter, np.errstate(all="ignore"):
-            kernel[grid](*arguments, **named)
+            kernel[grid](*values, **named)

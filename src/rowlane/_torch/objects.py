@@ -1,19 +1,20 @@
 """Lets a kernel read the descriptions of arrays and tensors, and make new ones. It needs the GIL.
 
 Asking Python for a tensor's address, shape, strides, type and device takes longer than adding 64
-rows. Both layouts that are read here are public: NumPy's array object, and DLPack's `DLTensor`.
+rows. Arrays are read as `_compile.ndarray` describes them, and tensors as DLPack's `DLTensor`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from rowlane._compile import cpython
+from rowlane._compile import cpython, ndarray
 from rowlane._compile.addresses import fill_bytes, stack_words, words_at
 from rowlane._compile.cpython import add_reference, clear_error, type_of
 from rowlane._compile.intrinsics import call_program, item_at
@@ -25,17 +26,16 @@ SIGNED, UNSIGNED, FLOAT, BFLOAT, COMPLEX, BOOL, UNKNOWN = 0, 1, 2, 4, 5, 6, 7
 FAMILIES = {"i": SIGNED, "u": UNSIGNED, "f": FLOAT, "c": COMPLEX, "b": BOOL}
 _KINDS, _FAMILIES = tuple(map(ord, FAMILIES)), tuple(FAMILIES.values())
 
-# Byte offsets: in an array, its dtype, and a DLTensor.
-_HEADER = object.__basicsize__
-_DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = (_HEADER + offset for offset in (0, 8, 16, 40, 48))
-_KIND, _BYTE_ORDER, _ITEM_SIZE = (_HEADER + offset for offset in (8, 10, 24))
+_NATIVE_ORDERS = ord("="), ord("|")
+
+# Version 1 of DLPack: byte offsets in a DLTensor and a DLManagedTensorVersioned, and their sizes.
 _DL_DEVICE, _DL_RANK, _DL_FAMILY, _DL_BITS, _DL_LANES = 8, 16, 20, 21, 22
 _DL_SHAPE, _DL_STRIDES, _DL_OFFSET, _DL_WORDS = 24, 32, 40, 6
-_C_CONTIGUOUS, _WRITABLE, _DL_CPU, _NATIVE_ORDERS = 0x1, 0x400, 1, (ord("="), ord("|"))
+_DELETER, _DL_TENSOR, _MANAGED_WORDS = 16, 32, 10
+_DL_VERSION, _DL_CPU = 1, 1
+_IMPORT_SLOT, _EXPORT_SLOT = 4, 5  # in its table of functions, which begins with the version
 
-_MANAGED_WORDS, _DELETER, _DL_TENSOR, _DL_VERSION = 10, 16, 32, 1  # a DLManagedTensorVersioned
-_EMPTY_SLOT = 184  # `PyArray_Empty`, in NumPy's table of functions
-
+# The words at KNOWN_TYPES.
 _ARRAY, _TENSOR, _PARAMETER, _EXPORT, _IMPORT, _EMPTY, _MALLOC, _FREE, _LOWEST = range(9)
 _IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE = range(9, 13)
 _known = np.zeros(13, np.int64)
@@ -46,48 +46,53 @@ tensor_types: set[type] = set()
 """The types of tensor that `dense` can read. Subclasses may keep their values elsewhere."""
 
 
-class _Exchange(ctypes.Structure):
-    """The start of DLPack's `DLPackExchangeAPI`."""
-
-    _fields_ = (
-        ("major", ctypes.c_uint32),
-        ("minor", ctypes.c_uint32),
-        ("unused", ctypes.c_size_t * 3),
-        ("wrap", ctypes.c_size_t),
-        ("describe", ctypes.c_size_t),
-    )
+@functools.cache
+def learn_arrays() -> bool:
+    """Makes arrays known to `dense`, and says whether kernels may take objects at all."""
+    if cpython.CAN_BORROW and ndarray.IS_AS_ASSUMED and (empty := ndarray.empty_function()):
+        _known[[_EMPTY, _ARRAY]] = empty, id(np.ndarray)
+        return True
+    return False
 
 
-def _contents(capsule: object, name: bytes | None, kind: Any) -> Any:
-    prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(kind), ctypes.py_object, ctypes.c_char_p)
-    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+@functools.cache
+def learn_tensors() -> None:
+    """Makes tensors known to `dense`, if torch describes them as is assumed here."""
+    import torch
 
-
-def learn_arrays() -> None:
-    table = _contents(np._core._multiarray_umath._ARRAY_API, None, ctypes.c_size_t)  # type: ignore[attr-defined]
-    _known[[_EMPTY, _ARRAY]] = table[_EMPTY_SLOT], id(np.ndarray)
-
-
-def learn_tensors(torch: Any) -> None:
-    """Makes tensors known to `dense`, if this torch offers version 1 of DLPack's C interface."""
+    try:
+        api = ndarray.capsule_words(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    except (AttributeError, ValueError):
+        return
+    if api[0] & 0xFFFF_FFFF != _DL_VERSION or not _describes_a_probe(api[_EXPORT_SLOT]):
+        return
     with contextlib.suppress(OSError), open("/proc/self/maps") as mappings:
         _known[_LOWEST] = int(mappings.readline().partition("-")[0], 16)
-    with contextlib.suppress(AttributeError, ValueError):
-        api = _contents(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api", _Exchange)[
-            0
-        ]
-        if api.major == 1 and api.describe:
-            tensor_types.update((torch.Tensor, torch.nn.Parameter))
-            _known[[_EXPORT, _IMPORT]] = api.describe, api.wrap
-            for slot, name in (_MALLOC, "malloc"), (_FREE, "free"):
-                _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
-            asked = torch.Tensor.is_neg, sys.intern("requires_grad"), torch.is_grad_enabled, False
-            _kept.extend(asked)
-            _known[[_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE]] = list(map(id, asked))
-            _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
+    _known[[_EXPORT, _IMPORT]] = api[_EXPORT_SLOT], api[_IMPORT_SLOT]
+    for slot, name in (_MALLOC, "malloc"), (_FREE, "free"):
+        _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
+    _kept[:] = torch.Tensor.is_neg, sys.intern("requires_grad"), torch.is_grad_enabled, False
+    _known[[_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE]] = list(map(id, _kept))
+    tensor_types.update((torch.Tensor, torch.nn.Parameter))
+    _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
 
 
-class Dense(NamedTuple):
+def _describes_a_probe(export: int) -> bool:
+    array, words = np.zeros((2, 3), np.int16), np.zeros(_DL_WORDS, np.int64)
+    describe = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_size_t)(export)
+    if not export or describe(sys.modules["torch"].from_numpy(array), address(words)):
+        return False
+    start = words[0] + words[_DL_OFFSET // 8]
+    return (start, words[_DL_RANK // 8]) == (address(array), _rank_and_type(2, SIGNED, 2))
+
+
+@inline
+def _rank_and_type(rank: int, family: int, item_size: int) -> int:
+    """The word of a DLTensor that holds these, and its one lane."""
+    return rank | family << 32 | 8 * item_size << 40 | 1 << 48
+
+
+class DenseView(NamedTuple):
     """C-contiguous numbers in host memory. Anything else, and anything empty, has a `size` of 0."""
 
     start: int
@@ -125,7 +130,7 @@ def _is_so(answer: int, false: int) -> bool:
 
 
 @inline
-def dense(at: int, known_types: int) -> Dense:
+def dense(at: int, known_types: int) -> DenseView:
     """Describes the object at an address."""
     known = words_at(known_types)
     kind = type_of(at)
@@ -137,18 +142,19 @@ def dense(at: int, known_types: int) -> Dense:
             clear_error()
         elif _word(tensor) > known[_LOWEST]:  # a released storage leaves just an offset from null
             return _dense_tensor(tensor)
-    return Dense(0, 0, 0, 0, UNKNOWN, 0, 0)
+    return DenseView(0, 0, 0, 0, UNKNOWN, 0, 0)
 
 
 @inline
-def new_like(at: int, like: Dense, rank: int, shape: int, known_types: int) -> tuple[int, int]:
+def new_like(at: int, like: DenseView, rank: int, shape: int, known_types: int) -> tuple[int, int]:
     """A new array or tensor of the type of the object at `at`, and its memory. Zeros on failure."""
     known = words_at(known_types)
     if type_of(at) == known[_ARRAY]:
-        add_reference(_word(at + _DTYPE))  # which NumPy takes over
-        array = call_program(known[_EMPTY], (rank, shape, _word(at + _DTYPE), 0))
+        dtype = _word(at + ndarray.DTYPE)
+        add_reference(dtype)  # which NumPy takes over
+        array = call_program(known[_EMPTY], (rank, shape, dtype, 0))
         if array:
-            return array, _word(array + _DATA)
+            return array, _word(array + ndarray.DATA)
     else:
         managed, result = _managed_tensor(like, rank, shape, known_types), stack_words(1)
         if managed and np.int32(call_program(known[_IMPORT], (managed, result))) == 0:
@@ -158,7 +164,7 @@ def new_like(at: int, like: Dense, rank: int, shape: int, known_types: int) -> t
 
 
 @inline
-def _managed_tensor(like: Dense, rank: int, shape: int, known_types: int) -> int:
+def _managed_tensor(like: DenseView, rank: int, shape: int, known_types: int) -> int:
     """One block holds the description, the strides and the values, so `free` is its deleter."""
     count, header = 1, 8 * (_MANAGED_WORDS + 2 * rank)
     for axis in range(rank):
@@ -177,9 +183,7 @@ def _managed_tensor(like: Dense, rank: int, shape: int, known_types: int) -> int
     _put(block + _DELETER, known[_FREE])
     _put(tensor, (block + header + ALIGNMENT) & -ALIGNMENT)
     _put(tensor + _DL_DEVICE, _DL_CPU)
-    _put(
-        tensor + _DL_RANK, rank | like.family << 32 | 8 * like.item_size << 40 | 1 << 48
-    )  # one lane
+    _put(tensor + _DL_RANK, _rank_and_type(rank, like.family, like.item_size))
     _put(tensor + _DL_SHAPE, lengths)
     _put(tensor + _DL_STRIDES, strides)
     return block
@@ -206,21 +210,23 @@ def _byte(at: int) -> int:
 
 
 @inline
-def _dense_array(at: int) -> Dense:
-    dtype, flags, rank, shape = _word(at + _DTYPE), _int(at + _FLAGS), _int(at + _RANK), at + _SHAPE
-    family, item_size = UNKNOWN, _word(dtype + _ITEM_SIZE)
+def _dense_array(at: int) -> DenseView:
+    dtype, flags = _word(at + ndarray.DTYPE), _int(at + ndarray.FLAGS)
+    rank, shape = _int(at + ndarray.RANK), _word(at + ndarray.SHAPE)
+    family, item_size = UNKNOWN, _word(dtype + ndarray.ITEM_SIZE)
     for number in range(len(_KINDS)):
-        if _byte(dtype + _KIND) == _KINDS[number]:
+        if _byte(dtype + ndarray.KIND) == _KINDS[number]:
             family = _FAMILIES[number]
-    is_native = _byte(dtype + _BYTE_ORDER) in _NATIVE_ORDERS
-    size = item_size if flags & _C_CONTIGUOUS and is_native and family != UNKNOWN else 0
+    is_plain = family != UNKNOWN and _byte(dtype + ndarray.BYTE_ORDER) in _NATIVE_ORDERS
+    size = item_size if flags & ndarray.C_CONTIGUOUS and is_plain else 0
     for axis in range(rank):
-        size *= words_at(_word(shape))[axis]
-    return Dense(_word(at + _DATA), size, rank, _word(shape), family, item_size, flags & _WRITABLE)
+        size *= words_at(shape)[axis]
+    start = _word(at + ndarray.DATA)
+    return DenseView(start, size, rank, shape, family, item_size, flags & ndarray.WRITABLE)
 
 
 @inline
-def _dense_tensor(at: int) -> Dense:
+def _dense_tensor(at: int) -> DenseView:
     rank, shape, strides = _int(at + _DL_RANK), _word(at + _DL_SHAPE), _word(at + _DL_STRIDES)
     family, item_size, count = _byte(at + _DL_FAMILY), _byte(at + _DL_BITS) // 8, 1
     for axis in range(rank - 1, -1, -1):
@@ -229,4 +235,4 @@ def _dense_tensor(at: int) -> Dense:
     # A complex tensor may be conjugated lazily, which DLPack does not show.
     is_real = family < UNKNOWN and family != COMPLEX and _byte(at + _DL_LANES) == 1
     size = count * item_size if is_real and _int(at + _DL_DEVICE) == _DL_CPU else 0
-    return Dense(_word(at) + _word(at + _DL_OFFSET), size, rank, shape, family, item_size, 1)
+    return DenseView(_word(at) + _word(at + _DL_OFFSET), size, rank, shape, family, item_size, 1)

@@ -5,38 +5,42 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 
+from rowlane._torch.private import leaves
 from rowlane.trace._device import device_span
 
 
-def staging(words: int, device: Any) -> Any:
+def staging(words: int, device: torch.device) -> Tensor:
     """int64 host memory to copy from. torch reuses a pinned block only once its copy has run."""
     return torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
 
 
-def sent(staged: Any, device: Any) -> Any:
+def sent(staged: Tensor, device: torch.device) -> Tensor:
     """Starts the copy, on the current stream."""
     with device_span("copy", device, {"bytes": staged.nbytes}):
         return staged.to(device, non_blocking=True)
 
 
-def as_bytes(tensor: Any) -> Any:
+def as_bytes(tensor: Tensor) -> Tensor:
     """The memory of a contiguous tensor."""
     return tensor.view(-1).view(torch.uint8)
 
 
-def used_here(*tensors: Any) -> None:
-    """Keeps long-lived tensors from being reused, once freed, while this stream reads them."""
-    for tensor in tensors:
-        if tensor.is_cuda:
-            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+def used_here(*values: object, stream: torch.cuda.Stream | None = None) -> None:
+    """Keeps the tensors in `values` from being reused, once freed, while a stream's work is due.
+
+    By default that is the current stream of each one's device.
+    """
+    for leaf in leaves(values):
+        if isinstance(leaf, Tensor) and leaf.is_cuda and leaf.layout == torch.strided:
+            leaf.record_stream(torch.cuda.current_stream(leaf.device) if stream is None else stream)
 
 
 @functools.cache
-def _side_stream(device: Any) -> Any:
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
     # Just one, since torch keeps apart the freed memory of each. It overtakes the model's kernels.
     return torch.cuda.Stream(device, priority=-1)
 
@@ -44,7 +48,7 @@ def _side_stream(device: Any) -> Any:
 class SideStream:
     """Works for the stream that is current where this is made, from any thread."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device = device
         self._callers = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
@@ -67,8 +71,7 @@ class SideStream:
                 done.record()
                 done.synchronize()
 
-    def hand_over(self, *values: Any) -> None:
-        """Keeps tensors, or tuples of them, from being reused while the caller's work is due."""
-        for value in values if self._callers is not None else ():
-            for tensor in value if isinstance(value, tuple) else [value]:
-                tensor.record_stream(self._callers)
+    def hand_over(self, *values: object) -> None:
+        """As `used_here`, for the caller's stream."""
+        if self._callers is not None:
+            used_here(*values, stream=self._callers)

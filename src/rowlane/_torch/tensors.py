@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from typing import Any
+from typing import TypeVar, cast, overload
 
 import numpy as np
 
 from rowlane._errors import ArgumentTypeError, DeviceError, MissingPackageError, RowIndexError
 from rowlane._system.memory import Array
+from rowlane._types import ArrayOrTensor, Device, Tensor, TorchDevice, TorchType
+
+Value = TypeVar("Value")
 
 BFLOAT16 = "bfloat16"
 
 
-def storage_dtype(name: str) -> np.dtype[Any]:
+def storage_dtype(name: str) -> np.dtype[np.generic]:
     """The NumPy type that holds values of a type. NumPy lacks bfloat16, so its bits stand in."""
     return np.dtype("uint16" if name == BFLOAT16 else name)
 
@@ -32,7 +35,11 @@ def require_torch(subject: str) -> None:
         raise MissingPackageError(f"{subject} needs PyTorch. Install rowlane[torch].") from error
 
 
-def resolve_device(device: object) -> Any:
+@overload
+def resolve_device(device: Device) -> TorchDevice: ...
+@overload
+def resolve_device(device: object) -> TorchDevice | None: ...
+def resolve_device(device: object) -> TorchDevice | None:
     """None, or a `torch.device` that exists. "cuda" becomes this thread's current GPU."""
     if device is None:
         return None
@@ -50,13 +57,17 @@ def resolve_device(device: object) -> Any:
         raise DeviceError(f"device {device!r} is not available: {reason}") from error
 
 
-def to_device(array: Any, dtype: str, device: Any) -> Any:
+@overload
+def to_device(array: Value, dtype: str, device: None) -> Value: ...
+@overload
+def to_device(array: ArrayOrTensor, dtype: str, device: TorchDevice) -> Tensor: ...
+def to_device(array: Value | Tensor, dtype: str, device: TorchDevice | None) -> Value | Tensor:
     """The array itself for no device, and otherwise a tensor of type `dtype` there."""
     if device is None:
         return array
     torch = sys.modules["torch"]
-    if isinstance(array, torch.Tensor):
-        return array.to(device)
+    if is_tensor(array):
+        return cast(Tensor, array).to(device)
     tensor = torch.from_numpy(array)
     if dtype == BFLOAT16:
         tensor = tensor.view(torch.bfloat16)
@@ -68,21 +79,21 @@ def to_device(array: Any, dtype: str, device: Any) -> Any:
     return tensor.to(device)
 
 
-def host_view(tensor: Any) -> Array:
+def host_view(tensor: Tensor) -> Array:
     """A CPU tensor's memory as an array."""
     torch = sys.modules["torch"]
     tensor = tensor.detach()
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-class _Loan:
+class _ArrayInterface:
     """Keeps a tensor alive for as long as an array looks at its memory."""
 
     __slots__ = ("__array_interface__", "tensor")
 
-    def __init__(self, tensor: Any, start: int, dtype: np.dtype[Any]) -> None:
+    def __init__(self, tensor: Tensor, start: int, dtype: np.dtype[np.generic]) -> None:
         self.tensor = tensor
-        self.__array_interface__: dict[str, Any] = {
+        self.__array_interface__: dict[str, object] = {
             "version": 3,
             "data": (start, False),
             "typestr": dtype.str,
@@ -92,7 +103,7 @@ class _Loan:
             self.__array_interface__["strides"] = tuple(dtype.itemsize * n for n in tensor.stride())
 
 
-def has_memory(tensor: Any) -> bool:
+def has_memory(tensor: Tensor) -> bool:
     """False if its storage has been released, as sharding does, or if it only wraps others."""
     try:
         return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
@@ -100,11 +111,11 @@ def has_memory(tensor: Any) -> bool:
         return False
 
 
-def borrowed_view(tensor: Any) -> Array:
+def borrowed_view(tensor: Tensor) -> Array:
     """As `host_view`, for any type. Unlike `.numpy()`, it leaves the storage resizable."""
     start, dtype = tensor.data_ptr(), array_dtype(tensor.dtype)
     if start > tensor.storage_offset() * dtype.itemsize:
-        return np.asarray(_Loan(tensor, start, dtype))
+        return np.asarray(_ArrayInterface(tensor, start, dtype))
     if tensor.numel():
         raise ArgumentTypeError(
             "a tensor has no memory: its storage is released, or lies elsewhere"
@@ -113,29 +124,29 @@ def borrowed_view(tensor: Any) -> Array:
 
 
 @functools.cache
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: np.dtype[np.generic] | TorchType) -> str:
     """One name for a type of NumPy's and for the same type of torch's."""
     return str(dtype).removeprefix("torch.")
 
 
 @functools.cache
-def array_dtype(dtype: Any) -> np.dtype[Any]:
+def array_dtype(dtype: TorchType) -> np.dtype[np.generic]:
     """NumPy's type for a torch type. Where it has none, the bits stand in."""
     name = dtype_name(dtype)
     return np.dtype(name if name != BFLOAT16 and hasattr(np, name) else f"u{dtype.itemsize}")
 
 
-def mark_written(tensor: Any) -> None:
+def mark_written(tensor: Tensor) -> None:
     """Tells autograd about a write that went around torch."""
     sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
-def on_host(values: Any) -> Any:
+def on_host(values: Value) -> Value | Array:
     """A tensor as an array, and anything else as it is."""
-    return values.detach().cpu().numpy() if is_tensor(values) else values
+    return cast(Tensor, values).detach().cpu().numpy() if is_tensor(values) else values
 
 
-def row_indices(indices: Any, row_count: int) -> Array:
+def row_indices(indices: object, row_count: int) -> Array:
     """A private, checked int64 copy of `indices`, with negatives counted from the end."""
     array = np.asarray(on_host(indices))
     if array.ndim != 1:

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rowlane._index.devices import kernels_for
 from rowlane._index.operands import ADDABLE, repeats_memory
+from rowlane._torch import private
 from rowlane._torch.gpu import runs_triton
 from rowlane.nn._library import INDEX_TYPES
 
-_TYPES = frozenset(getattr(torch, name) for name in ADDABLE if not name[1:].startswith("int"))
-_TYPES |= {torch.uint8}  # torch cannot add its wider unsigned types, and should go on saying so
+# torch cannot add its wider unsigned types, and should go on saying so.
+_TYPES = frozenset(getattr(torch, name) for name in ADDABLE - {"uint16", "uint32", "uint64"})
 
 _lock = threading.Lock()
 _depth = 0
-_overrides: Any = None
-_retired: collections.deque[Any] = collections.deque(maxlen=4096)
+_overrides: torch.library.Library | None = None
+"""torch takes its own kernels back once this is dropped."""
+_retired: collections.deque[object] = collections.deque(maxlen=4096)
 """Our latest kernels. Removing one would free it under any thread that is about to enter it."""
 
 
@@ -35,6 +35,14 @@ def accelerate() -> Iterator[None]:
 
     It covers one tensor of indices, in any dimension, and leaves the rest to torch. It holds for
     every thread of the process until the last such block ends.
+
+    Example:
+        >>> import torch
+        >>> x = torch.ones(3, requires_grad=True)
+        >>> with rl.nn.accelerate():
+        ...     x[torch.tensor([2, 2, 0])].sum().backward()
+        >>> x.grad
+        tensor([1., 0., 2.])
     """
     global _depth, _overrides
     with _lock:
@@ -47,33 +55,37 @@ def accelerate() -> Iterator[None]:
         with _lock:
             _depth -= 1
             if _depth == 0:
-                _overrides._destroy()
+                _overrides = None
 
 
-def _override() -> Any:
+def _override() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    kernels: dict[tuple[str, str], Any] = {
-        ("index.Tensor", "CPU"): _index,
-        ("_index_put_impl_", "CPU"): _index_put,
-        ("new_zeros", "CPU"): _new_zeros,
-    }
-    if torch.backends.cuda.is_built():  # there the other two are one launch each already
-        kernels["_index_put_impl_", "CUDA"] = _index_put_on_gpu
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for (name, device), ours in kernels.items():
-            theirs = torch.library.get_kernel(f"aten::{name}", device)
-            library.impl(name, functools.partial(_try, ours, theirs), device, with_keyset=True)
-            _retired.append(torch.library.get_kernel(f"aten::{name}", device))
+        _replace(library, "index.Tensor", "CPU", _index)
+        _replace(library, "new_zeros", "CPU", _new_zeros)
+        if private.HAS_INDEX_PUT:
+            _replace(library, private.INDEX_PUT, "CPU", _index_put)
+            if torch.backends.cuda.is_built():  # there the other two are one launch each already
+                _replace(library, private.INDEX_PUT, "CUDA", _index_put_on_gpu)
     return library
 
 
-def _try(ours: Callable[..., Any], theirs: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
-    try:
-        result = ours(*arguments, **options)
-    except (IndexError, ValueError):  # nothing has been written, so torch can raise its own error
-        result = None
-    return theirs.call_boxed(keys, *arguments, **options) if result is None else result
+def _replace(
+    library: torch.library.Library, name: str, device: str, ours: Callable[..., Tensor | None]
+) -> None:
+    """Where ours gives None, torch's kernel runs."""
+    theirs = torch.library.get_kernel(f"aten::{name}", device)
+
+    def kernel(keys: torch.DispatchKeySet, *arguments: object, **options: object) -> Tensor:
+        try:
+            result = ours(*arguments, **options)
+        except (IndexError, ValueError, MemoryError):  # nothing is written, so torch may raise
+            result = None
+        return theirs.call_boxed(keys, *arguments, **options) if result is None else result
+
+    library.impl(name, kernel, device, with_keyset=True)
+    _retired.append(torch.library.get_kernel(f"aten::{name}", device))
 
 
 def _lone_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
@@ -118,9 +130,9 @@ def _index_put_on_gpu(
     return _index_put(x, indices, values, *rest, **options)
 
 
-def _new_zeros(like: Tensor, size: Sequence[int], **options: Any) -> Tensor | None:
+def _new_zeros(like: Tensor, size: Sequence[int], **options: object) -> Tensor | None:
     """The backward pass of indexing starts from these, and their page faults can be most of it."""
-    node = torch._C._current_autograd_node()
+    node = private.current_backward_node()
     if node is None or node.name() != "IndexBackward0" or options.get("dtype") != like.dtype:
         return None
     return kernels_for(like).allocate(like, size, is_zeroed=True)

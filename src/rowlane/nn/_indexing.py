@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from rowlane._errors import ArgumentError, ArgumentTypeError
@@ -11,7 +9,14 @@ from rowlane._index.devices import kernels_for
 from rowlane._index.operands import ADDABLE, NO_PADDING, batch_shape
 from rowlane._torch.tensors import dtype_name
 from rowlane.nn._bags import bag_sparse_gradient
-from rowlane.nn._library import backward_of, check_integers, keep_coalesced, operator
+from rowlane.nn._library import (
+    Context,
+    Gradients,
+    backward_of,
+    check_integers,
+    keep_coalesced,
+    operator,
+)
 
 
 def _check(x: Tensor, indices: Tensor, dim: int) -> None:
@@ -34,7 +39,7 @@ def index(x: Tensor, indices: Tensor, dim: int) -> Tensor:
 
 
 @backward_of(index)
-def _(ctx: Any, gradient: Tensor, x: None, indices: Tensor, dim: int) -> dict[int, Tensor]:
+def _(ctx: Context, gradient: Tensor, x: None, indices: Tensor, dim: int) -> Gradients:
     return {0: index_gradient(gradient, indices, dim, ctx.shape[dim])}
 
 
@@ -53,7 +58,7 @@ def index_gradient(gradient: Tensor, indices: Tensor, dim: int, rows: int) -> Te
 
 
 @backward_of(index_gradient)
-def _(ctx: Any, of_table: Tensor, _: None, indices: Tensor, dim: int, rows: int) -> dict[int, Any]:
+def _(ctx: Context, of_table: Tensor, _: None, indices: Tensor, dim: int, rows: int) -> Gradients:
     return {0: index(of_table, indices, dim)}
 
 
@@ -63,13 +68,13 @@ def _(ctx: Any, of_table: Tensor, _: None, indices: Tensor, dim: int, rows: int)
 )
 def embedding(weight: Tensor, indices: Tensor, padding: int, is_sparse: bool) -> Tensor:
     _check(weight, indices, 0)
-    return kernels_for(weight).gather(weight, indices, from_end=False)
+    return kernels_for(weight).gather(weight, indices, axis=0, from_end=False)
 
 
 @backward_of(embedding)
 def _(
-    ctx: Any, gradient: Tensor, weight: None, indices: Tensor, padding: int, is_sparse: bool
-) -> dict[int, Tensor]:
+    ctx: Context, gradient: Tensor, weight: None, indices: Tensor, padding: int, is_sparse: bool
+) -> Gradients:
     rows, width = ctx.shape
     if is_sparse:
         bags = indices.reshape(-1), None, None, padding, False

@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
 from rowlane._features.ragged import Ragged
 from rowlane._index.operands import FLOATS, NO_PADDING, as_indices
+from rowlane._torch import private
 from rowlane._torch.gpu import runs_triton
+from rowlane._types import ArrayOrTensor
 from rowlane.nn import _bags, _indexing
 from rowlane.nn._library import check_integers
 
 _FLOATS = tuple(getattr(torch, name) for name in FLOATS)
 
 
-def index(x: Tensor, indices: Any, *, dim: int = 0) -> Tensor:
+def index(x: Tensor, indices: Tensor | ArrayLike, *, dim: int = 0) -> Tensor:
     """`x[indices]`, or `x[:, indices]` for `dim=1`, and so on, with `scatter_add` as its backward.
 
-    `indices` are integers of any shape, and negative ones count from the end.
+    Args:
+        x: A tensor of at least one dimension.
+        indices: Integers of any shape. Negative ones count from the end.
+        dim: The dimension that they index.
+
+    Example:
+        >>> import torch
+        >>> x = torch.ones(1, 3, requires_grad=True)
+        >>> rl.nn.index(x, [2, 2, 0], dim=1).sum().backward()
+        >>> x.grad
+        tensor([[1., 0., 2.]])
     """
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(f"x must be a tensor, not {type(x).__name__}. Use rl.gather.")
@@ -35,17 +45,34 @@ def index(x: Tensor, indices: Any, *, dim: int = 0) -> Tensor:
     check_integers("indices", indices)
     if x.is_cuda and indices.is_cpu:
         indices = indices.to(x.device)
-    if _are_ours(x, indices) and (x.dtype in _FLOATS or not x.requires_grad):
+    if _are_plain(x, indices) and (x.dtype in _FLOATS or not x.requires_grad):
         return _indexing.index(x, indices, dim)
     return x[(*[slice(None)] * dim, indices)]
 
 
 class Embedding(torch.nn.Embedding):  # type: ignore[misc]
-    """`torch.nn.Embedding`, whose gradient is `scatter_add`'s, and is coalesced if it is sparse."""
+    """`torch.nn.Embedding`, whose gradient is `scatter_add`'s, and is coalesced if it is sparse.
+
+    It has the same arguments and `state_dict`.
+
+    Example:
+        >>> import torch
+        >>> module = rl.nn.Embedding(10, 4, sparse=True)
+    """
 
     def forward(self, input: Tensor) -> Tensor:
+        """Gives the rows of `weight` that `input` names.
+
+        Args:
+            input: int32 or int64 indices of any shape, none of them negative.
+
+        Example:
+            >>> module(torch.tensor([7, 3, 7])).sum().backward()
+            >>> module.weight.grad.indices()
+            tensor([[3, 7]])
+        """
         weight = self.weight
-        if self.scale_grad_by_freq or not (_are_ours(weight, input) and _is_usual(self, weight)):
+        if self.scale_grad_by_freq or not _is_ours(self, weight, input):
             return super().forward(input)
         return _indexing.embedding(weight, input, _padding(self), self.sparse)
 
@@ -53,7 +80,12 @@ class Embedding(torch.nn.Embedding):  # type: ignore[misc]
 class EmbeddingBag(torch.nn.EmbeddingBag):  # type: ignore[misc]
     """`torch.nn.EmbeddingBag`, fused in both passes, which also takes an `rl.Ragged` as its input.
 
-    Its gradient is the same on any number of threads, and is coalesced if it is sparse.
+    It has the same arguments and `state_dict`. Its gradient is the same on any number of threads,
+    and is coalesced if it is sparse.
+
+    Example:
+        >>> import torch
+        >>> module = rl.nn.EmbeddingBag.from_pretrained(torch.arange(5.0)[:, None], mode="sum")
     """
 
     def forward(
@@ -62,6 +94,17 @@ class EmbeddingBag(torch.nn.EmbeddingBag):  # type: ignore[misc]
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | Ragged | None = None,
     ) -> Tensor:
+        """Gives the sum, mean or maximum of each bag's rows of `weight`.
+
+        Args:
+            input: Indices: a bag in each row of a Ragged or a matrix, or all bags end to end.
+            offsets: Where each bag starts, if they lie end to end.
+            per_sample_weights: For `mode="sum"`, a factor for each index.
+
+        Example:
+            >>> module(rl.Ragged(torch.tensor([1, 2, 4]), torch.tensor([0, 2, 3]))).tolist()
+            [[3.0], [4.0]]
+        """
         table, weights, has_last = self.weight, per_sample_weights, self.include_last_offset
         if isinstance(input, Ragged):
             if offsets is not None:
@@ -70,21 +113,10 @@ class EmbeddingBag(torch.nn.EmbeddingBag):  # type: ignore[misc]
         if isinstance(weights, Ragged):
             weights = _weights_of(weights, offsets if has_last else None)
         given = [one for one in (input, offsets, weights) if one is not None]
-        if not (
-            _are_ours(table, *given) and _is_usual(self, table) and self.mode in ("sum", "mean")
-        ):
+        if self.mode not in ("sum", "mean") or not _is_ours(self, table, *given):
+            options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
             return functional.embedding_bag(
-                input,
-                table,
-                offsets,
-                self.max_norm,
-                self.norm_type,
-                self.scale_grad_by_freq,
-                self.mode,
-                self.sparse,
-                weights,
-                has_last,
-                self.padding_idx,
+                input, table, offsets, *options, weights, has_last, self.padding_idx
             )
         bounds = _bounds(input, offsets, has_last)
         if weights is not None:
@@ -93,7 +125,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):  # type: ignore[misc]
         return _bags.bag(table, *bags, self.sparse, self.scale_grad_by_freq)
 
 
-def _are_ours(*tensors: Any) -> bool:
+def _are_plain(*tensors: Tensor) -> bool:
     """Whether they are ordinary tensors of one device, outside `torch.func` and forward mode."""
     first = tensors[0]
     if not ((is_cpu := first.is_cpu) or (first.is_cuda and _has_gpu_kernels())):
@@ -105,26 +137,27 @@ def _are_ours(*tensors: Any) -> bool:
             return False
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             return False
-    return forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
+    return not private.may_be_transformed()
 
 
 def _has_gpu_kernels() -> bool:
     return runs_triton(torch.device("cuda"))
 
 
-# What `torch.compiler.assume_constant_result` does, without the second that its import takes.
-_has_gpu_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+if torch.backends.cuda.is_built():  # otherwise it is never called, and this takes a second
+    torch.compiler.assume_constant_result(_has_gpu_kernels)
 
 
-def _is_usual(module: Any, table: Tensor) -> bool:
-    return module.max_norm is None and table.dtype in _FLOATS and table.ndim == 2
+def _is_ours(module: Embedding | EmbeddingBag, table: Tensor, *inputs: Tensor) -> bool:
+    is_usual = module.max_norm is None and table.dtype in _FLOATS and table.ndim == 2
+    return is_usual and _are_plain(table, *inputs)
 
 
-def _padding(module: Any) -> int:
+def _padding(module: Embedding | EmbeddingBag) -> int:
     return NO_PADDING if module.padding_idx is None else module.padding_idx % module.num_embeddings
 
 
-def _ids(values: Any) -> Tensor:
+def _ids(values: ArrayOrTensor) -> Tensor:
     """A ragged column keeps its type, which may be narrower than torch's indices."""
     ids = torch.as_tensor(values)
     narrow = torch.int8, torch.int16, torch.uint8, torch.uint16, torch.uint32
@@ -133,10 +166,14 @@ def _ids(values: Any) -> Tensor:
 
 def _weights_of(weights: Ragged, bounds: Tensor | None) -> Tensor:
     own = torch.as_tensor(weights.offsets)
-    # Comparing values would break a compiled graph, or synchronise a GPU.
-    can_compare = own.is_cpu and not torch.compiler.is_compiling()
-    if bounds is None or (can_compare and not torch.equal(own, bounds)):
-        raise ArgumentError("ragged per_sample_weights must have the same offsets as the input")
+    fault = "ragged per_sample_weights must have the same offsets as the input"
+    if bounds is None or own.shape != bounds.shape:
+        raise ArgumentError(fault)
+    are_equal = (own.to(bounds.device) == bounds).all()
+    if not bounds.is_cpu or torch.compiler.is_compiling():
+        private.assert_on_device(are_equal, fault)
+    elif not are_equal:
+        raise ArgumentError(fault)
     return torch.as_tensor(weights.values)
 
 

@@ -1,6 +1,5 @@
 """The CPU's kernels. They check the values of indices and offsets; callers check all the rest."""
 
-from rowlane._index.cpu import shortcut
 from rowlane._index.cpu.bags import bag_dots, dense_gradient, sparse_gradient, sum_bags
 from rowlane._index.cpu.results import allocate
 from rowlane._index.cpu.rows import gather, scatter_add
@@ -11,7 +10,6 @@ __all__ = [
     "dense_gradient",
     "gather",
     "scatter_add",
-    "shortcut",
     "sparse_gradient",
     "sum_bags",
 ]

@@ -18,14 +18,14 @@ from rowlane._compile.vector import CACHE_LINE
 from rowlane._index.cpu.copying import work_of
 from rowlane._index.cpu.indices import (
     TILE,
-    Indices,
+    IndexList,
     are_in_range,
     list_rows,
     row_at,
     without_negatives,
 )
 from rowlane._index.cpu.layout import Layout, planes_together
-from rowlane._system.team import MAX_TEAM, Team, share_of, shared, useful_threads
+from rowlane._system.fork_join import MOST_THREADS, Threads, in_parts, share_of, useful_threads
 
 STRATEGIES = "direct", "scalar", "rows", "columns"
 DIRECT, SCALAR, ROWS, COLUMNS = range(4)
@@ -49,40 +49,41 @@ class Terms(NamedTuple):
     scales: int
 
 
-class _Job(NamedTuple):
+class _AddArguments(NamedTuple):
     terms: Terms
     layout: Layout
-    indices: Indices
+    indices: IndexList
     strategy: int
 
 
 @kernel
-def add_rows(terms: Terms, layout: Layout, indices: Indices, team: Team) -> int:
+def add_rows(terms: Terms, layout: Layout, indices: IndexList, threads: Threads) -> int:
     """Adds the batch to the table and gives the strategy, or BAD_INDEX with nothing written."""
-    checkers = useful_threads(team, indices.length * indices.item_size)
-    if not _check_parts(without_negatives(indices), checkers, team):
+    checkers = useful_threads(threads, indices.length * indices.item_size)
+    if not _check_parts(without_negatives(indices), checkers, threads):
         indices = without_negatives(indices)
     elif not are_in_range(indices):
         return BAD_INDEX
-    threads = useful_threads(team, work_of(indices.length, layout.size, layout.planes))
-    strategy, parts = _choose(layout, indices, threads)
+    workers = useful_threads(threads, work_of(indices.length, layout.size, layout.planes))
+    strategy, parts = _choose(layout, indices, workers)
     if parts == 1:
         strategy = SCALAR if layout.size == terms.item_size else DIRECT
-    _add_parts(_Job(terms, layout, indices, strategy), parts, team)
+    _add_parts(_AddArguments(terms, layout, indices, strategy), parts, threads)
     return strategy
 
 
-@shared
-def _check_parts(indices: Indices, part: int, parts: int) -> int:
+@in_parts
+def _check_parts(indices: IndexList, part: int, parts: int) -> int:
     """Gives 1 if an index is out of range."""
     first, last = share_of(indices.length, part, parts)
     start, size = indices.start + first * indices.item_size, indices.item_size
-    return 0 if are_in_range(Indices(start, last - first, size, indices.rows, indices.wrap)) else 1
+    own = IndexList(start, last - first, size, indices.rows, indices.wrap)
+    return 0 if are_in_range(own) else 1
 
 
 @inline
-def _choose(layout: Layout, indices: Indices, threads: int) -> tuple[int, int]:
-    """A strategy, and into how many parts it splits the job."""
+def _choose(layout: Layout, indices: IndexList, threads: int) -> tuple[int, int]:
+    """A strategy, and into how many parts it splits the work."""
     if threads == 1:
         return DIRECT, 1
     if layout.planes > 1 and planes_together(layout) == 1:
@@ -100,9 +101,9 @@ def _choose(layout: Layout, indices: Indices, threads: int) -> tuple[int, int]:
 
 
 @inline
-def _busiest_owner(layout: Layout, indices: Indices, parts: int) -> int:
+def _busiest_owner(layout: Layout, indices: IndexList, parts: int) -> int:
     """How many of an evenly spaced sample of the indices go to the part that gets the most."""
-    loads, shift, most = words_at(stack_words(MAX_TEAM)), _block_shift(layout), 0
+    loads, shift, most = words_at(stack_words(MOST_THREADS)), _block_shift(layout), 0
     for part in range(parts):
         loads[part] = 0
     for step in range(SAMPLE):
@@ -129,11 +130,13 @@ def _owner(row: int, shift: int, parts: int) -> int:
 
 
 @inline
-def _list_own(job: _Job, first: int, count: int, part: int, parts: int, lists: int) -> int:
+def _list_own(
+    given: _AddArguments, first: int, count: int, part: int, parts: int, lists: int
+) -> int:
     """Lists the rows, picks and scales of a tile that are one part's, and counts them."""
     rows, picks, scales = words_at(lists), words_at(lists + 8 * TILE), words_at(lists + 16 * TILE)
-    listed = words_at(list_rows(job.indices, first, count, lists + 16 * TILE))
-    shift, own = _block_shift(job.layout), 0
+    listed = words_at(list_rows(given.indices, first, count, lists + 16 * TILE))
+    shift, own = _block_shift(given.layout), 0
     for start in range(0, count, 64):
         # Whose row comes next cannot be predicted, so it is marked in vector code, not branched on.
         marks = np.uint64(0)
@@ -144,16 +147,16 @@ def _list_own(job: _Job, first: int, count: int, part: int, parts: int, lists: i
             at = start + int(np.int64(trailing_zeros(marks)))
             rows[own], picks[own] = listed[at], first + at
             own, marks = own + 1, marks & (marks - np.uint64(1))
-    for at in range(own if job.terms.scales else 0):
-        scales[at] = words_at(job.terms.scales)[picks[at]]
-    for at in range(own if job.terms.picks else 0):
-        picks[at] = words_at(job.terms.picks)[picks[at]]
+    for at in range(own if given.terms.scales else 0):
+        scales[at] = words_at(given.terms.scales)[picks[at]]
+    for at in range(own if given.terms.picks else 0):
+        picks[at] = words_at(given.terms.picks)[picks[at]]
     return own
 
 
-@shared
-def _add_parts(job: _Job, part: int, parts: int) -> int:
-    terms, layout, indices, strategy = job
+@in_parts
+def _add_parts(given: _AddArguments, part: int, parts: int) -> int:
+    terms, layout, indices, strategy = given
     together, lists = planes_together(layout), stack_words(_LISTS)
     (left, right), (low, high) = (0, layout.size), (0, layout.planes)
     if strategy == COLUMNS and layout.planes > 1 and together == 1:
@@ -166,14 +169,12 @@ def _add_parts(job: _Job, part: int, parts: int) -> int:
         for first in range(0, indices.length, TILE):
             count = min(TILE, indices.length - first)
             if strategy == ROWS:
-                count = _list_own(job, first, count, part, parts, lists)
+                count = _list_own(given, first, count, part, parts, lists)
                 rows, picks, scales = lists, lists + 8 * TILE, lists + 16 * TILE
             else:
                 rows = list_rows(indices, first, count, lists)
-                picks, scales = (
-                    terms.picks + 8 * first if terms.picks else 0,
-                    terms.scales + 8 * first,
-                )
+                picks = terms.picks + 8 * first if terms.picks else 0
+                scales = terms.scales + 8 * first
             batch = layout.batch + left + (0 if picks else first * layout.batch_stride)
             for plane in range(first_plane, first_plane + together):
                 table = layout.table + left + plane * layout.table_plane

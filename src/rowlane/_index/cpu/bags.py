@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -16,13 +15,13 @@ from rowlane._index.cpu.rows import add, as_array
 from rowlane._index.operands import NO_PADDING, Bags, check_bag_count
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import dtype_name
+from rowlane._types import Tensor
 from rowlane.trace._spans import span
 
 _SUM = 0  # torch's number for the mode
 
 
-def sum_bags(table: Any, bags: Bags) -> Any:
-    """Each bag's weighted sum, or mean, of rows of `table`. An empty bag gives zeros."""
+def sum_bags(table: Tensor, bags: Bags) -> Tensor:
     groups = _groups(bags)
     check_range(groups.picks, len(table), from_end=False)
     out = allocate(table, (len(groups.bounds) - 1, table.shape[1]))
@@ -32,16 +31,14 @@ def sum_bags(table: Any, bags: Bags) -> Any:
     return out
 
 
-def dense_gradient(gradient: Any, bags: Bags, rows: int) -> Any:
-    """The gradient of a table of `rows` rows, from that of its bags."""
+def dense_gradient(gradient: Tensor, bags: Bags, rows: int) -> Tensor:
     indices, owners, scales = _items(bags, len(gradient))
     out = allocate(gradient, (rows, gradient.shape[1]), is_zeroed=True)
     add(as_array(out), indices, _rows_of(gradient), dtype_name(gradient.dtype), owners, scales)
     return out
 
 
-def sparse_gradient(gradient: Any, bags: Bags, rows: int) -> tuple[Any, Any]:
-    """The rows of `dense_gradient` that the bags hold, in ascending order, and their values."""
+def sparse_gradient(gradient: Tensor, bags: Bags, rows: int) -> tuple[Tensor, Tensor]:
     indices, owners, scales = _items(bags, len(gradient))
     check_range(indices, rows, from_end=False)
     with span("scatter_add", strategy="sorted", indices=len(indices), width=gradient.shape[1]):
@@ -51,28 +48,24 @@ def sparse_gradient(gradient: Any, bags: Bags, rows: int) -> tuple[Any, Any]:
     return sys.modules["torch"].from_numpy(distinct), out
 
 
-def bag_dots(table: Any, gradient: Any, bags: Bags) -> Any:
-    """For each index, its row's dot product with its bag's gradient, or 0 if it counts in none.
+def bag_dots(table: Tensor, gradient: Tensor, bags: Bags) -> Tensor:
+    from rowlane._torch.private import bag_weight_gradients
 
-    torch's kernel is fused and repeatable already, but trusts its inputs.
-    """
-    indices, owners, _ = _items(bags._replace(padding=NO_PADDING), len(gradient))
+    torch, (indices, bounds, _) = sys.modules["torch"], _groups(bags._replace(padding=NO_PADDING))
+    check_bag_count(len(bounds), len(gradient))
     check_range(indices, len(table), from_end=False)
-    torch = sys.modules["torch"]
-    listed = torch.from_numpy(indices), bags.bounds.long(), torch.from_numpy(owners)
-    dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-        gradient, table, *listed, _SUM, bags.padding
-    )
+    ids, starts, owners = map(torch.from_numpy, (indices, bounds, _owners(bounds)))
+    dots = bag_weight_gradients(gradient, table, ids, starts, owners, _SUM, bags.padding)
     return torch.nn.functional.pad(dots, (0, len(bags.indices) - len(indices)))
 
 
-def _rows_of(gradient: Any) -> Array:
+def _rows_of(gradient: Tensor) -> Array:
     """That of a sum is one number, broadcast. The loops are fastest on dense rows."""
     array = as_array(gradient)
     return array if array.strides[1] == array.itemsize else as_array(gradient.contiguous())
 
 
-def _checked_bounds(bounds: Any, count: int) -> Array:
+def _checked_bounds(bounds: Tensor, count: int) -> Array:
     own = as_array(bounds).astype(np.int64)  # another thread could change the caller's
     check_bag_count(len(own))
     if own[0] != 0:

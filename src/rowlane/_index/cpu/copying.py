@@ -7,9 +7,9 @@ from typing import NamedTuple
 from rowlane._compile.addresses import stack_words
 from rowlane._compile.intrinsics import call_program
 from rowlane._compile.kernel import inline, kernel
-from rowlane._index.cpu.indices import TILE, Indices, list_rows, without_negatives
+from rowlane._index.cpu.indices import TILE, IndexList, list_rows, without_negatives
 from rowlane._index.cpu.layout import Layout, planes_together
-from rowlane._system.team import Team, share_of, shared, useful_threads
+from rowlane._system.fork_join import Threads, in_parts, share_of, useful_threads
 
 UNCACHED = 16 << 20
 """A result of this many bytes would not stay in the cache anyway."""
@@ -17,31 +17,31 @@ ROW_COST = 32
 """Finding a row takes about as long as moving this many bytes."""
 
 
-class _Job(NamedTuple):
+class _CopyArguments(NamedTuple):
     loop: int
     layout: Layout
-    indices: Indices
+    indices: IndexList
 
 
 @inline
 def work_of(count: int, size: int, planes: int) -> int:
-    """A job's cost in bytes, by which it gets threads."""
+    """A call's cost in bytes, by which it gets threads."""
     return count * planes * (size + ROW_COST)
 
 
 @kernel
-def copy_rows(loop: int, layout: Layout, indices: Indices, team: Team) -> int:
+def copy_rows(loop: int, layout: Layout, indices: IndexList, threads: Threads) -> int:
     """Fills the batch from the table. Gives 1, with the batch unfinished, if an index is bad."""
-    parts = useful_threads(team, work_of(indices.length, layout.size, layout.planes))
+    parts = useful_threads(threads, work_of(indices.length, layout.size, layout.planes))
     for attempt in without_negatives(indices), indices:
-        if not _copy_parts(_Job(loop, layout, attempt), parts, team):
+        if not _copy_parts(_CopyArguments(loop, layout, attempt), parts, threads):
             return 0
     return 1
 
 
-@shared
-def _copy_parts(job: _Job, part: int, parts: int) -> int:
-    loop, layout, indices = job
+@in_parts
+def _copy_parts(given: _CopyArguments, part: int, parts: int) -> int:
+    loop, layout, indices = given
     together, buffer = planes_together(layout), stack_words(TILE)
     is_large = int(indices.length * layout.planes * layout.size >= UNCACHED)
     (start, stop), (low, high) = (0, indices.length), (0, layout.planes)

@@ -6,7 +6,7 @@ then runs the same code as the long way. Otherwise, or at a bad index, it declin
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rowlane._compile import cpython
 from rowlane._compile.addresses import stack_words, words_at
@@ -14,15 +14,15 @@ from rowlane._compile.cpython import address_of, new_integer
 from rowlane._compile.kernel import inline
 from rowlane._index.cpu.adding import BAD_INDEX, Terms, add_rows
 from rowlane._index.cpu.copying import copy_rows, work_of
-from rowlane._index.cpu.indices import Indices, are_in_range
+from rowlane._index.cpu.indices import IndexList, are_in_range
 from rowlane._index.cpu.layout import Layout
 from rowlane._index.cpu.loops import LONGEST_FIXED, fixed_size
-from rowlane._system.team import TEAM_WORK
-from rowlane._torch.objects import SIGNED, UNKNOWN, Dense, dense, is_special, new_like
+from rowlane._system.fork_join import THREADED_WORK
+from rowlane._torch.objects import SIGNED, UNKNOWN, DenseView, dense, is_special, new_like
 
 DONE, DECLINED = 0, -1
-"""A kernel that was given NO_TEAM may instead give how much work there is, to be called again."""
-NO_TEAM = 0
+"""A kernel that has NO_THREADS may instead give how much work there is, to be called again."""
+NO_THREADS = 0
 NEW_OUT, FROM_END, CHECKS_FIRST = 1, 2, 4
 """`copy`'s options. With the first, it makes and gives the result."""
 MAX_RANK = 32
@@ -32,24 +32,24 @@ BRIEF_WORK = 32 << 10
 """Less is done with the GIL held: getting it back from a busy thread takes far longer."""
 
 
-class Request(NamedTuple):
+class Settings(NamedTuple):
     """A kernel gets the address of these words, which is quicker to pass than each of them."""
 
     known: int
     loops: int
     options: int = 0
-    threads: int = NO_TEAM
+    threads: int = NO_THREADS
     openmp: int = 0
 
 
 @inline
-def _request_at(address: int) -> Request:
+def _settings_at(address: int) -> Settings:
     words = words_at(address)
-    return Request(words[0], words[1], words[2], words[3], words[4])
+    return Settings(words[0], words[1], words[2], words[3], words[4])
 
 
-def add(request: int, table: Any, indices: Any, values: Any) -> int:
-    known, loops, _, threads, openmp = _request_at(request)
+def add(settings: int, table: object, indices: object, values: object) -> int:
+    known, loops, _, threads, openmp = _settings_at(settings)
     if is_special(address_of(table), known) or is_special(address_of(values), known):
         return DECLINED
     target, listed = dense(address_of(table), known), dense(address_of(indices), known)
@@ -62,7 +62,7 @@ def add(request: int, table: Any, indices: Any, values: Any) -> int:
     if loop == 0:
         return DECLINED
     work = work_of(rows.length, layout.size, 1)
-    if threads == NO_TEAM and work >= TEAM_WORK:
+    if threads == NO_THREADS and work >= THREADED_WORK:
         return work
     thread = cpython.release_gil() if work > BRIEF_WORK else 0
     strategy = add_rows(Terms(loop, target.item_size, 0, 0), layout, rows, (threads, openmp))
@@ -71,8 +71,8 @@ def add(request: int, table: Any, indices: Any, values: Any) -> int:
     return DECLINED if strategy == BAD_INDEX else DONE
 
 
-def copy(request: int, table: Any, indices: Any, out: Any) -> Any:
-    known, loops, options, threads, openmp = _request_at(request)
+def copy(settings: int, table: object, indices: object, out: object) -> object:
+    known, loops, options, threads, openmp = _settings_at(settings)
     if is_special(address_of(table), known) or is_special(address_of(out), known):
         return new_integer(DECLINED)
     source, listed = dense(address_of(table), known), dense(address_of(indices), known)
@@ -84,7 +84,7 @@ def copy(request: int, table: Any, indices: Any, out: Any) -> Any:
     loop, work = _loop(loops, 0, size), work_of(listed.size // listed.item_size, size, 1)
     if loop == 0:
         return new_integer(DECLINED)
-    if threads == NO_TEAM and work >= TEAM_WORK:
+    if threads == NO_THREADS and work >= THREADED_WORK:
         return new_integer(work)
     if options & NEW_OUT:
         made, start = new_like(address_of(table), source, rank, shape, known)
@@ -114,7 +114,7 @@ def _loop(loops: int, kind: int, size: int) -> int:
 
 
 @inline
-def _batch_shape(table: Dense, indices: Dense, shape: int) -> int:
+def _batch_shape(table: DenseView, indices: DenseView, shape: int) -> int:
     """Writes the shape of `table[indices]` and gives its rank, or 0 if these two will not do."""
     rank = indices.rank + table.rank - 1
     if min(table.size, table.rank, indices.size, indices.rank) == 0 or rank > MAX_RANK:
@@ -129,7 +129,7 @@ def _batch_shape(table: Dense, indices: Dense, shape: int) -> int:
 
 
 @inline
-def _is_like(batch: Dense, table: Dense, rank: int, shape: int) -> bool:
+def _is_like(batch: DenseView, table: DenseView, rank: int, shape: int) -> bool:
     if batch.size == 0 or batch.rank != rank:
         return False
     is_alike = batch.family == table.family and batch.item_size == table.item_size
@@ -139,7 +139,7 @@ def _is_like(batch: Dense, table: Dense, rank: int, shape: int) -> bool:
 
 
 @inline
-def _can_write(target: Dense, first: Dense, second: Dense) -> bool:
+def _can_write(target: DenseView, first: DenseView, second: DenseView) -> bool:
     is_apart = target.is_writable != 0
     for source in first, second:
         end = min(source.start + source.size, target.start + target.size)
@@ -148,8 +148,10 @@ def _can_write(target: Dense, first: Dense, second: Dense) -> bool:
 
 
 @inline
-def _describe(table: Dense, indices: Dense, batch: int, options: int) -> tuple[Layout, Indices]:
+def _describe(
+    table: DenseView, indices: DenseView, batch: int, options: int
+) -> tuple[Layout, IndexList]:
     rows, count = words_at(table.shape)[0], indices.size // indices.item_size
     size, wrap = table.size // rows, rows if options & FROM_END else 0
     layout = Layout(table.start, size, batch, size, size, 1, 0, 0)
-    return layout, Indices(indices.start, count, indices.item_size, rows, wrap)
+    return layout, IndexList(indices.start, count, indices.item_size, rows, wrap)

@@ -14,11 +14,11 @@ from rowlane._compile.addresses import words_at
 from rowlane._compile.intrinsics import call_program
 from rowlane._compile.kernel import inline, kernel
 from rowlane._index.cpu.copying import work_of
-from rowlane._index.cpu.indices import Indices, row_at
+from rowlane._index.cpu.indices import IndexList, row_at
 from rowlane._index.cpu.layout import Layout, layouts
 from rowlane._index.cpu.loops import fixed_size, sum_loop
+from rowlane._system.fork_join import Threads, in_parts, share_of, threads_for, useful_threads
 from rowlane._system.memory import Array, address
-from rowlane._system.team import Team, share_of, shared, team_for, useful_threads
 
 
 class Groups(NamedTuple):
@@ -32,7 +32,7 @@ class Groups(NamedTuple):
     scales: Array | None = None
 
 
-class _Job(NamedTuple):
+class _SumArguments(NamedTuple):
     loop: int
     layout: Layout
     source_rows: int
@@ -56,17 +56,16 @@ def sum_groups(
     picks, bounds, scales = groups
     if target.size == 0:
         return
-    kind = {
-        "is_scaled": scales is not None,
-        "is_mean": is_mean,
-        "is_onto_rows": onto_rows is not None,
-    }
+    is_scaled, is_onto_rows = scales is not None, onto_rows is not None
     lists = address(picks), optional_address(scales), address(bounds), len(bounds) - 1
     for layout in layouts(target, source):
-        loop = sum_loop(dtype, fixed_size(layout.size), **kind)
-        job = _Job(loop, layout, len(source), *lists, optional_address(onto_rows))
+        fixed = fixed_size(layout.size)
+        loop = sum_loop(
+            dtype, fixed, is_scaled=is_scaled, is_mean=is_mean, is_onto_rows=is_onto_rows
+        )
+        given = _SumArguments(loop, layout, len(source), *lists, optional_address(onto_rows))
         work = work_of(len(picks) + len(bounds), layout.size, layout.planes)
-        _sum(job, work, team_for(work))
+        _sum(given, work, threads_for(work))
 
 
 def optional_address(array: Array | None) -> int:
@@ -74,34 +73,34 @@ def optional_address(array: Array | None) -> int:
 
 
 @kernel
-def _sum(job: _Job, work: int, team: Team) -> None:
-    _sum_parts(job, useful_threads(team, work), team)
+def _sum(given: _SumArguments, work: int, threads: Threads) -> None:
+    _sum_parts(given, useful_threads(threads, work), threads)
 
 
 @inline
-def _first_group(job: _Job, cost: int) -> int:
+def _first_group(given: _SumArguments, cost: int) -> int:
     """The first group that has at least `cost` items and groups before it."""
-    low, high = 0, job.groups
+    low, high = 0, given.groups
     while low < high:
         middle = (low + high) // 2
-        if words_at(job.bounds)[middle] + middle < cost:
+        if words_at(given.bounds)[middle] + middle < cost:
             low = middle + 1
         else:
             high = middle
     return low
 
 
-@shared
-def _sum_parts(job: _Job, part: int, parts: int) -> int:
-    layout = job.layout
-    start, stop = share_of(words_at(job.bounds)[job.groups] + job.groups, part, parts)
-    first, last = _first_group(job, start), _first_group(job, stop)
-    table = layout.table + (0 if job.rows else first * layout.table_stride)
-    items = job.picks, job.scales, job.bounds + 8 * first, last - first
+@in_parts
+def _sum_parts(given: _SumArguments, part: int, parts: int) -> int:
+    layout = given.layout
+    start, stop = share_of(words_at(given.bounds)[given.groups] + given.groups, part, parts)
+    first, last = _first_group(given, start), _first_group(given, stop)
+    table = layout.table + (0 if given.rows else first * layout.table_stride)
+    items = given.picks, given.scales, given.bounds + 8 * first, last - first
     for plane in range(layout.planes):
-        source = layout.batch + plane * layout.batch_plane, layout.batch_stride, job.source_rows
-        target = table + plane * layout.table_plane, layout.table_stride, job.rows + 8 * first
-        call_program(job.loop, (*source, *items, *target, layout.size))
+        source = layout.batch + plane * layout.batch_plane, layout.batch_stride, given.source_rows
+        target = table + plane * layout.table_plane, layout.table_stride, given.rows + 8 * first
+        call_program(given.loop, (*source, *items, *target, layout.size))
     return 0
 
 
@@ -113,11 +112,12 @@ def by_row(
     keys = np.empty(count, np.int64)
     if rows.bit_length() + place_bits < 64:
         # With its place in its low bits, a key needs no stable sort, and NumPy's other is fast.
-        _make_keys(Indices.of(indices, rows), place_bits, keys)
+        _make_keys(IndexList.of(indices, rows), place_bits, keys)
         keys.sort()
-        order = keys & (1 << place_bits) - 1
+        order = keys & ((1 << place_bits) - 1)
     else:
-        _make_keys(Indices.of(indices, rows), place_bits := 0, keys)
+        place_bits = 0
+        _make_keys(IndexList.of(indices, rows), place_bits, keys)
         order = keys.argsort(kind="stable")
         keys = keys[order]
     bounds = np.empty(count + 1, np.int64)
@@ -130,10 +130,10 @@ def by_row(
 
 
 @kernel
-def _make_keys(indices: Indices, place_bits: int, keys: Array) -> None:
+def _make_keys(indices: IndexList, place_bits: int, keys: Array) -> None:
     for at in range(len(keys)):
         row = max(0, min(indices.rows - 1, row_at(indices, at)))  # as the loops do
-        keys[at] = row << place_bits | at & (1 << place_bits) - 1
+        keys[at] = (row << place_bits) | (at & ((1 << place_bits) - 1))
 
 
 @kernel

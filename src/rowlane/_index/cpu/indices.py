@@ -16,7 +16,7 @@ TILE = 2048
 """How many indices a kernel lists on its stack at once."""
 
 
-class Indices(NamedTuple):
+class IndexList(NamedTuple):
     """Contiguous int32 or int64 values, which are in range from `-wrap` to `rows - 1`."""
 
     start: int
@@ -26,19 +26,19 @@ class Indices(NamedTuple):
     wrap: int
 
     @classmethod
-    def of(cls, array: Array, rows: int, *, from_end: bool = True) -> Indices:
+    def of(cls, array: Array, rows: int, *, from_end: bool = True) -> IndexList:
         return cls(address(array), array.size, array.itemsize, rows, rows if from_end else 0)
 
 
 @inline
-def index_at(indices: Indices, at: int) -> int:
+def index_at(indices: IndexList, at: int) -> int:
     if indices.item_size == 8:
         return item_at(indices.start, at, np.int64(0))
     return np.int64(item_at(indices.start, at, np.int32(0)))  # type: ignore[return-value]
 
 
 @kernel
-def are_in_range(indices: Indices) -> bool:
+def are_in_range(indices: IndexList) -> bool:
     # Unsigned, so that one comparison covers both ends.
     highest, wrap = np.uint64(0), np.uint64(indices.wrap)
     for at in range(indices.length):
@@ -47,19 +47,19 @@ def are_in_range(indices: Indices) -> bool:
 
 
 @inline
-def without_negatives(indices: Indices) -> Indices:
+def without_negatives(indices: IndexList) -> IndexList:
     """Most lists have none, and int64 ones can then be used where they lie."""
-    return Indices(indices.start, indices.length, indices.item_size, indices.rows, 0)
+    return IndexList(indices.start, indices.length, indices.item_size, indices.rows, 0)
 
 
 @inline
-def row_at(indices: Indices, at: int) -> int:
+def row_at(indices: IndexList, at: int) -> int:
     index = index_at(indices, at)
-    return index + (index >> 63 & indices.wrap)
+    return index + ((index >> 63) & indices.wrap)  # adds `wrap` to a negative one, with no branch
 
 
 @inline
-def list_rows(indices: Indices, first: int, count: int, buffer: int) -> int:
+def list_rows(indices: IndexList, first: int, count: int, buffer: int) -> int:
     """The address of `count` rows as int64, from index `first` on: in place, or in `buffer`."""
     if indices.item_size == 8 and indices.wrap == 0:
         return indices.start + 8 * first
@@ -77,5 +77,5 @@ def out_of_range(array: Array, rows: int) -> RowIndexError:
 
 
 def check_range(array: Array, rows: int, *, from_end: bool = True) -> None:
-    if not are_in_range(Indices.of(array, rows, from_end=from_end)):
+    if not are_in_range(IndexList.of(array, rows, from_end=from_end)):
         raise out_of_range(array, rows)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rowlane._compile.kernel import inline
+from rowlane._index.operands import Axis, merged
 from rowlane._system.memory import Array, address
 
 
@@ -28,31 +29,18 @@ class Layout(NamedTuple):
     batch_plane: int
 
 
-class _Axis(NamedTuple):
-    length: int
-    in_table: int
-    in_batch: int
-
-
 def layouts(table: Array, batch: Array) -> Iterator[Layout]:
     """Covers two arrays that differ only in their first axis. Nearly always, one layout does."""
     size = table.itemsize
     if table.ndim == 2 and table.strides[1] == batch.strides[1] == size:  # the usual case, quickly
-        size *= table.shape[1]
-        yield Layout(
-            address(table), table.strides[0], address(batch), batch.strides[0], size, 1, 0, 0
-        )
+        ends = address(table), table.strides[0], address(batch), batch.strides[0]
+        yield Layout(*ends, size * table.shape[1], 1, 0, 0)
         return
-    given = zip(table.shape[1:], table.strides[1:], batch.strides[1:], strict=True)
-    axes = [_Axis(size, 1, 1)]
-    for axis in sorted(map(_Axis._make, given), key=lambda axis: abs(axis.in_table)):
-        length, in_table, in_batch = axes[-1]
-        if (axis.in_table, axis.in_batch) == (length * in_table, length * in_batch):
-            axes[-1] = _Axis(length * axis.length, in_table, in_batch)
-        elif axis.length != 1:
-            axes.append(axis)
-    size = axes[0].length
-    *outer, planes = sorted(axes[1:]) or [_Axis(1, 0, 0)]
+    axes = map(Axis, table.shape[1:], table.strides[1:], batch.strides[1:])
+    (size, _, _), *strided = merged(
+        Axis(size, 1, 1), sorted(axes, key=lambda one: abs(one.in_table))
+    )
+    *outer, planes = sorted(strided) or [Axis(1, 0, 0)]
     for position in itertools.product(*(range(axis.length) for axis in outer)):
         table_start, batch_start = address(table), address(batch)
         for at, axis in zip(position, outer, strict=True):

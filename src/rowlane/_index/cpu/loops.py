@@ -1,6 +1,6 @@
 """The inner loops, generated in milliseconds for each type, and for each size of a short row.
 
-The kernels that plan a job and share it out call these by address, and so are compiled only once.
+The kernels that plan a call and share it out call these by address, and so are compiled only once.
 Indices are int64 and count from the start. Strides and sizes are in bytes. Each loop keeps an index
 within the table even after the check, because another thread may have changed it since.
 """
@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from rowlane._compile.kernel import inline
 from rowlane._compile.vector import CACHE_LINE, Compiled, Value
-from rowlane._index.cpu.row_programs import Numbers, RowProgram
+from rowlane._index.cpu.row_programs import NumberVector, RowProgram
 from rowlane.trace._spans import stage
 
 ANY_SIZE, LONGEST_FIXED = 0, 256
@@ -75,7 +75,7 @@ def copy_loop(fixed: int) -> RowProgram:
 
     # A result that outgrows the cache is better written around it, which saves reading it first.
     for unit in (unit for unit in (CACHE_LINE, 16) if fixed % unit == 0):
-        is_aligned = ((out & unit - 1) + (size & unit - 1)).equals(0)
+        is_aligned = ((out & (unit - 1)) + (size & (unit - 1))).equals(0)
         with code.case(is_large.exceeds(0) & is_aligned & out_stride.equals(size)):
             copy_rows(functools.partial(code.stream, unit=unit))
             code.fence()
@@ -168,7 +168,7 @@ def sum_loop(
     def item(at: Value) -> Value:
         return source + code.load(picks + at * 8).at_most(source_rows - 1) * stride
 
-    def step(offset: Value | int, piece: int, total: Numbers, at: Value) -> Numbers:
+    def step(offset: Value | int, piece: int, total: NumberVector, at: Value) -> NumberVector:
         code.prefetch_lines(item((at + ROWS_AHEAD // 2).at_most(last)) + offset, piece)
         numbers = code.numbers(item(at) + offset, piece)
         return total + (numbers.scaled(code.load(scales + at * 8)) if is_scaled else numbers)

@@ -20,27 +20,27 @@ _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.Do
 _I32 = ir.IntType(32)
 
 
-class Numbers:
+class NumberVector:
     """A vector of numbers. Integers wrap, booleans add as `or`, and no float operation is fused."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value, dtype: str) -> None:
         self._builder, self.ir, self._dtype = builder, value, dtype
 
-    def like(self, value: ir.Value) -> Numbers:
-        return Numbers(self._builder, value, self._dtype)
+    def like(self, value: ir.Value) -> NumberVector:
+        return NumberVector(self._builder, value, self._dtype)
 
-    def __add__(self, other: Numbers) -> Numbers:
+    def __add__(self, other: NumberVector) -> NumberVector:
         builder = self._builder
         exact = builder.or_ if self._dtype == "bool" else builder.add
         return self.like((builder.fadd if "float" in self._dtype else exact)(self.ir, other.ir))
 
-    def scaled(self, factor: Value) -> Numbers:
+    def scaled(self, factor: Value) -> NumberVector:
         """Times the float64 that has these bits, rounded to the type of the numbers first."""
         double = self._builder.bitcast(factor.ir, ir.DoubleType())
         scalar = self._builder.fptrunc(double, self.ir.type.element)
         return self.like(self._builder.fmul(self.ir, _spread(self._builder, scalar, self.ir.type)))
 
-    def divided(self, count: Value) -> Numbers:
+    def divided(self, count: Value) -> NumberVector:
         scalar = self._builder.sitofp(count.ir, self.ir.type.element)
         return self.like(self._builder.fdiv(self.ir, _spread(self._builder, scalar, self.ir.type)))
 
@@ -76,8 +76,12 @@ class RowProgram(Program):
         self._builder.ret(self.integer(result).ir)
 
     def fold(
-        self, start: Value, stop: Value, first: Numbers, step: Callable[[Numbers, Value], Numbers]
-    ) -> Numbers:
+        self,
+        start: Value,
+        stop: Value,
+        first: NumberVector,
+        step: Callable[[NumberVector, Value], NumberVector],
+    ) -> NumberVector:
         """`for at in range(start, stop): total = step(total, at)`, with the total in registers."""
         builder, entry = self._builder, self._builder.block
         with self.loop(start, stop) as at:
@@ -141,11 +145,11 @@ class RowProgram(Program):
     def fence(self) -> None:
         self._builder.fence("seq_cst")
 
-    def zeros(self, size: int) -> Numbers:
+    def zeros(self, size: int) -> NumberVector:
         element = ir.FloatType() if self._is_half else self._stored
-        return Numbers(self._builder, self._vector(element, size)(None), self._dtype)
+        return NumberVector(self._builder, self._vector(element, size)(None), self._dtype)
 
-    def numbers(self, address: Value, size: int) -> Numbers:
+    def numbers(self, address: Value, size: int) -> NumberVector:
         """The numbers in `size` bytes, at any alignment."""
         builder, floats = self._builder, self._vector(ir.FloatType(), size)
         value = builder.load(self._pointer(address), typ=self._vector(self._stored, size), align=1)
@@ -154,9 +158,9 @@ class RowProgram(Program):
             value = builder.bitcast((words * 0x10000).ir, floats)
         elif self._is_half:
             value = builder.fpext(value, floats)
-        return Numbers(builder, value, self._dtype)
+        return NumberVector(builder, value, self._dtype)
 
-    def put(self, address: Value, numbers: Numbers) -> None:
+    def put(self, address: Value, numbers: NumberVector) -> None:
         """Stores numbers, rounded to the nearest even."""
         builder, value = self._builder, numbers.ir
         if self._dtype == BFLOAT16:

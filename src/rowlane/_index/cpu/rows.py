@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from rowlane._index.cpu import shortcut
@@ -11,14 +9,15 @@ from rowlane._index.cpu.adding import BAD_INDEX, STRATEGIES, Terms, add_rows
 from rowlane._index.cpu.copying import copy_rows, work_of
 from rowlane._index.cpu.dense import FROM_END
 from rowlane._index.cpu.groups import by_row, optional_address, sum_groups
-from rowlane._index.cpu.indices import Indices, check_range, out_of_range
+from rowlane._index.cpu.indices import IndexList, check_range, out_of_range
 from rowlane._index.cpu.layout import layouts
 from rowlane._index.cpu.loops import add_loop, copy_loop, fixed_size
 from rowlane._index.cpu.results import allocate
 from rowlane._index.operands import batch_shape
+from rowlane._system.fork_join import threads_for
 from rowlane._system.memory import Array
-from rowlane._system.team import team_for
 from rowlane._torch.tensors import BFLOAT16, borrowed_view, dtype_name, mark_written
+from rowlane._types import ArrayOrTensor
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
 from rowlane.trace._spans import past_span, span
@@ -27,7 +26,7 @@ HALVES = "float16", BFLOAT16
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
-def as_array(operand: Any) -> Array:
+def as_array(operand: ArrayOrTensor) -> Array:
     """An array or a CPU tensor as an array: the same memory, unless its sign is applied lazily."""
     if isinstance(operand, np.ndarray):
         return np.asarray(operand)
@@ -36,14 +35,17 @@ def as_array(operand: Any) -> Array:
     return borrowed_view(operand)
 
 
-def gather(table: Any, indices: Any, out: Any = None, axis: int = 0, from_end: bool = True) -> Any:
-    """`np.take(table, indices, axis)`. A bad index leaves `out` untouched."""
+def gather(
+    table: ArrayOrTensor,
+    indices: ArrayOrTensor,
+    out: ArrayOrTensor | None = None,
+    axis: int = 0,
+    from_end: bool = True,
+) -> ArrayOrTensor:
+    """A bad index leaves `out` untouched."""
     result = allocate(table, batch_shape(table, indices, axis)) if out is None else out
-    if (
-        out is None
-        and axis == 0
-        and shortcut.gather_into(table, indices, result, FROM_END * from_end)
-    ):
+    options = FROM_END if from_end else 0
+    if out is None and axis == 0 and shortcut.gather_into(table, indices, result, options):
         return result
     source, target, listed = as_array(table), as_array(result), as_array(indices).ravel()
     rows = table.shape[axis]
@@ -59,12 +61,12 @@ def gather(table: Any, indices: Any, out: Any = None, axis: int = 0, from_end: b
         and not (np.may_share_memory(target, source) or np.may_share_memory(target, listed))
     )
     batch = batch if is_direct else np.empty_like(batch)
-    described = Indices.of(listed, rows, from_end=from_end)
+    described = IndexList.of(listed, rows, from_end=from_end)
     with span("gather", indices=len(listed), width=batch.size // len(listed)):
         for layout in layouts(source.swapaxes(0, axis), batch.swapaxes(0, axis)):
-            team = team_for(work_of(len(listed), layout.size, layout.planes))
+            threads = threads_for(work_of(len(listed), layout.size, layout.planes))
             fixed = fixed_size(layout.size)
-            if copy_rows(copy_loop(fixed), layout, described, team):
+            if copy_rows(copy_loop(fixed), layout, described, threads):
                 raise out_of_range(listed, rows)
     if axis == 0 and source.flags.c_contiguous:
         shortcut.open_for_gather(table, fixed, copy_loop(fixed))
@@ -75,8 +77,10 @@ def gather(table: Any, indices: Any, out: Any = None, axis: int = 0, from_end: b
     return result
 
 
-def scatter_add(table: Any, indices: Any, values: Any, axis: int = 0) -> None:
-    """`np.add.at` along an axis, with values of the table's type. A bad index changes nothing."""
+def scatter_add(
+    table: ArrayOrTensor, indices: ArrayOrTensor, values: ArrayOrTensor, axis: int = 0
+) -> None:
+    """A bad index changes nothing."""
     if axis == 0 and shortcut.scatter_add(table, indices, values):
         return
     target, listed, source = as_array(table), as_array(indices).ravel(), as_array(values)
@@ -118,8 +122,8 @@ def add(
         for layout in layouts(table, batch):
             loop = _loop(dtype, fixed_size(layout.size), is_scaled=scales is not None)
             terms = Terms(loop, table.itemsize, optional_address(picks), optional_address(scales))
-            team = team_for(work_of(len(indices), layout.size, layout.planes))
-            outcome = add_rows(terms, layout, Indices.of(indices, len(table)), team)
+            threads = threads_for(work_of(len(indices), layout.size, layout.planes))
+            outcome = add_rows(terms, layout, IndexList.of(indices, len(table)), threads)
             if outcome == BAD_INDEX:
                 raise out_of_range(indices, len(table))
         strategy = STRATEGIES[outcome]

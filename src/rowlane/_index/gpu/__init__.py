@@ -4,14 +4,12 @@ They assert the values of indices and offsets on the device, and stay within the
 whatever those are. Callers check all the rest.
 """
 
-from rowlane._index.gpu import checked
 from rowlane._index.gpu.bags import bag_dots, dense_gradient, sparse_gradient, sum_bags
 from rowlane._index.gpu.rows import allocate, gather, scatter_add
 
 __all__ = [
     "allocate",
     "bag_dots",
-    "checked",
     "dense_gradient",
     "gather",
     "scatter_add",

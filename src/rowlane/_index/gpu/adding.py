@@ -6,11 +6,12 @@ up in an order that depends on the indices alone. So there is no atomic, and one
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from rowlane._index.gpu.layout import Matrices, matrices
 from rowlane._index.gpu.tiles import (
@@ -43,14 +44,14 @@ COMPARED, SEARCHED = tl.constexpr(256), tl.constexpr(1024)
 class Terms(NamedTuple):
     """What is added for item `at`: `batch[picks[at]] * scales[at]`."""
 
-    picks: Any = None
-    scales: Any = None
+    picks: Tensor | None = None
+    scales: Tensor | None = None
 
 
 OWN_ROWS = Terms()
 
 
-def add(table: Any, batch: Any, indices: Any, terms: Terms = OWN_ROWS) -> None:
+def add(table: Tensor, batch: Tensor, indices: Tensor, terms: Terms = OWN_ROWS) -> None:
     """`table[indices[at]] += ` each term, for memory that lies apart. uint8 stands for bool.
 
     Indices that come with picks are from `new_keys`, and NO_ROW is skipped among them.
@@ -71,18 +72,18 @@ def add(table: Any, batch: Any, indices: Any, terms: Terms = OWN_ROWS) -> None:
         add_sorted(table, batch, keys, order, terms)
 
 
-def new_keys(indices: Any, rows: int) -> Any:
+def new_keys(indices: Tensor, rows: int) -> Tensor:
     """Room for each index's row or NO_ROW, no wider than need be, since they get sorted."""
     return torch.empty_like(indices, dtype=torch.int32 if rows <= 2**31 else torch.int64)
 
 
-def add_sorted(table: Any, batch: Any, keys: Any, order: Any, terms: Terms) -> None:
+def add_sorted(table: Tensor, batch: Tensor, keys: Tensor, order: Tensor, terms: Terms) -> None:
     """`table[keys[at]] += ` the term of item `order[at]`, for ascending keys."""
     for given in matrices(table, batch):
         _add_runs(given, keys, order, terms)
 
 
-def _add_compared(given: Matrices, indices: Any, rows: int, wrap: int, terms: Terms) -> None:
+def _add_compared(given: Matrices, indices: Tensor, rows: int, wrap: int, terms: Terms) -> None:
     count, columns = indices.shape[0], tile_columns(given.width, FEW_COLUMNS)
     down = tile_count(count, FEW_ITEMS)
     grid = down, min(tile_count(given.width, columns), tile_count(FEW_PROGRAMS, down))
@@ -91,7 +92,7 @@ def _add_compared(given: Matrices, indices: Any, rows: int, wrap: int, terms: Te
     launch(add_compared, grid, indices.device, *arguments, num_warps=WARPS, **ASSERTING)
 
 
-def _add_runs(given: Matrices, keys: Any, order: Any, terms: Terms) -> None:
+def _add_runs(given: Matrices, keys: Tensor, order: Tensor | None, terms: Terms) -> None:
     """Each launch leaves the runs at the edges of its tiles to the next, until one tile is left."""
     count, width, columns = keys.shape[0], given.width, tile_columns(given.width, RUN_COLUMNS)
     items = min(TILE // columns, RUN_ITEMS)
@@ -114,7 +115,7 @@ def _load_terms(
     is_wanted: tl.tensor,
     picks: tl.tensor,
     scales: tl.tensor,
-) -> Any:
+) -> tl.tensor:
     """A row of terms for each item. `source` points at some columns of the batch's first row."""
     pick = at.to(tl.int64)
     if picks is not None:
@@ -195,7 +196,7 @@ def add_compared(
 @triton.jit
 def _first_and_last(
     indices: tl.tensor, count: tl.tensor, rows: tl.tensor, wrap: tl.tensor, row: tl.tensor
-) -> Any:
+) -> tuple[tl.tensor, tl.tensor]:
     """For each of these rows, the first and the last item that names it."""
     last = tl.zeros((row.shape[0], COMPARED), tl.int32)
     first, start = last + count, 0
@@ -271,7 +272,7 @@ def add_runs(
 
 
 @triton.jit
-def _running_sums(sums: tl.tensor, keys: tl.tensor, row: tl.tensor) -> Any:
+def _running_sums(sums: tl.tensor, keys: tl.tensor, row: tl.tensor) -> tl.tensor:
     """Each item's sum with those before it in its run. Every step doubles how many that covers."""
     place, reach = tl.arange(0, row.shape[0]), 1
     is_joined = _is_joined(keys, row, place - reach)
@@ -284,6 +285,6 @@ def _running_sums(sums: tl.tensor, keys: tl.tensor, row: tl.tensor) -> Any:
 
 
 @triton.jit
-def _is_joined(keys: tl.tensor, row: tl.tensor, place: tl.tensor) -> Any:
+def _is_joined(keys: tl.tensor, row: tl.tensor, place: tl.tensor) -> tl.tensor:
     exists = (row != NO_ROW) & (place >= 0)
     return exists & (tl.load(keys + place, exists, other=NO_ROW) == row)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
 from rowlane._index.gpu.adding import LISTED_ITEMS, Terms, add, add_sorted, new_keys
-from rowlane._index.gpu.rows import allocate
+from rowlane._index.gpu.rows import allocate, flat
 from rowlane._index.gpu.tiles import (
     ASSERTING,
     NO_ROW,
@@ -25,14 +23,14 @@ from rowlane._index.gpu.tiles import (
 )
 from rowlane._index.operands import NO_PADDING, Bags, check_bag_count
 from rowlane._torch.gpu import launch
+from rowlane._types import Tensor
 from rowlane.trace._device import device_span
 
 TILE, MOST_ITEMS = 512, 128
 """Small, because a tile takes as many steps as its longest bag."""
 
 
-def sum_bags(table: Any, bags: Bags) -> Any:
-    """Each bag's weighted sum, or mean, of rows of `table`. An empty bag gives zeros."""
+def sum_bags(table: Tensor, bags: Bags) -> Tensor:
     indices, bounds, weights, padding, is_mean = _dense(bags)
     (rows, width), count = table.shape, bounds.shape[0] - 1
     out, sizes = allocate(table, (count, width)), _tile_sizes(width)
@@ -43,8 +41,7 @@ def sum_bags(table: Any, bags: Bags) -> Any:
     return out
 
 
-def dense_gradient(gradient: Any, bags: Bags, rows: int) -> Any:
-    """The gradient of a table of `rows` rows, from that of its bags."""
+def dense_gradient(gradient: Tensor, bags: Bags, rows: int) -> Tensor:
     keys, terms = _items(bags, gradient, rows)
     out = allocate(gradient, (rows, gradient.shape[1]), is_zeroed=True)
     if keys.numel() and gradient.numel():
@@ -52,11 +49,8 @@ def dense_gradient(gradient: Any, bags: Bags, rows: int) -> Any:
     return out
 
 
-def sparse_gradient(gradient: Any, bags: Bags, rows: int) -> tuple[Any, Any]:
-    """The rows of `dense_gradient` that the bags hold, in ascending order, and their values.
-
-    It synchronises, to learn how many there are.
-    """
+def sparse_gradient(gradient: Tensor, bags: Bags, rows: int) -> tuple[Tensor, Tensor]:
+    """It synchronises, to learn how many rows there are."""
     keys, terms = _items(bags, gradient, rows)
     details = {"strategy": "sorted", "indices": keys.shape[0], "width": gradient.shape[1]}
     with device_span("scatter_add", gradient.device, details):
@@ -70,8 +64,7 @@ def sparse_gradient(gradient: Any, bags: Bags, rows: int) -> tuple[Any, Any]:
     return distinct.long(), out
 
 
-def bag_dots(table: Any, gradient: Any, bags: Bags) -> Any:
-    """For each index, its row's dot product with its bag's gradient, or 0 if it counts in none."""
+def bag_dots(table: Tensor, gradient: Tensor, bags: Bags) -> Tensor:
     (rows, width), sizes = table.shape, _tile_sizes(table.shape[1])
     keys, terms = _items(bags, gradient, rows)
     count, out = keys.shape[0], allocate(table, keys.shape)
@@ -85,23 +78,22 @@ def _tile_sizes(width: int) -> tuple[int, int]:
     return min(TILE // columns, MOST_ITEMS), columns
 
 
-def _matrix(tensor: Any) -> tuple[Any, ...]:
+def _matrix(tensor: Tensor) -> tuple[Tensor | int, ...]:
     tensor = tensor.resolve_neg()
     return tensor, *tensor.stride()
 
 
-def _dense(bags: Bags) -> Bags:
+def _dense(bags: Bags) -> tuple[Tensor, Tensor, Tensor | None, int, bool]:
     """With bounds, and with every list contiguous."""
-    indices, bounds, weights = (
-        None if one is None else one.resolve_neg().contiguous() for one in bags[:3]
-    )
+    indices, bounds, weights, padding, is_mean = bags
     if bounds is None:
-        bounds = torch.arange(bags.indices.shape[0] + 1, device=bags.indices.device)
+        bounds = torch.arange(indices.shape[0] + 1, device=indices.device)
     check_bag_count(bounds.shape[0])
-    return Bags(indices, bounds, weights, bags.padding, bags.is_mean)
+    weights = None if weights is None else flat(weights)
+    return flat(indices), flat(bounds), weights, padding, is_mean
 
 
-def _items(bags: Bags, gradient: Any, rows: int) -> tuple[Any, Terms]:
+def _items(bags: Bags, gradient: Tensor, rows: int) -> tuple[Tensor, Terms]:
     """For each index: its row if it counts, its bag, and its share of that bag's gradient."""
     indices, bounds, weights, padding, is_mean = _dense(bags)
     count, bag_count = indices.shape[0], gradient.shape[0]

@@ -2,49 +2,62 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from rowlane._index import operands
 from rowlane._index.gpu import rows
-from rowlane._torch.tensors import dtype_name, is_tensor, row_indices
+from rowlane._torch.tensors import dtype_name, row_indices
 
 COPIED_FOR_CHECK = 4096
 """Copying this many indices to the host takes less time than a launch that finds their range."""
 
 
-def gather(table: Any, indices: Any, out: Any) -> Any:
+def gather(table: Tensor, indices: ArrayLike, out: Tensor | None) -> Tensor:
     operands.check_table(table, table.device)
-    indices = _as_indices(indices, table)
+    listed = _as_indices(indices, table)
     if out is not None:
-        operands.check_out(out, table, indices, table.device)
-    return rows.gather(table, indices, out)
+        operands.check_out(out, table, listed, table.device)
+    with _out_of_memory():
+        return rows.gather(table, listed, out)
 
 
-def scatter_add(table: Any, indices: Any, values: Any) -> None:
+def scatter_add(table: Tensor, indices: ArrayLike, values: ArrayLike) -> None:
     device = table.device
     operands.check_table(table, device)
     operands.check_writable("table", table, device)
-    indices = _as_indices(indices, table)
-    if is_tensor(values) and (values.device == device or not values.is_cpu):
+    listed = _as_indices(indices, table)
+    if isinstance(values, Tensor) and (values.device == device or not values.is_cpu):
         operands.check_on_device("values", values, device)
         operands.check_addable(table.dtype)
         if values.dtype != table.dtype:
             operands.check_cast(values, table)
-            values = values.to(table.dtype)
+        batch = values
     else:
-        like, shape = table.new_empty(0, device="cpu"), operands.batch_shape(table, indices)
-        values = operands.as_values(values, like, shape)
-        values = (values if is_tensor(values) else torch.from_numpy(np.array(values))).to(device)
-    rows.scatter_add(table, indices, values)
+        like, shape = table.new_empty(0, device="cpu"), operands.batch_shape(table, listed)
+        cast = operands.as_values(values, like, shape)
+        batch = torch.from_numpy(np.array(cast)) if isinstance(cast, np.ndarray) else cast
+    with _out_of_memory():
+        rows.scatter_add(table, listed, batch.to(device, table.dtype))
 
 
-def _as_indices(indices: Any, table: Any) -> Any:
+@contextlib.contextmanager
+def _out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(str(error).partition(". ")[0]) from error
+
+
+def _as_indices(indices: ArrayLike, table: Tensor) -> Tensor:
     """Checked int32 or int64 indices, on the table's device."""
     count = table.shape[0]
-    if is_tensor(indices) and (indices.device == table.device or not indices.is_cpu):
+    if isinstance(indices, Tensor) and (indices.device == table.device or not indices.is_cpu):
         operands.check_on_device("indices", indices, table.device)
         if dtype_name(indices.dtype) in operands.INDEX_TYPES:
             is_long = indices.numel() > COPIED_FOR_CHECK

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from rowlane._index.gpu.adding import add
 from rowlane._index.gpu.layout import matrices, may_overlap
@@ -30,18 +30,21 @@ TILE, MOST_ITEMS = 2048, 512
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def allocate(like: Any, shape: Sequence[int], *, is_zeroed: bool = False) -> Any:
-    """A contiguous tensor of the same device and type as `like`."""
+def allocate(like: Tensor, shape: Sequence[int], *, is_zeroed: bool = False) -> Tensor:
     return (torch.zeros if is_zeroed else torch.empty)(shape, dtype=like.dtype, device=like.device)
 
 
-def gather(table: Any, indices: Any, out: Any = None, axis: int = 0, from_end: bool = True) -> Any:
-    """`np.take(table, indices, axis)`."""
-    is_direct = out is not None and out.is_contiguous()
-    is_direct = is_direct and not (may_overlap(out, table) or may_overlap(out, indices))
-    result = out if is_direct else allocate(table, batch_shape(table, indices, axis))
+def gather(
+    table: Tensor, indices: Tensor, out: Tensor | None = None, axis: int = 0, from_end: bool = True
+) -> Tensor:
+    if out is None:
+        result = allocate(table, batch_shape(table, indices, axis))
+    elif out.is_contiguous() and not (may_overlap(out, table) or may_overlap(out, indices)):
+        mark_written(result := out)
+    else:
+        return out.copy_(gather(table, indices, None, axis, from_end))
     if size := result.numel():
-        listed, rows, device = _listed(indices), table.shape[axis], table.device
+        listed, rows, device = flat(indices), table.shape[axis], table.device
         count, source = listed.shape[0], _resolved(table)
         pair = [_bits(one) for one in _by_index(source, result, indices, axis)]
         with device_span("gather", device, {"indices": count, "width": size // count}):
@@ -51,14 +54,11 @@ def gather(table: Any, indices: Any, out: Any = None, axis: int = 0, from_end: b
                 grid = tile_grid(count, given.width, items, columns)
                 arguments = *given, listed, count, rows, rows * from_end, items, columns
                 launch(copy_rows, grid, device, *arguments, **ASSERTING)
-    if is_direct:
-        mark_written(out)
-    return result if is_direct or out is None else out.copy_(result)
+    return result
 
 
-def scatter_add(table: Any, indices: Any, values: Any, axis: int = 0) -> None:
-    """`np.add.at` along an axis, with values of the table's type."""
-    shape, listed, values = batch_shape(table, indices, axis), _listed(indices), _resolved(values)
+def scatter_add(table: Tensor, indices: Tensor, values: Tensor, axis: int = 0) -> None:
+    shape, listed, values = batch_shape(table, indices, axis), flat(indices), _resolved(values)
     if may_overlap(table, listed):
         listed = listed.clone()
     if may_overlap(table, values):
@@ -72,27 +72,27 @@ def scatter_add(table: Any, indices: Any, values: Any, axis: int = 0) -> None:
     mark_written(table)
 
 
-def _resolved(tensor: Any) -> Any:
+def _resolved(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg() if tensor.is_neg() or tensor.is_conj() else tensor
 
 
-def _listed(indices: Any) -> Any:
-    return _resolved(indices if indices.ndim == 1 else indices.reshape(-1)).contiguous()
+def flat(tensor: Tensor) -> Tensor:
+    return _resolved(tensor if tensor.ndim == 1 else tensor.reshape(-1)).contiguous()
 
 
-def _by_index(table: Any, batch: Any, indices: Any, axis: int) -> tuple[Any, Any]:
+def _by_index(table: Tensor, batch: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Both with the indexed axis first, and the batch with its axes of indices made one."""
     if indices.ndim != 1:
         batch = batch.reshape(*table.shape[:axis], indices.numel(), *table.shape[axis + 1 :])
     return (table.movedim(axis, 0), batch.movedim(axis, 0)) if axis else (table, batch)
 
 
-def _bits(tensor: Any) -> Any:
+def _bits(tensor: Tensor) -> Tensor:
     tensor = torch.view_as_real(tensor) if tensor.itemsize not in _BITS else tensor
     return tensor.view(_BITS[tensor.itemsize])
 
 
-def _addable(tensor: Any) -> Any:
+def _addable(tensor: Tensor) -> Tensor:
     """Unsigned integers add as signed ones do, and complex numbers as pairs of floats."""
     if tensor.is_floating_point():
         return tensor

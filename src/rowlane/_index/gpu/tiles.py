@@ -7,8 +7,6 @@ their other integers.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -32,7 +30,7 @@ def tile_grid(count: int, width: int, items: int, columns: int) -> tuple[int]:
     return (tile_count(count, items) * tile_count(width, columns),)
 
 
-def sum_type(dtype: Any) -> Any:
+def sum_type(dtype: torch.dtype) -> torch.dtype:
     """The type that `load_wide` gives."""
     if dtype.is_floating_point:
         return torch.float64 if dtype is torch.float64 else torch.float32
@@ -40,14 +38,16 @@ def sum_type(dtype: Any) -> Any:
 
 
 @triton.jit
-def own_tile(width: tl.tensor, COLUMNS: tl.constexpr) -> Any:
+def own_tile(width: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The number of this program's tile of items, and its columns as a row vector."""
     program, across = tl.program_id(0).to(tl.int64), (width - 1) // COLUMNS + 1
     return program // across, (program % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
 
 
 @triton.jit
-def offsets_of(columns: tl.tensor, step: tl.tensor, plane_step: tl.tensor, plane: tl.tensor) -> Any:
+def offsets_of(
+    columns: tl.tensor, step: tl.tensor, plane_step: tl.tensor, plane: tl.tensor
+) -> tl.tensor:
     """Where columns lie within a row, as `layout.Matrices` describes it."""
     if plane is None:
         offsets = columns * step
@@ -59,7 +59,7 @@ def offsets_of(columns: tl.tensor, step: tl.tensor, plane_step: tl.tensor, plane
 @triton.jit
 def rows_at(
     indices: tl.tensor, at: tl.tensor, exists: tl.tensor, rows: tl.tensor, wrap: tl.tensor
-) -> Any:
+) -> tl.tensor:
     """The rows that `indices[at]` name, or NO_ROW. Negative ones count from `wrap`."""
     index = tl.load(indices + at, exists, other=0).to(tl.int64)
     row = tl.where(index < 0, index + wrap, index)
@@ -72,7 +72,7 @@ def assert_in_range(is_in_range: tl.tensor) -> None:
 
 
 @triton.jit
-def load_wide(pointers: tl.tensor, mask: tl.tensor) -> Any:
+def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Numbers in the type that they add up in, and 0 outside the mask."""
     kind: tl.constexpr = pointers.dtype.element_ty
     if kind == tl.bfloat16:  # by its bits, because Triton's interpreter casts it wrongly

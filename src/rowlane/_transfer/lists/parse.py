@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rowlane._compile.cpython import CAN_BORROW
+from rowlane._compile import cpython
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
 from rowlane._queue import Steps, run_parts
 from rowlane._system import recycling
@@ -23,7 +23,7 @@ _ROWS_A_PART = 1 << 17
 
 def integers(values: Any, what: str = "indices") -> Array:
     """A 1-D array of int32 or int64. It may be the caller's own."""
-    if CAN_BORROW and type(values) is list:
+    if cpython.CAN_BORROW and type(values) is list:
         array = new_table(len(values), 1).ravel()
         if cpu.read_integers(id(values), id(int), array):
             return array
@@ -73,7 +73,7 @@ def tuple_rows(rows: Any, width: int, columns: int) -> tuple[Array, bool]:
 
     Raises the builtin TypeError, ValueError or OverflowError, also for a negative number.
     """
-    if CAN_BORROW and type(rows) is list:
+    if cpython.CAN_BORROW and type(rows) is list:
         table = new_table(len(rows), columns)
         is_plain, end_alike = cpu.read_tuples(id(rows), width, id(tuple), id(int), table)
         if is_plain:

@@ -1,7 +1,7 @@
-"""Shares a job out between threads from within a kernel, for work that lasts microseconds.
+"""Shares work out between threads from within a kernel, for work that lasts microseconds.
 
-Where torch is loaded the threads are its own OpenMP team, which is awake between operators and
-would otherwise spin against ours. Elsewhere they are started for the job and joined after it, so
+Where torch is loaded the threads are its own, of OpenMP, which are awake between operators and
+would otherwise spin against ours. Elsewhere they are started for the call and joined after it, so
 there is no pool for a fork or a second caller to break.
 """
 
@@ -11,13 +11,16 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.compiler import CompileResult
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from rowlane._compile.addresses import stack_words, words_at
@@ -25,11 +28,13 @@ from rowlane._compile.intrinsics import call_program
 from rowlane._compile.kernel import inline
 from rowlane._system.threads import thread_count
 
-MAX_TEAM = 64
+Arguments = TypeVar("Arguments")
+
+MOST_THREADS = 64
 OPENMP_SHARE = 512 << 10
 STARTED_SHARE = 2 << 20
 """The bytes of work that pay for waking one of torch's threads, and for starting one of ours."""
-TEAM_WORK = 2 * OPENMP_SHARE
+THREADED_WORK = 2 * OPENMP_SHARE
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a Linux process's flags
 _I64, _WORD = ir.IntType(64), types.int64
@@ -37,19 +42,18 @@ _start_thread = types.ExternalFunction("pthread_create", types.int32(_WORD, _WOR
 _join_thread = types.ExternalFunction("pthread_join", types.int32(_WORD, _WORD))
 _importer = os.getpid()
 
-Team = tuple[int, int]
+Threads = tuple[int, int]
 """A number of threads, and the address of `GOMP_parallel` if they are torch's, or else 0."""
-ALONE: Team = 1, 0
+ALONE: Threads = 1, 0
 
 
-def team_for(work: int) -> Team:
-    """The threads for a job that moves `work` bytes."""
-    if work < TEAM_WORK:
+def threads_for(work: int) -> Threads:
+    """The threads for a call that moves `work` bytes."""
+    if work < THREADED_WORK:
         return ALONE
-    threads, torch = thread_count(), sys.modules.get("torch")
-    # A team of another size would make OpenMP stop and start threads around every operator.
-    is_torchs = hasattr(torch, "get_num_threads") and torch.get_num_threads() == threads  # type: ignore[union-attr]
-    return threads, _openmp() if is_torchs else 0
+    count, torch_count = thread_count(), getattr(sys.modules.get("torch"), "get_num_threads", None)
+    # Another number would make OpenMP stop and start threads around every operator.
+    return count, _openmp() if torch_count and torch_count() == count else 0
 
 
 @functools.cache
@@ -59,8 +63,9 @@ def _openmp() -> int:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         if flags & _FORKED_WITHOUT_EXEC or os.getpid() != _importer:
             return 0
-        # A look-up in torch's module also searches the libraries that it links.
-        launch = ctypes.CDLL(sys.modules["torch._C"].__file__).GOMP_parallel
+        # A look-up in torch's library also searches those that it links.
+        library = Path(sys.modules["torch"].__path__[0], "lib", "libtorch_cpu.so")
+        launch = ctypes.CDLL(str(library), os.RTLD_NOLOAD).GOMP_parallel
     except (OSError, AttributeError):
         return 0
     return ctypes.cast(launch, ctypes.c_void_p).value or 0
@@ -70,9 +75,9 @@ os.register_at_fork(after_in_child=_openmp.cache_clear)
 
 
 @inline
-def useful_threads(team: Team, work: int) -> int:
-    threads, openmp = team
-    return max(1, min(threads, MAX_TEAM, work // (OPENMP_SHARE if openmp else STARTED_SHARE)))
+def useful_threads(threads: Threads, work: int) -> int:
+    count, openmp = threads
+    return max(1, min(count, MOST_THREADS, work // (OPENMP_SHARE if openmp else STARTED_SHARE)))
 
 
 @inline
@@ -81,13 +86,13 @@ def share_of(total: int, part: int, parts: int) -> tuple[int, int]:
     return total * part // parts, total * (part + 1) // parts
 
 
-def _launch(entry: int, state: int, parts: int, team: Team) -> None:
-    threads, openmp = team
+def _launch(entry: int, state: int, parts: int, threads: Threads) -> None:
+    count, openmp = threads
     if openmp and parts > 1:
-        call_program(openmp, (entry, state, threads, 0))
+        call_program(openmp, (entry, state, count, 0))
         return
-    handles, started = stack_words(MAX_TEAM), 0
-    for _ in range(min(threads, parts, MAX_TEAM) - 1):
+    handles, started = stack_words(MOST_THREADS), 0
+    for _ in range(min(count, parts, MOST_THREADS) - 1):
         # If the system refuses a thread, the others take its parts.
         started += _start_thread(handles + 8 * started, 0, entry, state) == 0
     call_program(entry, (state,))
@@ -95,36 +100,45 @@ def _launch(entry: int, state: int, parts: int, team: Team) -> None:
         _join_thread(words_at(handles)[helper], 0)
 
 
-def shared(function: Callable[[Any, int, int], int]) -> Callable[[Any, int, Team], int]:
-    """Makes `function(job, part, parts)` into `function(job, parts, team)`, for kernels to call.
+def in_parts(
+    function: Callable[[Arguments, int, int], int],
+) -> Callable[[Arguments, int, Threads], int]:
+    """Makes `function(given, part, parts)` into a kernel's `function(given, parts, threads)`.
 
     Each thread takes the next part until none is left. The results are combined with `or`.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        job, parts, team = arguments
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
+        given, parts, threads = values
         compiled = context.compile_subroutine(
             builder, function, _WORD(signature.args[0], _WORD, _WORD)
         )
-        fields = cgutils.make_anonymous_struct(builder, [_I64(0), _I64(0), parts, job])
+        fields = cgutils.make_anonymous_struct(builder, [_I64(0), _I64(0), parts, given])
         state = cgutils.alloca_once_value(builder, fields)
         entry = _thread_entry(context, builder.module, compiled, state.type)
         addresses = [builder.ptrtoint(pointer, _I64) for pointer in (entry, state)]
         launch = types.void(_WORD, _WORD, _WORD, signature.args[2])
-        context.compile_internal(builder, _launch, launch, [*addresses, parts, team])
+        context.compile_internal(builder, _launch, launch, [*addresses, parts, threads])
         return builder.load(cgutils.gep_inbounds(builder, state, 0, 1))
 
-    return intrinsic(lambda typing, job, parts, team: (_WORD(job, _WORD, team), generate))
+    return intrinsic(lambda typing, given, parts, threads: (_WORD(given, _WORD, threads), generate))
 
 
-def _thread_entry(context: Any, module: ir.Module, compiled: Any, state: ir.Type) -> ir.Function:
-    """The C function that each thread runs, on a pointer to (next part, result, parts, job)."""
+def _thread_entry(
+    context: BaseContext, module: ir.Module, compiled: CompileResult, state: ir.Type
+) -> ir.Function:
+    """The C function that each thread runs, on a pointer to (next part, result, parts, given)."""
     entry = ir.Function(module, ir.FunctionType(_I64, [state]), module.get_unique_name("parts"))
     entry.linkage = "internal"
     start, claim, work, done = (entry.append_basic_block() for _ in range(4))
     builder = ir.IRBuilder(start)
-    counter, result, *given = (cgutils.gep_inbounds(builder, entry.args[0], 0, n) for n in range(4))
-    parts, job = map(builder.load, given)
+    fields = [cgutils.gep_inbounds(builder, entry.args[0], 0, field) for field in range(4)]
+    counter, result, parts, given = *fields[:2], *map(builder.load, fields[2:])
     builder.branch(claim)
 
     builder.position_at_end(claim)
@@ -133,7 +147,7 @@ def _thread_entry(context: Any, module: ir.Module, compiled: Any, state: ir.Type
 
     builder.position_at_end(work)
     _, outcome = context.call_internal_no_propagate(
-        builder, compiled.fndesc, compiled.signature, [job, part, parts]
+        builder, compiled.fndesc, compiled.signature, [given, part, parts]
     )
     builder.atomic_rmw("or", result, outcome, "monotonic")
     builder.branch(claim)

@@ -1,0 +1,108 @@
+"""Every use of a private part of torch.
+
+Each is tried once, when this module is first imported. Where it is gone or acts otherwise, the
+plain function that is written here takes its place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., object])
+_Guard = Callable[[], AbstractContextManager[None]]
+
+
+def _find(path: str, works: Callable[..., object]) -> Callable[..., object] | None:
+    with contextlib.suppress(Exception), torch.inference_mode(False), torch.device("cpu"):
+        if works(part := operator.attrgetter(path)(torch)):
+            return part
+    return None
+
+
+def _unless_torch_has(path: str, works: Callable[..., object]) -> Callable[[Function], Function]:
+    def choose(plain: Function) -> Function:
+        return cast(Function, _find(path, works) or plain)
+
+    return choose
+
+
+def _counts_a_version(increment: Callable[[tuple[Tensor]], None]) -> bool:
+    increment((probe := torch.empty(1),))
+    return probe._version == 1
+
+
+@_unless_torch_has("_C._increment_version", _counts_a_version)
+def increment_version(tensors: tuple[Tensor], /) -> None:
+    torch.autograd.graph.increment_version(tensors)
+
+
+@_unless_torch_has("utils._pytree.tree_leaves", lambda leaves: leaves([{"a": (1,)}, 2]) == [1, 2])
+def leaves(value: object, /) -> list[object]:
+    """All that nested containers hold."""
+    parts = list(value.values()) if isinstance(value, Mapping) else value
+    if isinstance(parts, list | tuple):
+        return [leaf for part in parts for leaf in leaves(part)]
+    return [value]
+
+
+@_unless_torch_has("_assert_async", lambda check: check(torch.tensor(True), "") is None)
+def assert_on_device(condition: Tensor, message: str, /) -> None:
+    """torch's neither waits for a GPU nor breaks a compiled graph."""
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _gives_dots(weight_gradients: Callable[..., Tensor]) -> bool:
+    table, indices, zeros = torch.tensor([[2.0], [3.0]]), torch.tensor([1, 0]), torch.tensor([0, 0])
+    return weight_gradients(table[:1], table, indices, zeros[:1], zeros, 0, 0).tolist() == [6, 0]
+
+
+@_unless_torch_has("ops.aten._embedding_bag_per_sample_weights_backward", _gives_dots)
+def bag_weight_gradients(
+    gradient: Tensor, table: Tensor, ids: Tensor, _: Tensor, bags: Tensor, mode: int, padding: int
+) -> Tensor:
+    """torch's makes no row for each index. Neither checks its inputs."""
+    return (table[ids] * gradient[bags]).sum(1).masked_fill(ids == padding, 0)
+
+
+@_unless_torch_has("_C._current_autograd_node", lambda node: node() is None or node().name())
+def current_backward_node() -> torch.autograd.graph.Node | None:
+    return None
+
+
+def _records_nothing(guard: _Guard) -> bool:
+    probe = torch.ones(1, requires_grad=True)
+    with guard():
+        return not probe.neg().requires_grad
+
+
+below_autograd = cast("_Guard | None", _find("_C._AutoDispatchBelowAutograd", _records_nothing))
+"""A context in which operators skip their autograd kernels, or None."""
+
+_INDEX_PUT_ARGUMENTS = "Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False"
+INDEX_PUT = "_index_put_impl_"
+"""The operator below `index_put_` and the backward pass of indexing."""
+HAS_INDEX_PUT = bool(
+    _find(f"ops.aten.{INDEX_PUT}.default._schema", lambda found: _INDEX_PUT_ARGUMENTS in str(found))
+)
+
+_in_torch_func = _find("_C._are_functorch_transforms_active", lambda ask: type(ask()) is bool)
+_has_dual_levels = isinstance(getattr(forward_ad, "_current_level", None), int)
+
+
+def may_be_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work, or that cannot be told."""
+    if _in_torch_func is not None and _has_dual_levels:
+        return forward_ad._current_level >= 0 or bool(_in_torch_func())
+    warning = f"rl.nn does not know torch {torch.__version__}, and leaves its work to it"
+    warnings.warn(warning, RuntimeWarning, stacklevel=1)
+    return True
