@@ -103,11 +103,11 @@ def test_scan_shows_the_time_by_stage(rowlane, source, tmp_path):
     shares = {
         line[0]: int(line[-1][:-1]) for line in cells(output) if line and line[-1].endswith("%")
     }
-    assert set(shares) == {"read", "decompress", "decode", "convert", "assemble"}
+    assert set(shares) == {"read", "decode", "convert", "assemble"}
     assert sum(shares.values()) == pytest.approx(100, abs=3)
     assert output.startswith("3 rows in ")
     assert output.endswith(f" is {max(shares.values())}% of this scan.\n")
-    assert b"decompress" in (tmp_path / "t.pb").read_bytes()
+    assert b"decode" in (tmp_path / "t.pb").read_bytes()
     assert "cannot write a trace" in rowlane("scan", source, "--trace", tmp_path / "no" / "t.pb")
 
 

@@ -4,8 +4,8 @@ import decimal
 import gc
 import itertools
 import os
-import sys
-import threading
+import signal
+import subprocess
 import time
 
 import numpy as np
@@ -16,7 +16,7 @@ import pytest
 import vortex
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, refused, run_python
+from support import assert_same, python, refused, run_python
 from vortex_cases import made
 from vortex_checks import assert_reads_as, assert_same_outcome, by_vortex_data
 from vortex_files import bools, one_column, primitive
@@ -26,7 +26,6 @@ from rowlane._features import keys
 from rowlane._features.specs import DTYPES
 from rowlane._formats.vortex import load, reader
 from rowlane._formats.vortex.survey import survey
-from rowlane._system.files import cannot_shrink
 from rowlane.trace._events import Kind, Mark
 from rowlane.trace._recorder import attached
 
@@ -286,58 +285,52 @@ def test_a_scan_reads_its_columns_once_in_few_reads(tmp_path, small_parts, is_re
 
 
 def test_plans_are_kept_in_bounded_memory_and_go_with_their_dataset(tmp_path, monkeypatch):
-    table, shelf = large_table(), load.MAPPED
+    table, plans = large_table(), load.TAKEN
     path, rows = written(tmp_path / "a", table, "compact"), np.arange(0, 300_000, 999)
     gc.collect()
-    before, dataset = shelf._size, rl.open(path)
+    before, dataset = plans._size, rl.open(path)
     dataset.take(rows, ["id"])
     del dataset
     gc.collect()
-    assert shelf._size == before
-    monkeypatch.setattr(shelf, "_capacity", 1_500_000)
+    assert plans._size == before
+    monkeypatch.setattr(plans, "_capacity", 1_500_000)
     dataset = rl.open(path)
     for _ in range(2):
         assert np.array_equal(dataset.take(rows, ["price"])["price"], table["price"].take(rows))
-        assert shelf._size <= 1_500_000
+        assert plans._size <= 1_500_000
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="leases are Linux's")
-def test_a_writer_waits_while_a_mapping_is_read(tmp_path):
-    path = tmp_path / "a"
-    path.write_bytes(b"rows")
-    writer = threading.Thread(target=os.truncate, args=(path, 0))
-    with cannot_shrink(str(path)) as is_safe:
-        if not is_safe:
-            pytest.skip("this file system grants no leases")
-        writer.start()
-        time.sleep(0.1)
-        assert path.stat().st_size == 4
-    writer.join()
-    assert path.stat().st_size == 0
-
-
-def test_a_file_that_is_cut_short_during_takes_and_reads_is_an_error(tmp_path):
-    written(tmp_path / "a", large_table().select(["id", "price"]))
+def test_a_suspended_reader_holds_up_no_writer_and_then_raises(tmp_path):
+    path = written(tmp_path / "a", large_table().select(["id", "price"]))
+    data = path.read_bytes()
     code = """
-        import os, pathlib, sys, threading, numpy as np, rowlane as rl
-        path = pathlib.Path(sys.argv[1])
-        data, rows = path.read_bytes(), np.arange(0, 300_000, 20)
+        import sys, rowlane as rl
+        for round, _ in enumerate(sys.stdin):
+            dataset = rl.open(sys.argv[1])
+            work = [lambda: dataset.take(range(0, 300_000, 20), ["id"]),
+                    lambda: dataset.read(["price"])][round % 2]
+            work()
+            print("reading", flush=True)
+            try:
+                while True:
+                    work()
+            except rl.Error as error:
+                print(error, flush=True)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(python(code, path), **pipes) as process:
         for round in range(20):
             path.write_bytes(data)
-            dataset = rl.open(path)
-            with open(path, "r+b" if round % 2 else "rb"):  # with a writer, there is no lease
-                dataset.take(rows, ["id", "price"])
-                cutter = threading.Timer(round / 2000, os.truncate, (path, 100))
-                cutter.start()
-                try:
-                    while True:
-                        dataset.take(rows, ["id"]) if round % 4 < 2 else dataset.read(["price"])
-                except rl.Error as error:
-                    assert "changed" in str(error), error
-                cutter.join()
-        print("alive")
-    """
-    assert run_python(code, tmp_path / "a") == "alive\n"
+            print(file=process.stdin, flush=True)
+            assert process.stdout.readline() == "reading\n"
+            time.sleep(round / 2000)
+            process.send_signal(signal.SIGSTOP)
+            try:  # a lease would make this fail, where a plain `open` would wait
+                os.close(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK))
+            finally:
+                process.send_signal(signal.SIGCONT)
+            assert "changed" in process.stdout.readline()
+    assert process.returncode == 0
 
 
 def test_numbers_need_no_vortex_data(tmp_path):

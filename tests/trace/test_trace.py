@@ -194,7 +194,7 @@ def test_every_stage_of_packing_has_a_span(path, tmp_path, writer):
     with rl.trace.record(path):
         assert rl.open(file).pack(["a", "b"])[-1]["a"] == 99_999
     expected = {"open", "read", "decode", "convert", "pack", "encode", "write", "fetch", "unpack"}
-    assert set(stage_counts(path)) >= expected | ({"decompress"} if writer != "vortex" else set())
+    assert set(stage_counts(path)) >= expected | ({"decompress"} if writer == "feather" else set())
 
 
 def write_ipc(file, table):

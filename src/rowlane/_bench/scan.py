@@ -12,8 +12,8 @@ from rowlane._progress import progress
 from rowlane.trace._recorder import attached
 from rowlane.trace._stages import StageTimes
 
-# Sleeping is not work, the estimate is the tracing's own, and a batch only groups its stages.
-_NOT_STAGES = ("wait", "estimate", "batch")
+# Sleeping is not work, and a batch only groups its stages.
+_NOT_STAGES = ("wait", "batch")
 
 
 class ScanReport(NamedTuple):

@@ -59,7 +59,7 @@ class Scanner:
 
     def read(self, selection: Selection, out: Mapping[str, Any] | None) -> Batch:
         output = self._output(selection.rows, out)
-        self._fill(output, selection.parts(brief=True))
+        self._fill(output, selection.parts())
         return output.finish()
 
     def take(self, selection: Selection, indices: Array) -> Batch:

@@ -58,29 +58,20 @@ class Selection:
         self._starts = [0, *itertools.accumulate(one.rows for one in self._kept)]
         self.rows = self._starts[-1]
 
-    def parts(
-        self, *, serial: bool = False, encoded: bool = True, brief: bool = False
-    ) -> list[Part]:
-        """`serial` says that they will be read one at a time, which leaves cores to spare.
-
-        `brief` says that the caller keeps no batch.
-        """
+    def parts(self, *, serial: bool = False, encoded: bool = True) -> list[Part]:
+        """`serial` says that they will be read one at a time, which leaves cores to spare."""
         request = Request([], _has_spare_cores(1 if serial else len(self._kept)), encoded)
-        # Picked rows would be read as a `take` is, with no read-ahead.
-        requests = request, request._replace(is_brief=brief)
         return [
             Part(
                 start,
                 start + one.rows,
-                functools.partial(
-                    self._read, one.piece, one.picked, start, requests[one.bitmap is None]
-                ),
+                functools.partial(self._read, one.piece, one.picked, start, request),
             )
             for one, start in zip(self._kept, self._starts, strict=False)
         ]
 
     def parts_at(self, positions: Array) -> list[Part]:
-        """Just the rows at sorted, distinct positions, for a caller that keeps no batch."""
+        """Just the rows at sorted, distinct positions."""
         cuts = np.searchsorted(positions, self._starts)
         groups: list[tuple[Piece, list[Array], int]] = []
         for number in np.flatnonzero(np.diff(cuts)).tolist():
@@ -95,7 +86,7 @@ class Selection:
                 groups[-1][1].append(rows)
             else:
                 groups.append((kept.piece, [rows], first))
-        request = Request([], _has_spare_cores(len(groups)), encoded=True, is_brief=True)
+        request = Request([], _has_spare_cores(len(groups)), encoded=True)
         parts = []
         for piece, rows_of_each, start in groups:
             joined = functools.partial(np.concatenate, rows_of_each)

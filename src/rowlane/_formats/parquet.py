@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowlane._errors import DataError
 from rowlane._features import arrow
-from rowlane._formats.parquet_trace import BatchTimer
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows, runs
 from rowlane._lazy import cached_property
-from rowlane._queue import Steps, run_parts
+from rowlane._queue.parallel import map_parts
 from rowlane._system.threads import thread_count
 from rowlane.trace import _recorder
+from rowlane.trace._spans import stage
 
 _READ_BUFFER_BYTES = 1 << 16
 _TRACED_READ_BYTES = 1 << 20  # a traced read takes the GIL, so there must be fewer
@@ -93,8 +92,8 @@ class ParquetReader(FileReader):
         leaves: list[int],
         int96_unit: str = "ns",
     ) -> Iterator[pa.RecordBatch]:
-        timer, is_traced = BatchTimer(self.file), _recorder.active is not None
-        with self.file.open(timer.on_read) as stream:
+        is_traced = _recorder.active is not None
+        with self.file.open() as stream:
             reader = pq.ParquetFile(
                 stream,
                 metadata=self._metadata,
@@ -105,9 +104,12 @@ class ParquetReader(FileReader):
                 page_checksum_verification=True,
             ).reader
             batches = reader.iter_batches(rows, groups, leaves, use_threads=False)
-            if is_traced:
-                batches = timer.traced(batches, map(self._metadata.row_group, groups), leaves)
-            yield from batches
+            while True:
+                with stage("decode", lambda: {"file": self.name}):
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                yield batch
 
     def _check_nanoseconds_fit(self, coarse: pa.RecordBatch) -> None:
         """pyarrow reads INT96 as nanoseconds, and lets those outside 1677 to 2262 wrap around."""
@@ -143,21 +145,19 @@ def _share_out(chunks: dict[str, list[pq.ColumnChunkMetaData]], count: int) -> l
 
 def _side_by_side(streams: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
     """Joins the columns of several streams of the same rows, which decode in parallel."""
-    heads: list[Any] = [None] * len(streams)
+    heads = [pa.record_batch({})] * len(streams)
 
-    def decode(number: int) -> Steps:
-        if heads[number] is None or heads[number].num_rows == 0:
-            heads[number] = next(streams[number], None)
-        yield 1
+    def decode(number: int) -> pa.RecordBatch | None:
+        return heads[number] if heads[number].num_rows else next(streams[number], None)
 
     while True:
-        run_parts(decode, range(len(streams)), label=None)
+        heads = map_parts(decode, range(len(streams)))
         if any(head is None for head in heads):
             return
         rows = min(head.num_rows for head in heads)
         arrays = [column for head in heads for column in head[:rows].columns]
         yield pa.record_batch(arrays, [name for head in heads for name in head.schema.names])
-        heads[:] = [head[rows:] for head in heads]
+        heads = [head[rows:] for head in heads]
 
 
 def _has_small_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -29,9 +29,6 @@ REMOTE_BATCHES_A_CHECK = 8  # a check is a request, which takes longer than deco
 _FOOTER_BYTES = 1 << 16
 _S3_STAMP = "Last-Modified", "ETag"
 
-OnRead = Callable[[int, int, int], None]
-"""Takes the start, the end and the size of a read."""
-
 
 class Request(NamedTuple):
     """What to decode, and how."""
@@ -43,8 +40,6 @@ class Request(NamedTuple):
     """Whether strings may come with a dictionary, and a batch as a plan to decode it."""
     batch_rows: int = BATCH_ROWS
     """A hint: fewer for a caller that may stop early, more for one that has memory to spare."""
-    is_brief: bool = False
-    """Whether the caller reads on at once, and keeps no batch. Then they may lie in a mapping."""
 
 
 class Reader(abc.ABC):
@@ -100,13 +95,13 @@ class SourceFile:
             raise FileNotFoundError("no such file")
         return info.size, info.mtime_ns or 0
 
-    def open(self, on_read: OnRead | None = None) -> pa.NativeFile:
-        """While tracing, each read becomes a span, unless `on_read` takes it."""
+    def open(self) -> pa.NativeFile:
+        """While tracing, each read becomes a span."""
         # Not a mapping: if the file shrank, reading one would kill the process.
         stream = self._open()
         if _recorder.active is None:
             return stream
-        return pa.PythonFile(_TracedFile(stream, on_read or trace_read), "r")
+        return pa.PythonFile(_TracedFile(stream), "r")
 
     @contextmanager
     def ranges(self) -> Iterator[Ranges]:
@@ -190,7 +185,7 @@ class Ranges:
     def _buffer_at(self, offset: int, length: int) -> pa.Buffer:
         window = self._stream.get_stream(offset, length)
         is_traced = _recorder.active is not None
-        data = (_TracedFile(window, trace_read) if is_traced else window).read_buffer(length)
+        data = (_TracedFile(window) if is_traced else window).read_buffer(length)
         if data.size != length:
             raise ValueError("it ends before its data does")
         return data
@@ -199,8 +194,8 @@ class Ranges:
 class _TracedFile:
     """Times the reads that a format's library makes."""
 
-    def __init__(self, stream: pa.NativeFile, on_read: OnRead) -> None:
-        self._stream, self._on_read = stream, on_read
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -208,7 +203,7 @@ class _TracedFile:
     def read_buffer(self, size: int | None = None) -> pa.Buffer:
         start = now()
         data = self._stream.read_buffer(size)
-        self._on_read(start, now(), data.size)
+        trace_read(start, now(), data.size)
         return data
 
     def read(self, size: int | None = None) -> bytes:

@@ -6,9 +6,7 @@ import contextlib
 import fcntl
 import os
 import re
-import signal
 import socket
-import sys
 import time
 import zlib
 from collections.abc import Iterator
@@ -87,28 +85,3 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     while rest:
         written = os.pwrite(descriptor, rest, offset)
         rest, offset = rest[written:], offset + written
-
-
-@contextlib.contextmanager
-def cannot_shrink(path: str) -> Iterator[bool]:
-    """Makes whoever opens the file to write wait for the block, and says whether that worked.
-
-    Reading a mapping past the end of its file kills the process, so only then is it safe. It takes
-    Linux, a file of one's own that nobody is writing, and a file system that grants leases.
-    """
-    if sys.platform != "linux":
-        yield False
-        return
-    with open(path, "rb", buffering=0) as file:
-        try:
-            # A writer's arrival is signalled, and by default with a signal that kills.
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            is_leased = True
-        except OSError:
-            is_leased = False
-        try:
-            yield is_leased
-        finally:
-            with contextlib.suppress(OSError):  # closing is not enough if a fork has a copy
-                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)

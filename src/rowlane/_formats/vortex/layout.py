@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 
-from rowlane._decode.columns import Chunks, Planned
+from rowlane._decode.columns import Chunks, Dictionary, Planned
 from rowlane._decode.nested import Struct
 from rowlane._decode.plan import DamagedError
 from rowlane._decode.run import RowNumbers
@@ -47,8 +47,9 @@ class StoredChunk:
         self.kind, self.dictionary, self.is_dictionary = kind, dictionary, False
 
 
-ChunkPlans: TypeAlias = Mapping[StoredChunk, Planned | str]
-"""Each chunk's plans, or what in it is unknown to us."""
+PlanOutcome: TypeAlias = Planned | Dictionary | str
+"""A chunk's plans, or the name of what in it is unknown to us."""
+ChunkPlans: TypeAlias = Mapping[StoredChunk, PlanOutcome | None]
 
 
 class ChunkedLayout:
@@ -74,7 +75,7 @@ class ChunkedLayout:
     def assembled(self, touched: list[StoredChunk], loaded: ChunkPlans) -> Planned:
         pieces = []
         for chunk in filter(self._own.__contains__, touched):
-            if isinstance(planned := loaded[chunk], str):
+            if not isinstance(planned := loaded[chunk], Planned):
                 raise UnsupportedError(planned)
             pieces.append((chunk.rows.start, planned))
         return Chunks(self._kind.arrow, self._rows, pieces)

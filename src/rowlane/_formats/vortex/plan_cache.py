@@ -6,21 +6,32 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Any
 
-from rowlane._formats.vortex.layout import StoredChunk
+from rowlane._formats.vortex.layout import PlanOutcome, StoredChunk
 
-_SLOT_BYTES = 4096  # a plan's own objects
+_ENTRY_BYTES = 4096  # a plan's own objects
 
 
 class CacheEntry:
-    """Whoever holds the lock is loading the chunk, so no two threads do."""
-
-    __slots__ = ("lock", "size", "value")
+    __slots__ = ("_claim", "size", "value")
 
     def __init__(self) -> None:
-        self.lock, self.size = threading.Lock(), 0
-        self.value: Any = None
+        self._claim: threading.Lock | None = None
+        self.value: PlanOutcome | None = None
+        self.size = 0
+
+    def try_claim(self, claim: threading.Lock) -> bool:
+        """A thread holds its `claim` while it fills entries. A race only repeats some work."""
+        if self.value is not None or (self._claim is not None and self._claim.locked()):
+            return False
+        self._claim = claim
+        return True
+
+    def wait(self) -> None:
+        """Until the thread that claimed it has finished, or failed."""
+        if self._claim is not None:
+            with self._claim:
+                pass
 
 
 class PlanCache:
@@ -32,32 +43,32 @@ class PlanCache:
         os.register_at_fork(after_in_child=self.clear)
 
     def clear(self) -> None:
-        self._slots: OrderedDict[StoredChunk, CacheEntry] = OrderedDict()
+        self._entries: OrderedDict[StoredChunk, CacheEntry] = OrderedDict()
         self._lock, self._size = threading.Lock(), 0
         self._closed: list[Iterable[StoredChunk]] = []
 
-    def slots(self, chunks: Iterable[StoredChunk]) -> dict[StoredChunk, CacheEntry]:
+    def entries(self, chunks: Iterable[StoredChunk]) -> dict[StoredChunk, CacheEntry]:
         found = {}
         with self._lock:
             for chunk in chunks:
-                if (slot := self._slots.get(chunk)) is None:
-                    slot = self._slots[chunk] = CacheEntry()
-                    self._resize(slot, _SLOT_BYTES)
+                if (entry := self._entries.get(chunk)) is None:
+                    entry = self._entries[chunk] = CacheEntry()
+                    self._resize(entry, _ENTRY_BYTES)
                 else:
-                    self._slots.move_to_end(chunk)
-                found[chunk] = slot
+                    self._entries.move_to_end(chunk)
+                found[chunk] = entry
         return found
 
     def count_missing(self, chunks: Iterable[StoredChunk]) -> int:
-        slots = map(self._slots.get, chunks)
-        return sum(slot is None or slot.value is None for slot in slots)
+        entries = map(self._entries.get, chunks)
+        return sum(entry is None or entry.value is None for entry in entries)
 
     def weigh(self, chunk: StoredChunk, size: int) -> None:
         with self._lock:
-            if (slot := self._slots.get(chunk)) is not None:
-                self._resize(slot, _SLOT_BYTES + size)
+            if (entry := self._entries.get(chunk)) is not None:
+                self._resize(entry, _ENTRY_BYTES + size)
             while self._size > self._capacity:
-                self._size -= self._slots.popitem(last=False)[1].size
+                self._size -= self._entries.popitem(last=False)[1].size
         self.drop(())
 
     def drop(self, chunks: Iterable[StoredChunk]) -> None:
@@ -67,10 +78,10 @@ class PlanCache:
             try:
                 while self._closed:
                     for chunk in self._closed.pop():
-                        self._size -= self._slots.pop(chunk, CacheEntry()).size
+                        self._size -= self._entries.pop(chunk, CacheEntry()).size
             finally:
                 self._lock.release()
 
-    def _resize(self, slot: CacheEntry, size: int) -> None:
-        self._size += size - slot.size
-        slot.size = size
+    def _resize(self, entry: CacheEntry, size: int) -> None:
+        self._size += size - entry.size
+        entry.size = size

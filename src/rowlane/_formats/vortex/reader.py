@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
@@ -15,15 +13,13 @@ from rowlane._decode.batch import AnyBatch, PlannedBatch
 from rowlane._decode.plan import BLOCK
 from rowlane._decode.run import RowNumbers
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows
-from rowlane._formats.vortex.fetch import Mapping
 from rowlane._formats.vortex.footer import Footer
 from rowlane._formats.vortex.foreign import ForeignFile
 from rowlane._formats.vortex.kinds import field_of
 from rowlane._formats.vortex.layout import ColumnLayout, Layouts, StoredChunk
-from rowlane._formats.vortex.load import MAPPED, ChunkPlanner
+from rowlane._formats.vortex.load import SCANNED, TAKEN, ChunkPlanner
+from rowlane._formats.vortex.plan_cache import PlanCache
 from rowlane._formats.vortex.wire import UnsupportedError
-from rowlane._lazy import cached_property
-from rowlane._system.files import cannot_shrink
 from rowlane._system.memory import Array
 
 FEWEST_PART_ROWS, CHUNK_BYTES = 1 << 13, 1 << 20  # as writers cut their chunks, before compression
@@ -44,7 +40,7 @@ class VortexReader(FileReader):
             self.footer = footer = Footer(file.size, ranges.read_at)
         self.layouts, self._foreign = Layouts(footer), ForeignFile(file)
         self._known: dict[str, ColumnLayout | None] = {}
-        self._planner = ChunkPlanner(file, footer.encoding_ids, file.reading)
+        self._planner = ChunkPlanner(file, footer.encoding_ids)
         self.schema = self._schema()
         self._step = _part_rows(footer, file)
         whole, rest = divmod(footer.rows, self._step)
@@ -66,47 +62,28 @@ class VortexReader(FileReader):
         layouts = self._layouts(request.columns)
         # A caller that wants few rows may not come back for the rest.
         window = len(rows) if request.batch_rows >= BATCH_ROWS else request.batch_rows
-        with self._may_map(request) as may_map:
-            # A mapping of its own, so that the part's pages leave the process with it.
-            mapping = Mapping(self._map(), is_kept=False) if may_map else None
-            for start in range(0, len(rows), window):
-                some = rows[start : start + window]
-                yield from self._batches(some, _touched(layouts, some), request, mapping)
+        for start in range(0, len(rows), window):
+            some = rows[start : start + window]
+            yield from self._batches(some, _touched(layouts, some), request, SCANNED)
 
     def take(self, rows: Array, request: Request) -> Iterator[AnyBatch]:
-        with self.file.reading(), self._may_map(request) as may_map:
+        # Many rows are those of a filtered scan, which will not come back to their chunks.
+        cache = TAKEN if len(rows) <= BATCH_ROWS else SCANNED
+        with self.file.reading():
             self.file.check_unchanged()
-            mapping = self._kept_mapping if may_map else None
-            for some, touched in self._at_once(rows, self._layouts(request.columns), may_map):
-                for batch in self._batches(some, touched, request, mapping):
+            for some, touched in self._at_once(rows, self._layouts(request.columns), cache):
+                for batch in self._batches(some, touched, request, cache):
                     self.file.check_unchanged()
                     yield batch
 
-    def _may_map(self, request: Request) -> contextlib.AbstractContextManager[bool]:
-        if request.is_brief and self.file.is_local:
-            return cannot_shrink(self.file.path)
-        return contextlib.nullcontext(False)
-
-    @cached_property
-    def _kept_mapping(self) -> Mapping:
-        return Mapping(self._map(), is_kept=True)
-
-    def _map(self) -> pa.Buffer:
-        with pa.memory_map(self.file.path) as mapped:
-            data = mapped.read_buffer()
-        self.file.check_unchanged()
-        return data
-
     def _at_once(
-        self, rows: Array, layouts: dict[str, ColumnLayout], is_mapped: bool
+        self, rows: Array, layouts: dict[str, ColumnLayout], cache: PlanCache
     ) -> Iterator[tuple[Array, Touched]]:
         """A part at a time, which bounds memory, unless nearly all plans are in it already."""
-        if is_mapped:
-            touched = _touched(layouts, rows)
-            chunks = itertools.chain.from_iterable(own for _, own in touched.values())
-            if MAPPED.count_missing(chunks) <= FEW_CHUNKS:
-                yield rows, touched
-                return
+        touched = _touched(layouts, rows)
+        if cache.count_missing(_chunks_of(touched)) <= FEW_CHUNKS:
+            yield rows, touched
+            return
         for some in np.split(rows, np.flatnonzero(np.diff(rows // self._step)) + 1):
             yield some, _touched(layouts, some)
 
@@ -125,10 +102,11 @@ class VortexReader(FileReader):
             return None
 
     def _batches(
-        self, rows: RowNumbers, touched: Touched, request: Request, mapping: Mapping | None
+        self, rows: RowNumbers, touched: Touched, request: Request, cache: PlanCache
     ) -> Iterator[AnyBatch]:
-        chunks = [chunk for _, own in touched.values() for chunk in own]
-        loaded = self._planner.load(chunks, self._reach(rows), mapping)
+        chunks = _chunks_of(touched)
+        kept = chunks if cache is TAKEN else self._needed_again(chunks, rows)
+        loaded = self._planner.plans(chunks, kept, cache)
         columns = {}
         for name in request.columns:
             try:
@@ -147,12 +125,12 @@ class VortexReader(FileReader):
             batch = whole[start : start + step] if step < len(rows) else whole
             yield from [batch] if request.encoded else batch.to_arrow()
 
-    def _reach(self, rows: RowNumbers) -> range:
-        """The rows that no other call of this scan will ask for."""
-        if isinstance(rows, range):
-            return rows
-        first, last = rows[[0, -1]] // self._step
-        return range(first * self._step, (last + 1) * self._step)
+    def _needed_again(self, chunks: list[StoredChunk], rows: RowNumbers) -> list[StoredChunk]:
+        """Those with rows that another call of this scan will ask for."""
+        start, stop = rows[0], rows[-1] + 1
+        if not isinstance(rows, range):  # they are all that is wanted of their parts
+            start, stop = start - start % self._step, stop + -stop % self._step
+        return [chunk for chunk in chunks if chunk.rows.start < start or chunk.rows.stop > stop]
 
 
 def _part_rows(footer: Footer, file: SourceFile) -> int:
@@ -171,3 +149,7 @@ def _part_rows(footer: Footer, file: SourceFile) -> int:
 
 def _touched(layouts: dict[str, ColumnLayout], rows: RowNumbers) -> Touched:
     return {name: (layout, layout.touched(rows)) for name, layout in layouts.items()}
+
+
+def _chunks_of(touched: Touched) -> list[StoredChunk]:
+    return [chunk for _, own in touched.values() for chunk in own]
