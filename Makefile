@@ -1,19 +1,48 @@
 PYTHON ?= python3
 PRESET ?= full
+VERSIONS ?= 3.11 3.12 3.13 3.14 lowest
+ENVS ?= $(CURDIR)/.tools/envs
+ARGS ?= -n 2 --dist worksteal
+QUICK := tests/features tests/dataset/test_reading.py tests/loader tests/queue tests/test_exports.py
 BIN := .venv/bin
 # The reference for rowlane.nixl. It runs on a CPU without the CUDA packages that it asks for.
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 # Bytecode is made on first use, and kept: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo bench gpu gpu-inputs
+.PHONY: test quick versions demo bench gpu gpu-inputs
 
 test: .venv/dev.installed $(if $(shell command -v micromamba),.tools/bin/weed)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest $(ARGS)
+
+# The main job, from files to batches, in about a minute.
+quick: .venv/dev.installed
+	$(BIN)/ruff check
+	$(BIN)/pytest $(ARGS) $(QUICK)
+
+# The tests on each of VERSIONS. With UV_TORCH_BACKEND=cpu, torch comes without gigabytes of CUDA.
+versions: $(VERSIONS:%=test-%)
+
+# Each has a compile cache of its own, which another release of Numba would overwrite.
+test-%: $(ENVS)/%/installed .tools/bin/weed
+	$(ENVS)/$*/bin/uv pip install --quiet --python $(ENVS)/$* --no-deps --editable .
+	NUMBA_CACHE_DIR=$(ENVS)/$*/numba $(ENVS)/$*/bin/pytest $(ARGS)
+
+.PRECIOUS: $(ENVS)/%/bin/uv $(ENVS)/%/installed
+$(ENVS)/%/bin/uv:
+	micromamba create --yes --quiet --prefix $(ENVS)/$* --channel conda-forge uv python=$(*:lowest=3.11)
+
+# "lowest" has each dependency at its declared bound, and whatever those need at its newest.
+$(ENVS)/%/installed: pyproject.toml | $(ENVS)/%/bin/uv
+	$(if $(filter lowest,$*),$| pip compile --quiet --python $(@D) --resolution lowest-direct \
+		--no-deps --extra torch pyproject.toml,true) > $(@D)/bounds.txt
+	$| pip install --quiet --python $(@D) --overrides $(@D)/bounds.txt --editable ".[dev]"
+	$(if $(filter Linux,$(shell uname)),$| pip install --quiet --python $(@D) --no-deps $(NIXL))
+	touch $@
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/flights.py
