@@ -16,7 +16,7 @@ from rowlane._loader import device as device_pass
 from rowlane._loader import gpu as loader_gpu
 from rowlane._loader.order import Permutation
 from rowlane._records import gpu as packed_gpu
-from rowlane._records.layout import CODECS
+from rowlane._records.codecs import CODECS
 from rowlane._torch import gpu
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]

@@ -1,19 +1,20 @@
 """A small language for vector code whose shifts, masks and shuffles are constants.
 
 Calling a method of `Program` emits LLVM IR, and `Program.compile` makes a function of it. That
-skips Numba's front end, so a function takes milliseconds to compile and needs no cache.
+skips Numba's front end, so a short function takes milliseconds and needs no cache on disk.
 Addresses are plain 64-bit integers, and nothing is checked.
 """
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from time import CLOCK_MONOTONIC
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -45,7 +46,7 @@ class Compiled(NamedTuple):
     call: Callable[..., int]
     """Releases the GIL."""
     address: int
-    engine: Any
+    engine: llvm.ExecutionEngine
     """Owns the code."""
 
 
@@ -144,6 +145,7 @@ class Program:
         self._function = ir.Function(self._module, signature, "run")
         self._builder = ir.IRBuilder(self._function.append_basic_block())
         self.arguments = [self._new(argument) for argument in self._function.args]
+        self._loop_entries: list[ir.Block] = []
 
     def _new(self, value: ir.Value) -> Value:
         return Value(self._builder, value)
@@ -170,10 +172,26 @@ class Program:
         counter.add_incoming(self.integer(start).ir, entry)
         builder.cbranch(builder.icmp_signed("<", counter, self.integer(stop).ir), body, done)
         builder.position_at_end(body)
+        self._loop_entries.append(entry)
         yield self._new(counter)
+        self._loop_entries.pop()
         counter.add_incoming(builder.add(counter, _I64(step)), builder.block)
         builder.branch(head)
         builder.position_at_end(done)
+
+    @contextmanager
+    def each(self, numbers: Sequence[int]) -> Iterator[tuple[Value, Value]]:
+        """`for turn, number in enumerate(numbers)`."""
+        if len(numbers) == 1:
+            yield self.integer(0), self.integer(numbers[0])
+            return
+        table = self.constant(array.array("q", numbers).tobytes())
+        with self.loop(0, len(numbers)) as turn:
+            yield turn, self.load(table + turn * 8)
+
+    def before_loop(self) -> AbstractContextManager[None]:
+        """What this block emits runs once, ahead of the innermost loop."""
+        return self._builder.goto_block(self._loop_entries[-1])
 
     @contextmanager
     def rarely(self, condition: Value) -> Iterator[None]:
@@ -187,6 +205,19 @@ class Program:
             block = self._builder.alloca(ir.ArrayType(_I8, size))
             block.align = CACHE_LINE
             return self._new(self._builder.ptrtoint(block, _I64))
+
+    def constant(self, data: bytes) -> Value:
+        """The address of a copy of `data`, which lasts as long as the code."""
+        kind = ir.ArrayType(_I8, len(data))
+        copy = ir.GlobalVariable(self._module, kind, self._module.get_unique_name("constant"))
+        copy.initializer, copy.global_constant = kind(bytearray(data)), True
+        return self._new(self._builder.ptrtoint(copy, _I64))
+
+    def call(self, function: Value, *arguments: Value) -> None:
+        """Calls the compiled program at an address."""
+        signature = ir.FunctionType(_I64, [_I64] * len(arguments))
+        pointer = self._builder.inttoptr(function.ir, signature.as_pointer())
+        self._builder.call(pointer, [argument.ir for argument in arguments])
 
     def load(self, address: Value, size: int = 8) -> Value:
         """An unsigned integer of `size` bytes, at any alignment."""
@@ -258,19 +289,30 @@ class Program:
 
     def compile(self, result: Value | int = 0) -> Compiled:
         self._builder.ret(self.integer(result).ir)
-        with global_compiler_lock:  # LLVM's context is shared with Numba
-            llvm.initialize_native_target()
-            llvm.initialize_native_asmprinter()
-            machine = llvm.Target.from_default_triple().create_target_machine(
-                cpu=llvm.get_host_cpu_name(),
-                features=get_host_cpu_features(),
-                jit=True,
-            )
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(self._module)), machine)
-            engine.finalize_object()
-            address = engine.get_function_address("run")
-        signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(self.arguments))
-        return Compiled(signature(address), address, engine)
+        return _compiled(str(self._module), len(self.arguments))
+
+
+@functools.lru_cache(maxsize=64)  # the heaps of many ragged features, above all, repeat each other
+def _compiled(source: str, argument_count: int) -> Compiled:
+    with global_compiler_lock:  # LLVM's context is shared with Numba
+        machine_code = _host_machine().emit_object(llvm.parse_assembly(source))
+        # An engine frees its machine, so it gets a blank one, and only loads the code.
+        blank = llvm.Target.from_default_triple().create_target_machine(jit=True)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), blank)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+        engine.finalize_object()
+        address = engine.get_function_address("run")
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * argument_count)
+    return Compiled(signature(address), address, engine)
+
+
+@functools.cache
+def _host_machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=get_host_cpu_features(), jit=True
+    )
 
 
 class Stopwatch:

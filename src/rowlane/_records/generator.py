@@ -1,17 +1,15 @@
 """Records to arrays: generates the fused fetch and unpack for the layouts of some packs.
 
 Every shift, mask and shuffle that the layouts share is a constant, which makes this over twice as
-fast as a loop driven by a table. A code is clamped before it indexes anything, so damaged records
-cannot lead astray.
+fast as a loop driven by a table. LLVM's time grows much faster than a function's length, and it
+cannot be interrupted, so a wide layout becomes many short functions.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from rowlane._compile.vector import (
     CACHE_LINE,
@@ -22,8 +20,9 @@ from rowlane._compile.vector import (
     Value,
     VectorShape,
 )
-from rowlane._records.layout import Field, FieldGroup, Record
+from rowlane._records.layout import FieldGroup, Record
 from rowlane._records.members import Members
+from rowlane._records.reader import PlacedField, RecordReader, Variants
 from rowlane._records.tables import Tables
 
 TILE_BYTES = 64 << 10
@@ -31,30 +30,37 @@ MAX_TILE_ROWS = 384
 MAX_FETCHED_BYTES = 512  # a longer record streams well enough from where it lies
 PREFETCH_BYTES = 6 << 10
 MAX_PREFETCH_ROWS = 32
+LISTS_AHEAD = 16
 OUTPUT_AHEAD_BYTES = 4 << 10
 WARM_TABLE_BYTES = 64 << 10
-VECTORS_A_LOOP = 16  # bounds the time to compile, which grows faster than a loop's length
+MAX_COLD_TABLES = 64
 PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
-ALL_ONES = 2**64 - 1
+
+VECTORS_A_FUNCTION = 16
+FEW_GROUPS = 64  # beyond these, groups that are alike share their code
+MAX_SHARING_VALUES = 2  # a row of more is slower without its constant shuffles
 
 
-class Place(NamedTuple):
-    field: Field
-    bit: int
+class _Tile(NamedTuple):
+    """The rows that are being unpacked. It is all that an unpacking function is passed."""
+
+    records: Value
+    tables: Value
+    indices: Value
+    outputs: Value
+    first: Value
+    stop: Value
+    fetched: Value
+    """Copies of their records."""
+    found: Value
+    """Among several packs: the address of each row's record, and of its pack's block."""
 
 
-Lane = tuple[Place, ...]
-"""Where one value lies in each pack's records."""
+class _Sweep(NamedTuple):
+    """A loop over a tile's rows, for some fields of each of these groups in turn."""
 
-
-class Source(NamedTuple):
-    """A record's address, and that of the numbers that are its pack's own."""
-
-    record: Value
-    block: Value
-
-    def moved(self, offset: Value) -> Source:
-        return Source(self.record + offset, self.block)
+    groups: list[int]
+    fields: range
 
 
 class Generator:
@@ -63,316 +69,250 @@ class Generator:
         layouts: Sequence[Record],
         tables: Tables,
         members: Members | None,
-        shape: VectorShape | None,
+        shape: VectorShape,
         by_address: bool,
     ) -> None:
+        self._layouts, self._tables, self._members, self._shape = layouts, tables, members, shape
         self._stride = 1 if by_address else layouts[0].size
-        self._layouts, self._table_places = layouts, tables.places
-        self._members, self._shape = members, shape
         self._groups = layouts[0].groups
-        self._places = {
-            alike[0].feature: [
-                list(map(Place, group.fields, layout.starts[group.feature]))
-                for group, layout in zip(alike, layouts, strict=True)
-            ]
-            for alike in zip(*(layout.groups for layout in layouts), strict=True)
+        self._bulk = {
+            at for at in range(len(self._groups)) if all(one.groups[at].is_bulk for one in layouts)
         }
-        self._bulk = set.intersection(
-            *({group.feature for group in layout.groups if group.is_bulk} for layout in layouts)
-        )
+        self._copied_in_fetch = sorted(self._bulk) if len(self._groups) <= FEW_GROUPS else []
+        self._fetched_sizes = [self._unpacked_bytes(layout) for layout in layouts]
+        most = max(self._fetched_sizes)
+        self._fetched_stride = most if most <= MAX_FETCHED_BYTES else 0
 
-    def _begin(self, argument_count: int) -> list[Value]:
-        self._code = Program(2 + argument_count, self._shape)
-        self._records, self._tables, *arguments = self._code.arguments
-        return arguments
-
-    def _lanes(self, group: FieldGroup, fields: range) -> list[Lane]:
-        return [tuple(own[at] for own in self._places[group.feature]) for at in fields]
-
-    def _number(self, source: Source, values: Sequence[int]) -> Value | int:
-        """The one of `values` that is for the source's pack."""
-        if self._members is None or len(set(values)) == 1:
-            return values[0]
-        return self._members.number(self._code, source.block, np.array(values, np.uint64))
-
-    def _numbers(self, source: Source, each: Sequence[Sequence[int]]) -> Value | list[int]:
-        """As `_number`, for every lane."""
-        if self._members is None or all(len(set(values)) == 1 for values in each):
-            return [values[0] for values in each]
-        return self._members.numbers(self._code, source.block, np.array(each, np.uint64).T)
-
-    def _find(self, index: Value) -> Source:
-        if self._members is None:
-            return Source(self._records + index * self._stride, self._tables)
-        return Source(*self._members.find(self._code, self._records, index))
-
-    def _packed_sizes(self) -> list[int]:
-        """For each pack, where the last field ends that is unpacked and not copied."""
-        sizes = [0] * len(self._layouts)
-        for group in self._groups:
-            for member, places in enumerate(self._places[group.feature]):
-                if group.feature not in self._bulk:
-                    end = places[-1].bit + places[-1].field.width * group.count
-                    sizes[member] = max(sizes[member], -(-end // 8))
-        return sizes
-
-    def _cold_lanes(self) -> list[Lane]:
-        """Values from dictionaries that differ between packs, and together outgrow the cache."""
-        cold = []
-        for group in self._groups:
-            for lane in self._lanes(group, range(len(group.fields) * (group.count == 1))):
-                tables = {self._table_places[f]: len(f.table) for f, _ in lane if _is_dict(f)}
-                total = sum(size * entries for (_, size), entries in tables.items())
-                if len(tables) > 1 and total > WARM_TABLE_BYTES:
-                    cold.append(lane)
-        return cold
-
-    def rows(self) -> Compiled:
+    def rows(self) -> list[Compiled]:
         """Fetches a tile of records, and then unpacks it one output at a time.
 
-        The fetch does little else, so that the most cache misses are in flight at once.
+        The first function is the entry, and it calls the others.
         """
-        indices, count, outputs, timed = self._begin(4)
-        code, packed_sizes = self._code, self._packed_sizes()
-        size, packed = max(layout.size for layout in self._layouts), max(packed_sizes)
-        is_fetched = 0 < packed <= MAX_FETCHED_BYTES
-        tile_rows = max(1, min(MAX_TILE_ROWS, TILE_BYTES // max(size, 1)))
-        tile = code.scratch(tile_rows * packed * is_fetched + OVERREAD)
-        ahead = max(1, min(MAX_PREFETCH_ROWS, PREFETCH_BYTES // max(size, 1)))
-        found, cold = code.scratch((tile_rows + ahead) * 16), self._cold_lanes()
-        bases = {one.feature: code.load(outputs + 8 * at) for at, one in enumerate(self._groups)}
-
-        def find(row: Value) -> Source:
-            """Among several packs, a row is searched for once: while the fetch waits for memory."""
-            source = self._find(code.load(indices + row.at_most(count - 1) * 8))
-            if self._members is not None:
-                for at, value in zip((0, 8), source, strict=True):
-                    code.store(found + (row - first) * 16 + at, value)
-            return source
-
-        def stored(row: Value) -> Source:
-            if self._members is None:
-                return self._find(code.load(indices + row * 8))
-            return Source(*(code.load(found + (row - first) * 16 + at) for at in (0, 8)))
-
-        def output(group: FieldGroup, row: Value) -> Value:
-            return bases[group.feature] + row * group.row_bytes
-
+        own_sweeps, *other_sweeps = self._by_function(self._sweeps())
+        others = [self._function_of(sweeps) for sweeps in other_sweeps]
+        code = Program(6, self._shape)
+        records, tables, indices, count, outputs, timed = code.arguments
+        size = max(1, *(layout.size for layout in self._layouts))
+        tile_rows = max(1, min(MAX_TILE_ROWS, TILE_BYTES // size))
+        fetched = code.scratch(tile_rows * self._fetched_stride + OVERREAD)
+        found = code.scratch((tile_rows + MAX_PREFETCH_ROWS) * 16)
         stopwatch = Stopwatch(code, timed)
         with code.loop(0, count, tile_rows) as first:
             stop = (first + tile_rows).at_most(count)
-            if self._members is not None:
-                with code.loop(first, first + ahead) as row:
-                    find(row)
-            with stopwatch.running(), code.loop(first, stop) as row:
-                code.prefetch(find(row + ahead).record, max(1, min(size, PREFETCH_BYTES)))
-                source = stored(row)
-                for lane in cold:
-                    code.prefetch(self._entry(lane, source, self._code_of(lane, source)), level=1)
-                if is_fetched:
-                    self._fetch(source, tile + (row - first) * packed, packed_sizes)
-                for group in self._groups:
-                    if group.feature in self._bulk:
-                        self._copy(group, source, output(group, row))
-            for group in self._groups:
-                for items in [] if group.feature in self._bulk else self._passes(group):
-                    with code.loop(first, stop) as row:
-                        source = stored(row)
-                        if is_fetched:
-                            source = source._replace(record=tile + (row - first) * packed)
-                        self._prefetch_output(group, items, output(group, row))
-                        self._unpack(group, items, source, output(group, row))
-        return code.compile(stopwatch.total())
+            tile = _Tile(records, tables, indices, outputs, first, stop, fetched, found)
+            with stopwatch.running():
+                self._fetch(code, tile, count, size)
+            for sweep in own_sweeps:
+                self._sweep(code, tile, sweep)
+            if others:
+                with code.each([function.address for function in others]) as (_, function):
+                    code.call(function, *tile)
+        return [code.compile(stopwatch.total()), *others]
 
-    def lists(self) -> Compiled:
-        spans, count, offsets, out = self._begin(4)
-        code, (group,) = self._code, self._groups
+    def lists(self) -> list[Compiled]:
+        code = Program(6, self._shape)
+        records, tables, spans, count, offsets, out = code.arguments
+        (group,), (variants,) = self._groups, self._lanes([0], range(1))
         with code.loop(0, count) as row:
-            later = spans + (row + 16).at_most(count - 1) * 16
-            code.prefetch(self._find(code.load(later)).record, 128)
-            source = self._find(code.load(spans + row * 16))
-            size = self._number(source, [layout.size for layout in self._layouts])
+            later = spans + (row + LISTS_AHEAD).at_most(count - 1) * 16
+            code.prefetch(self._find(code, records, tables, code.load(later)).record, 128)
+            reader = self._find(code, records, tables, code.load(spans + row * 16))
+            size = reader.number([layout.size for layout in self._layouts])
             target = out + code.load(offsets + row * 8) * group.row_bytes
             length = code.load(spans + row * 16 + 8)
-            if all(one.field.codec == "raw" for own in self._places[group.feature] for one in own):
-                code.copy(target, source.record, length * size)
+            if all(field.is_verbatim for field, _ in variants):
+                code.copy(target, reader.record, length * size)
             else:
                 with code.loop(0, length) as item:
-                    self._unpack(
-                        group, range(1), source.moved(item * size), target + item * group.row_bytes
-                    )
+                    own = reader.at(reader.record + item * size)
+                    _unpack_row(own, group, [variants], target + item * group.row_bytes)
+        return [code.compile()]
+
+    def _lanes(self, groups: Sequence[int], fields: range) -> list[Variants]:
+        each = [
+            (one.groups[at].fields, one.starts[one.groups[at].feature])
+            for one in self._layouts
+            for at in groups
+        ]
+        return [tuple(PlacedField(own[at], bits[at]) for own, bits in each) for at in fields]
+
+    def _unpacked_bytes(self, layout: Record) -> int:
+        """Where the last field ends that is unpacked, and not copied."""
+        ends = [
+            layout.starts[group.feature][-1] + group.fields[-1].width * group.count
+            for at, group in enumerate(layout.groups)
+            if at not in self._bulk
+        ]
+        return -(-max(ends, default=0) // 8)
+
+    def _sweeps(self) -> list[_Sweep]:
+        alike: dict[Hashable, list[int]] = {}
+        for at in range(len(self._groups)):
+            if at not in self._copied_in_fetch:
+                alike.setdefault(self._likeness(at), []).append(at)
+        sweeps, most = [], VECTORS_A_FUNCTION * self._shape.lanes
+        for groups in alike.values():
+            is_copied = groups[0] in self._bulk
+            fields = range(1 if is_copied else len(self._groups[groups[0]].fields))
+            sweeps += [_Sweep(groups, fields[first : first + most]) for first in fields[::most]]
+        return sweeps
+
+    def _likeness(self, at: int) -> Hashable:
+        """Equal for groups that can share their code, and lose little speed by it."""
+        group = self._groups[at]
+        if at in self._bulk:
+            return "copied", group.row_bytes
+        is_small = len(group.fields) * group.count <= MAX_SHARING_VALUES
+        if len(self._groups) <= FEW_GROUPS or not is_small:
+            return at
+        needs = tuple(
+            frozenset(
+                (type(field), min(field.exceptions, 2), self._tables.places[field].entry_size)
+                for field, _ in variants
+            )
+            for variants in self._lanes([at], range(len(group.fields)))
+        )
+        return group.item_size, group.count, needs
+
+    def _by_function(self, sweeps: list[_Sweep]) -> Iterator[list[_Sweep]]:
+        """At least one list of sweeps, each short enough for one function."""
+        taken: list[_Sweep] = []
+        room = VECTORS_A_FUNCTION
+        for sweep in sweeps:
+            is_array = self._groups[sweep.groups[0]].count > 1
+            vectors = -(-(2 * PERIOD if is_array else len(sweep.fields)) // self._shape.lanes)
+            if taken and vectors > room:
+                yield taken
+                taken, room = [], VECTORS_A_FUNCTION
+            taken.append(sweep)
+            room -= vectors
+        yield taken
+
+    def _function_of(self, sweeps: list[_Sweep]) -> Compiled:
+        code = Program(len(_Tile._fields), self._shape)
+        for sweep in sweeps:
+            self._sweep(code, _Tile(*code.arguments), sweep)
         return code.compile()
 
-    def _fetch(self, source: Source, target: Value, sizes: list[int]) -> None:
-        """Copies as much as the longest record has, but never from far past this one's end."""
-        shared = min(max(sizes), (min(sizes) + OVERREAD) // 32 * 32)
-        self._code.copy_over(target, source.record, shared)
-        for offset in range(shared, max(sizes), 32):
-            start = self._number(source, [min(offset, size) for size in sizes])
-            self._code.copy(target + offset, source.record + start, 32)
-
-    def _prefetch_output(self, group: FieldGroup, fields: range, target: Value) -> None:
-        """Outputs seldom fit in L2, and a store that misses holds up all that follow it."""
-        span = len(fields) * group.count * group.item_size
-        if CACHE_LINE // 2 <= span <= OUTPUT_AHEAD_BYTES:
-            ahead = -(-OUTPUT_AHEAD_BYTES // group.row_bytes) * group.row_bytes
-            for offset in range(0, span, CACHE_LINE):
-                self._code.prefetch(
-                    target + (ahead + fields.start * group.item_size + offset), level=1
-                )
-
-    def _copy(self, group: FieldGroup, source: Source, target: Value) -> None:
-        start = self._number(source, [own[0].bit // 8 for own in self._places[group.feature]])
-        self._code.copy(target, source.record + start, group.row_bytes)
-
-    def _passes(self, group: FieldGroup) -> list[range]:
-        """The group's fields, in as many parts as there will be loops."""
-        most, fields = VECTORS_A_LOOP * self._code.shape.lanes, range(len(group.fields))
-        return [fields[first : first + most] for first in fields[::most]]
-
-    def _unpack(self, group: FieldGroup, fields: range, source: Source, target: Value) -> None:
-        """Some fields of one record, to their places in one row."""
-        lanes = self._lanes(group, fields)
-        if group.count == 1:
-            self._run_of(group, lanes, source, target + fields.start * group.item_size)
-            return
-        (first,) = lanes
-        width = self._number(source, [place.field.width for place in first])
-        items = [
-            tuple(Place(field, bit + at * field.width) for field, bit in first)
-            for at in range(PERIOD)
-        ]
-        periods, rest = divmod(group.count, PERIOD)
-        step = PERIOD * group.item_size
-        with self._code.loop(0, periods) as period:
-            self._run_of(group, items, source.moved(period * width), target + period * step)
-        source = source.moved(self._code.integer(periods) * width)
-        self._run_of(group, items[:rest], source, target + periods * step)
-
-    def _run_of(
-        self, group: FieldGroup, lanes: Sequence[Lane], source: Source, target: Value
-    ) -> None:
-        """Adjacent values, a vector at a time. Where it can, the last overlaps the one before."""
-        done = 0
-        while done < len(lanes):
-            left = len(lanes) - done
-            count = min(self._code.shape.lanes, 1 << (left - 1).bit_length())
-            if count > len(lanes):
-                count //= 2
-            first = min(done, len(lanes) - count)
-            self._vector(
-                group, lanes[first : first + count], source, target + first * group.item_size
-            )
-            done = first + count
-
-    def _vector(
-        self, group: FieldGroup, lanes: Sequence[Lane], source: Source, target: Value
-    ) -> None:
-        code, size = self._code, group.item_size
-
-        def each(fact: Callable[[Field], int]) -> Value | list[int]:
-            facts = [[fact(place.field) % 2**64 for place in lane] for lane in lanes]
-            return self._numbers(source, facts)
-
-        def in_any_pack(test: Callable[[Field], bool]) -> list[int]:
-            return [int(any(test(place.field) for place in lane)) for lane in lanes]
-
-        def where(test: Callable[[Field], bool]) -> Value | list[bool]:
-            flags = each(test)
-            return flags.exceeds(0) if isinstance(flags, Value) else list(map(bool, flags))
-
-        codes = self._codes(lanes, source) & each(lambda field: 2**field.width - 1)
-        whole = codes * each(lambda field: field.step) + each(lambda field: field.reference)
-        values = whole.narrow(size)
-        if any(in_any_pack(_is_scaled)):
-            values = values.replace(where(_is_scaled), whole.to_float(each(_divisor_bits), size))
-
-        # A table's first entry may be frequent, so it is blended in without a branch.
-        if any(has_marker := in_any_pack(lambda field: _exceptions(field) > 0)):
-            firsts, markers = each(_marker_code), each(_marker)
-            markers = markers.narrow(size) if isinstance(markers, Value) else markers
-            values = values.replace(codes.equals(firsts) & has_marker, markers)
-        for at in itertools.compress(range(len(lanes)), in_any_pack(_is_dict)):
-            # A load for each lane beats the hardware's gather.
-            entry = self._look_up(lanes[at], source, self._code_of(lanes[at], source)).narrow(size)
-            is_dict = self._number(source, [_is_dict(place.field) for place in lanes[at]])
-            if isinstance(is_dict, Value):
-                entry = entry.replace(is_dict.equals(0), values.lane(at))
-            values = values.with_lane(at, entry)
-        code.store(target, values)
-
-        if any(has_outliers := in_any_pack(lambda field: _exceptions(field) > 1)):
-            with code.rarely((codes.exceeds(firsts) & has_outliers).any()):
-                for at in itertools.compress(range(len(lanes)), has_outliers):
-                    own = self._code_of(lanes[at], source)
-                    first = self._number(source, [_marker_code(one.field) for one in lanes[at]])
-                    with code.rarely(own.exceeds(first)):
-                        entry = self._look_up(lanes[at], source, own)
-                        code.store(target + at * size, entry.narrow(size))
-
-    def _codes(self, lanes: Sequence[Lane], source: Source) -> Value:
-        """Each lane's code, in its low bits."""
-        starts = [_starts(lane) for lane in lanes]
-        if all(len(set(own)) == 1 for own in starts):
-            words = self._code.load_words(source.record, [own[0] for own in starts])
+    def _find(self, code: Program, records: Value, tables: Value, index: Value) -> RecordReader:
+        if self._members is None:
+            record, block = records + index * self._stride, tables
         else:
-            words = self._code.gather_words(
-                [source.record + self._number(source, own) for own in starts]
-            )
-        return words >> self._numbers(source, [_shifts(lane) for lane in lanes])
+            record, block = self._members.find(code, records, index)
+        return RecordReader(code, self._tables, tables, self._members, record, block)
 
-    def _code_of(self, lane: Lane, source: Source) -> Value:
-        word = self._code.load(source.record + self._number(source, _starts(lane)))
-        mask = self._number(source, [2**place.field.width - 1 for place in lane])
-        return (word >> self._number(source, _shifts(lane))) & mask
+    def _found(self, code: Program, tile: _Tile, row: Value) -> RecordReader:
+        """The record of one of the tile's rows, where it lies in its pack."""
+        if self._members is None:
+            return self._find(code, tile.records, tile.tables, code.load(tile.indices + row * 8))
+        noted = tile.found + (row - tile.first) * 16
+        record, block = code.load(noted), code.load(noted + 8)
+        return RecordReader(code, self._tables, tile.tables, self._members, record, block)
 
-    def _look_up(self, lane: Lane, source: Source, code: Value) -> Value:
-        size = self._table_places[lane[0].field][1]
-        return self._code.load(self._entry(lane, source, code), size)
+    def _fetch(self, code: Program, tile: _Tile, count: Value, size: int) -> None:
+        """This loop does little else, so that the most cache misses are in flight at once."""
+        ahead = max(1, min(MAX_PREFETCH_ROWS, PREFETCH_BYTES // size))
 
-    def _entry(self, lane: Lane, source: Source, code: Value) -> Value:
-        """The address of a code's entry in its table."""
-        fields = [place.field for place in lane]
-        first = self._number(source, [one.first_table_code % 2**64 for one in fields])
-        last = self._number(source, [max(len(one.table) - 1, 0) for one in fields])
-        table = self._number(source, [self._table_places[one][0] for one in fields])
-        size = self._table_places[fields[0]][1]
-        return self._tables + table + (code - first).at_most(last) * size
+        def find(row: Value) -> Value:
+            """Among several packs, a row is searched for once: while the fetch waits for memory."""
+            index = code.load(tile.indices + row.at_most(count - 1) * 8)
+            reader = self._find(code, tile.records, tile.tables, index)
+            if self._members is not None:
+                noted = tile.found + (row - tile.first) * 16
+                code.store(noted, reader.record)
+                code.store(noted + 8, reader.block)
+            return reader.record
+
+        if self._members is not None:
+            with code.loop(tile.first, tile.first + ahead) as row:
+                find(row)
+        outputs = {at: code.load(tile.outputs + 8 * at) for at in self._copied_in_fetch}
+        with code.loop(tile.first, tile.stop) as row:
+            code.prefetch(find(row + ahead), min(size, PREFETCH_BYTES))
+            reader = self._found(code, tile, row)
+            for variants in self._cold_lanes()[:MAX_COLD_TABLES]:
+                code.prefetch(reader.entry_address(variants, reader.code_of(variants)), level=1)
+            if self._fetched_stride:
+                self._copy_record(reader, tile.fetched + (row - tile.first) * self._fetched_stride)
+            for at, output in outputs.items():
+                self._copy_row(reader, [at], output + row * self._groups[at].row_bytes)
+
+    def _cold_lanes(self) -> list[Variants]:
+        """Values from tables that differ between packs, and together outgrow the cache."""
+        if self._members is None:
+            return []
+        cold = []
+        for at, group in enumerate(self._groups):
+            for variants in self._lanes([at], range(len(group.fields))) if group.count == 1 else ():
+                looked_up = {
+                    self._tables.places[field]: len(field.table)
+                    for field, _ in variants
+                    if len(field.table) > field.exceptions
+                }
+                total = sum(place.entry_size * entries for place, entries in looked_up.items())
+                if len(looked_up) > 1 and total > WARM_TABLE_BYTES:
+                    cold.append(variants)
+        return cold
+
+    def _copy_record(self, reader: RecordReader, target: Value) -> None:
+        """Copies as much as the longest record has, but never from far past this one's end."""
+        sizes = self._fetched_sizes
+        safe_for_all = min(max(sizes), (min(sizes) + OVERREAD) // 32 * 32)
+        reader.code.copy_over(target, reader.record, safe_for_all)
+        for offset in range(safe_for_all, max(sizes), 32):
+            start = reader.number([min(offset, size) for size in sizes])
+            reader.code.copy(target + offset, reader.record + start, 32)
+
+    def _copy_row(self, reader: RecordReader, groups: list[int], target: Value) -> None:
+        (variants,) = self._lanes(groups, range(1))
+        start = reader.number([bit // 8 for _, bit in variants])
+        reader.code.copy(target, reader.record + start, self._groups[groups[0]].row_bytes)
+
+    def _sweep(self, code: Program, tile: _Tile, sweep: _Sweep) -> None:
+        group = self._groups[sweep.groups[0]]
+        with code.each(sweep.groups) as (turn, number):
+            first_row = code.load(tile.outputs + number * 8) + sweep.fields.start * group.item_size
+            with code.loop(tile.first, tile.stop) as row:
+                reader = dataclasses.replace(self._found(code, tile, row), turn=turn)
+                target = first_row + row * group.row_bytes
+                if sweep.groups[0] in self._bulk:
+                    self._copy_row(reader, sweep.groups, target)
+                else:
+                    if self._fetched_stride:
+                        reader = reader.at(tile.fetched + (row - tile.first) * self._fetched_stride)
+                    _prefetch_output(code, group, len(sweep.fields), target)
+                    _unpack_row(reader, group, self._lanes(*sweep), target)
 
 
-def _starts(lane: Lane) -> list[int]:
-    """For each pack, the first of eight bytes that hold the code. One for all, if that works."""
-    least = min(place.bit for place in lane) // 8
-    if all(bit + max(field.width, 1) <= 8 * least + 64 for field, bit in lane):
-        return [least] * len(lane)
-    return [place.bit // 8 for place in lane]
+def _prefetch_output(code: Program, group: FieldGroup, field_count: int, target: Value) -> None:
+    """Outputs seldom fit in L2, and a store that misses holds up all that follow it."""
+    span = field_count * group.count * group.item_size
+    if CACHE_LINE // 2 <= span <= OUTPUT_AHEAD_BYTES:
+        ahead = -(-OUTPUT_AHEAD_BYTES // group.row_bytes) * group.row_bytes
+        for offset in range(0, span, CACHE_LINE):
+            code.prefetch(target + (ahead + offset), level=1)
 
 
-def _shifts(lane: Lane) -> list[int]:
-    return [place.bit - 8 * start for place, start in zip(lane, _starts(lane), strict=True)]
+def _unpack_row(
+    reader: RecordReader, group: FieldGroup, lanes: Sequence[Variants], target: Value
+) -> None:
+    """Some of a stack's fields, or else all values of an array's one field."""
+    code, size = reader.code, group.item_size
+    if group.count == 1:
+        reader.unpack(lanes, size, target)
+        return
+    (first,) = lanes
+    items = [
+        tuple(PlacedField(field, bit + at * field.width) for field, bit in first)
+        for at in range(PERIOD)
+    ]
+    period_bytes = reader.number([field.width for field, _ in first])
+    periods, rest = divmod(group.count, PERIOD)
 
+    def unpack_period(period: Value, count: int) -> None:
+        moved = reader.at(reader.record + period * period_bytes)
+        moved.unpack(items[:count], size, target + period * (PERIOD * size))
 
-def _is_scaled(field: Field) -> bool:
-    return field.codec == "scaled"
-
-
-def _is_dict(field: Field) -> bool:
-    return field.codec == "dict"
-
-
-def _divisor_bits(field: Field) -> int:
-    return int(np.float64(10.0**field.exponent).view(np.uint64))
-
-
-def _exceptions(field: Field) -> int:
-    """How many codes stand for a table's entries and not for a point of the grid."""
-    return 0 if _is_dict(field) else len(field.table)
-
-
-def _marker_code(field: Field) -> int:
-    """Only a raw field can hold ALL_ONES, and there that code stands for itself."""
-    return field.first_table_code if _exceptions(field) else ALL_ONES
-
-
-def _marker(field: Field) -> int:
-    return int(field.table[0]) if _exceptions(field) else ALL_ONES
+    with code.loop(0, periods) as period:
+        unpack_period(period, PERIOD)
+    unpack_period(code.integer(periods), rest)

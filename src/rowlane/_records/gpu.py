@@ -1,18 +1,60 @@
-"""The Triton kernel that turns records into one output array. `layout.py` says what codes mean."""
+"""The Triton kernel that turns records into one output array. It is built from all codecs."""
+
+import types
+from collections.abc import Callable
 
 import triton
 import triton.language as tl
 
+from rowlane._records.codecs import CODECS
 from rowlane._torch.gpu_words import Lanes, low_bits, store_sized
 
-FIELD = "bit", "width", "reference", "step", "divisor", "first_table_code", "table", "entries"
-"""A field as words. `divisor` is a float64's bits, or 0 if the field is not scaled."""
+FIELD = "bit", "width", "reference", "step", "flag", "own_words", "first_exception", "table"
+"""A field as words. `own_words` and `table` are places among all words. No `table` is 0."""
 
 FIELD_WORDS = tl.constexpr(len(FIELD))
-BIT, WIDTH, REFERENCE, STEP, DIVISOR, FIRST_TABLE_CODE, TABLE, ENTRIES = map(
+BIT, WIDTH, REFERENCE, STEP, FLAG, OWN_WORDS, FIRST_EXCEPTION, TABLE = map(
     tl.constexpr, range(len(FIELD))
 )
 TILE = tl.constexpr(1024)
+FLAGS = {codec: 1 << number for number, codec in enumerate(CODECS)}
+
+
+def _jitted(function: Callable[..., Lanes], suffix: str, **names: object) -> triton.JITFunction:
+    """A copy of a function that sees more global names, `tl` among them.
+
+    So a codec need not import Triton. Triton tells functions apart by their names alone.
+    """
+    copy = types.FunctionType(function.__code__, {**function.__globals__, "tl": tl, **names})
+    copy.__qualname__ += f"_{suffix}"
+    return triton.jit(copy)
+
+
+@triton.jit
+def _values(point: Lanes, flag: Lanes, words: Lanes, size: Lanes, flags: Lanes) -> Lanes:
+    return point
+
+
+# Each codec adds a link to a chain of functions, in which these three names are its own.
+OWN_FLAG = OWN_VALUES = EARLIER_VALUES = _values
+
+
+def _link(point: Lanes, flag: Lanes, words: Lanes, size: Lanes, flags: Lanes) -> Lanes:
+    value = EARLIER_VALUES(point, flag, words, size, flags)
+    if flags & OWN_FLAG:
+        is_own = flag == OWN_FLAG
+        value = tl.where(is_own, OWN_VALUES(point, words, is_own, size), value)
+    return value
+
+
+for _codec, _kind in CODECS.items():
+    _values = _jitted(
+        _link,
+        _codec,
+        OWN_FLAG=tl.constexpr(FLAGS[_codec]),
+        OWN_VALUES=_jitted(_kind.unpack_on_gpu, _codec),
+        EARLIER_VALUES=_values,
+    )
 
 
 @triton.jit
@@ -25,22 +67,15 @@ def _codes(records: Lanes, bit: Lanes, width: Lanes) -> Lanes:
     return low_bits(joined, width).to(tl.int64)
 
 
-@triton.jit
-def _scaled(whole: Lanes, divisor: Lanes, size: Lanes) -> Lanes:
-    double = whole.to(tl.float64) / divisor.to(tl.float64, bitcast=True)
-    single = double.to(tl.float32).to(tl.int32, bitcast=True).to(tl.int64)
-    return tl.where(size == 4, single, double.to(tl.int64, bitcast=True))
-
-
 @triton.jit(
-    do_not_specialize=["stride", "member_words", "rows", "columns", "count", "size", "is_scaled"]
+    do_not_specialize=["stride", "member_words", "rows", "columns", "count", "size", "flags"]
 )
 def unpack(
     records: Lanes,
     indices: Lanes,
     members: Lanes,
     fields: Lanes,
-    tables: Lanes,
+    words: Lanes,
     out: Lanes,
     stride: Lanes,
     member_words: Lanes,
@@ -48,13 +83,14 @@ def unpack(
     columns: Lanes,
     count: Lanes,
     size: Lanes,
-    is_scaled: Lanes,
+    flags: Lanes,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Fills `out[rows, columns]` with values of `size` bytes. Each field gives `count` columns.
 
     Records lie `stride` bytes apart, in order or at `indices`. If their layouts differ, `members`
-    says for each which set of fields applies, and those lie `member_words` apart.
+    says for each which set of fields applies, and those lie `member_words` apart. `flags` has the
+    flag of each codec among the fields.
     """
     across = tl.cdiv(columns, COLUMNS)
     first_row = (tl.program_id(0) // across).to(tl.int64) * (TILE // COLUMNS)
@@ -72,13 +108,12 @@ def unpack(
     bit = row * stride * 8 + (tl.load(field + BIT) + column % count * width)
     code = _codes(records, bit, width.to(tl.int32))
 
-    value = code * tl.load(field + STEP) + tl.load(field + REFERENCE)
-    if is_scaled:
-        divisor = tl.load(field + DIVISOR)
-        value = tl.where(divisor != 0, _scaled(value, divisor, size), value)
-    entry, entries = code - tl.load(field + FIRST_TABLE_CODE), tl.load(field + ENTRIES)
-    is_listed = (entries > 0) & (entry >= 0)
-    listed = tables + tl.load(field + TABLE) + tl.minimum(entry, entries - 1)
-    value = tl.where(is_listed, tl.load(listed, mask=is_listed, other=0), value)
+    point = code * tl.load(field + STEP) + tl.load(field + REFERENCE)
+    value = _values(point, tl.load(field + FLAG), words + tl.load(field + OWN_WORDS), size, flags)
+    entry, table = code - tl.load(field + FIRST_EXCEPTION), tl.load(field + TABLE)
+    is_exception = (table > 0) & (entry >= 0)
+    value = tl.where(
+        is_exception, tl.load(words + table + entry, mask=is_exception, other=0), value
+    )
     is_inside = (out_row < rows) & (out_column < columns)
     store_sized(out, out_row * columns + out_column, value, size, is_inside)

@@ -1,58 +1,25 @@
-"""How values lie in a record.
-
-A field stores a code of `width` bits for each value. The last `len(table)` codes stand for the
-table's entries, and the others for `reference + code * step`, which `scaled` then divides by a
-power of ten. So `dict` is the case where the table takes every code, and `raw` where nothing is
-taken from a value.
-"""
+"""Where fields lie in a record, and how a pack saves them."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from rowlane._errors import FormatError
 from rowlane._features.specs import DTYPES, Feature, Lists, Stack
+from rowlane._records.codecs import CODECS
+from rowlane._records.codecs.field import NO_TABLE, Field, require
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import storage_dtype
 
-CODECS = ("raw", "for", "dict", "scaled")
-MAX_WIDTH = 57  # a wider code could span nine bytes
-MAX_EXPONENT = 18
 BULK_BYTES = 32
-NO_TABLE = np.empty(0, np.uint64)
-
 RECORDS = "records"
-
-
-def width_for(codes: int) -> int:
-    return max(codes - 1, 0).bit_length()
-
-
-@dataclass(frozen=True, eq=False)
-class Field:
-    codec: str
-    width: int
-    reference: int = 0
-    step: int = 1
-    exponent: int = 0
-    table: Array = dataclasses.field(default_factory=lambda: NO_TABLE)
-    """The bits of values, as uint64. Outside `dict`, all but the first are rare."""
-
-    @property
-    def first_table_code(self) -> int:
-        return 0 if self.codec == "dict" else 2**self.width - len(self.table)
-
-    def plus(self, amount: int) -> Field:
-        """For a list's start: the field whose codes stand for integers greater by `amount`."""
-        table = self.table + np.uint64(amount)
-        return dataclasses.replace(self, reference=self.reference + amount, table=table)
+UNUSED_NUMBERS = {"reference": 0, "step": 1, "exponent": 0}
+"""Version 1 saves these for every field, even if its codec has no use for them."""
 
 
 class FieldGroup(NamedTuple):
@@ -78,12 +45,12 @@ class FieldGroup(NamedTuple):
 
     @property
     def is_bulk(self) -> bool:
-        """Whether a row is one long run of raw bytes, which is copied and not unpacked."""
-        return self.row_bytes >= BULK_BYTES and all(field.codec == "raw" for field in self.fields)
+        """Whether a row is one long run of its own bytes, which is copied and not unpacked."""
+        return self.row_bytes >= BULK_BYTES and all(field.is_verbatim for field in self.fields)
 
 
 class Record:
-    """Places groups one after another, the bulk ones last. Raw fields begin on a byte."""
+    """Places groups one after another, the bulk ones last. Verbatim fields begin on a byte."""
 
     def __init__(self, groups: list[FieldGroup]) -> None:
         self.groups = groups
@@ -93,12 +60,16 @@ class Record:
         for group in sorted(groups, key=lambda group: group.is_bulk):
             self.starts[group.feature] = []
             for field in group.fields:
-                bit += -bit % 8 if field.codec == "raw" else 0
+                bit += -bit % 8 if field.is_verbatim else 0
                 self.starts[group.feature].append(bit)
                 bit += field.width * group.count
             if not group.is_bulk:
                 self.packed_size = -(-bit // 8)
         self.size = -(-bit // 8)
+
+    @property
+    def fields(self) -> list[Field]:
+        return [field for group in self.groups for field in group.fields]
 
 
 def groups_of(features: Mapping[str, Feature]) -> dict[str, list[FieldGroup]]:
@@ -118,25 +89,24 @@ def groups_of(features: Mapping[str, Feature]) -> dict[str, list[FieldGroup]]:
     return sections
 
 
-def _fields(sections: Mapping[str, Record]) -> Iterator[Field]:
-    return (
-        field for record in sections.values() for group in record.groups for field in group.fields
-    )
-
-
 def serialize(sections: Mapping[str, Record]) -> tuple[str, bytes]:
     """All fields as JSON, in the order of `groups_of`, and their tables end to end."""
-    fields = list(_fields(sections))
-    described = [{**vars(field), "table": len(field.table)} for field in fields]
+    fields = [field for record in sections.values() for field in record.fields]
     tables = np.concatenate([NO_TABLE, *(field.table for field in fields)])
-    return json.dumps(described, separators=(",", ":")), tables.tobytes()
+    return json.dumps(list(map(_saved, fields)), separators=(",", ":")), tables.tobytes()
+
+
+def _saved(field: Field) -> dict[str, str | int]:
+    own = {name: getattr(field, name) for name in field.saved_numbers}
+    numbers = {"width": field.width, **UNUSED_NUMBERS, **own, "table": len(field.table)}
+    return {"codec": field.codec, **numbers}
 
 
 def parse(
     features: Mapping[str, Feature], text: str, tables: Array, origin: str
 ) -> dict[str, Record]:
     """The inverse of `serialize`. It raises a builtin error for anything unsafe to unpack."""
-    described, rest = json.loads(text)[::-1], tables.copy().view(np.uint64)
+    unread, unread_tables = json.loads(text)[::-1], tables.copy().view(np.uint64)
     sections = {}
     for section, groups in groups_of(features).items():
         filled = []
@@ -145,32 +115,26 @@ def parse(
                 raise ValueError("a feature has no valid type")
             fields = []
             for _ in range(group.field_count):
-                members = described.pop()
-                if members["codec"] not in CODECS:
-                    raise FormatError(
-                        f"{origin} uses the codec {members['codec']!r}, which this release does "
-                        "not know. Upgrade rowlane, or pack the data again."
-                    )
-                _check(members, group, len(rest))
-                table, rest = rest[: members["table"]], rest[members["table"] :]
-                fields.append(Field(**{**members, "table": table}))
+                field = _restored(unread.pop(), unread_tables, origin)
+                field.check(storage_dtype(group.dtype))
+                fields.append(field)
+                unread_tables = unread_tables[len(field.table) :]
             filled.append(group._replace(fields=tuple(fields)))
         sections[section] = Record(filled)
-    if described or len(rest):
+    if unread or len(unread_tables):
         raise ValueError("there are more fields than features")
     return sections
 
 
-def _check(members: dict[str, Any], group: FieldGroup, table_room: int) -> None:
-    codec, width, entries = members["codec"], members["width"], members["table"]
-    is_safe = (
-        all(type(value) is int for name, value in members.items() if name != "codec")
-        and (width == 8 * group.item_size if codec == "raw" else 0 <= width <= MAX_WIDTH)
-        and (codec == "dict") <= entries <= min(2**width * (codec != "raw"), table_room)
-        and (codec != "scaled" or group.dtype in ("float32", "float64"))
-        and 0 <= members["exponent"] <= MAX_EXPONENT
-        and -(2**63) <= members["reference"] < 2**63
-        and 0 < members["step"] < 2**63
-    )
-    if not is_safe:
-        raise ValueError("a field is out of range")
+def _restored(saved: Mapping[str, object], tables: Array, origin: str) -> Field:
+    """A field, whose table is at the start of `tables`."""
+    if (kind := CODECS.get(str(saved["codec"]))) is None:
+        raise FormatError(
+            f"{origin} uses the codec {saved['codec']!r}, which this release does not know. "
+            "Upgrade rowlane, or pack the data again."
+        )
+    numbers = {name: value for name, value in saved.items() if type(value) is int}
+    own = {name: numbers[name] for name in ("width", *kind.saved_numbers)}
+    field = kind(**own, table=tables[: numbers["table"]])
+    require(_saved(field) == {"codec": kind.codec, **numbers} == saved, "saved form")
+    return field

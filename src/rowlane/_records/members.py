@@ -14,16 +14,16 @@ from rowlane._compile.vector import CACHE_LINE, Program, Value
 from rowlane._system.memory import Array, address
 
 MAX_GUIDE_BITS = 12
-MAX_WIDE_MEMBERS = 48  # narrow numbers cost an instruction, but more blocks fit in the cache
 ENTRY = np.dtype([(name, np.int64) for name in ("first", "origin", "size", "block")])
 """A pack's first row, the address that row 0 of all would have in it, its record size and block."""
+FIRST_AT, ORIGIN_AT, SIZE_AT, BLOCK_AT = range(0, ENTRY.itemsize, 8)
 
 
 class Members:
     """Pack m holds the rows from `firsts[m]` to `firsts[m + 1]`, in records of `sizes[m]` bytes."""
 
     def __init__(self, firsts: Array, sizes: Sequence[int]) -> None:
-        self._firsts, self._sizes = firsts, np.array(sizes)
+        self._firsts, self._sizes, self.count = firsts, np.array(sizes), len(sizes)
         self._places: dict[bytes, int] = {}
         self._block_size = 0
         # The guide names the pack of every 2**shift-th row, which leaves few steps to search.
@@ -38,33 +38,25 @@ class Members:
         entry = code.load(directory + (row >> self._shift) * 8)
         for step in reversed(range(self._steps)):
             later = entry + (ENTRY.itemsize << step)
-            entry = later.replace(code.load(later).exceeds(row), entry)
-        origin, size, block = (code.load(entry + 8 * at) for at in (1, 2, 3))
+            entry = later.replace(code.load(later + FIRST_AT).exceeds(row), entry)
+        origin, size, block = (code.load(entry + at) for at in (ORIGIN_AT, SIZE_AT, BLOCK_AT))
         return origin + row * size, block
 
-    def numbers(self, code: Program, block: Value, values: Array) -> Value:
-        """Row m of `values`, as a vector, where `block` is that of pack m."""
-        if len(values) > MAX_WIDE_MEMBERS:
-            values = _narrowed(values)
-        return code.load_lanes(block + self._hold(values), values.shape[1], values.itemsize)
-
-    def number(self, code: Program, block: Value, values: Array) -> Value:
-        values = _narrowed(values)
-        return code.load(block + self._hold(values[:, None]), values.itemsize)
-
-    def _hold(self, values: Array) -> int:
-        """Where in each pack's block its row of `values` will lie, within one cache line."""
-        rows = np.ascontiguousarray(values).view(np.uint8)
+    def hold(self, by_pack: Array) -> int:
+        """Where in each pack's block its row will lie. A short one lies within a cache line."""
+        rows = np.ascontiguousarray(by_pack).view(np.uint8)
         if (key := rows.tobytes()) not in self._places:
-            place = self._block_size + -self._block_size % rows.shape[1]
-            self._places[key], self._block_size = place, place + rows.shape[1]
+            size = rows.shape[1]
+            place = _rounded_up(self._block_size, min(size, CACHE_LINE))
+            self._places[key], self._block_size = place, place + size
         return self._places[key]
 
     def directory(self, addresses: Sequence[int]) -> int:
         """What `find` takes, for records at these addresses. It lasts as long as this object."""
-        count, stride = len(addresses), self._block_size + -self._block_size % CACHE_LINE
+        count, stride = self.count, _rounded_up(self._block_size, CACHE_LINE)
         memory = np.zeros(count * stride + CACHE_LINE, np.uint8)
-        self._blocks = memory[-address(memory) % CACHE_LINE :][: count * stride].reshape(count, -1)
+        aligned = memory[-address(memory) % CACHE_LINE :]
+        self._blocks = aligned[: count * stride].reshape(count, stride)
         for key, place in self._places.items():
             rows = np.frombuffer(key, np.uint8).reshape(count, -1)
             self._blocks[:, place : place + rows.shape[1]] = rows
@@ -77,5 +69,5 @@ class Members:
         return address(self._directory)
 
 
-def _narrowed(values: Array) -> Array:
-    return values.astype(np.min_scalar_type(values.max()))
+def _rounded_up(size: int, multiple: int) -> int:
+    return size + -size % multiple

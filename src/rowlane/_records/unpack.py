@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rowlane._compile.vector import VectorShape
+from rowlane._compile.vector import VectorShape, host_shape
 from rowlane._records.generator import Generator
 from rowlane._records.layout import Record
 from rowlane._records.members import Members
@@ -32,9 +32,11 @@ class Unpacker:
         self._tables_address = address(self._tables.bytes)
         sizes = [record.size for record in records]
         self._members = Members(firsts, sizes) if firsts is not None and len(records) > 1 else None
-        generator = Generator(records, self._tables, self._members, shape, by_address)
+        generator = Generator(
+            records, self._tables, self._members, shape or host_shape(), by_address
+        )
         with stage("compile"):
-            self._program = generator.lists() if lists else generator.rows()
+            self._program, *self._called = generator.lists() if lists else generator.rows()
 
     def place(self, addresses: Sequence[int]) -> int:
         """What to pass as `records`, given where each pack's lie. Call it once."""

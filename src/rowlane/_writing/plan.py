@@ -17,8 +17,10 @@ from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Vocab,
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._records import layout
-from rowlane._records.layout import MAX_WIDTH, RECORDS, Field, FieldGroup, Record, width_for
-from rowlane._records.survey import Survey
+from rowlane._records.codecs.field import Field
+from rowlane._records.codecs.values import Sample
+from rowlane._records.layout import RECORDS, FieldGroup, Record
+from rowlane._records.survey import Survey, field_for_ids
 from rowlane._system.memory import Array, bits
 from rowlane._torch.tensors import storage_dtype
 from rowlane.trace._spans import stage
@@ -82,7 +84,7 @@ class PackPlan:
             leaf = leaves(feature)[number]
             if isinstance(leaf, Column) and survey.is_plain and leaf.dtype == feature.dtype:
                 bounds = source.bounds(leaf.column) if "int" in str(leaf.dtype) else None
-                if bounds and (field := survey.settle(*bounds, leaf.fill)):
+                if bounds and (field := survey.field_within(*bounds, leaf.fill)):
                     self._fields[name, number] = field
                     claimed.setdefault(name, []).append(number)
         return claimed
@@ -91,7 +93,7 @@ class PackPlan:
         name = group.feature
         if section == RECORDS and name in self._list_items:
             greatest = sum(self._list_items[name]), max(self._list_longest[name], default=0)
-            return group._replace(fields=tuple(Field("for", width_for(n + 1)) for n in greatest))
+            return group._replace(fields=tuple(field_for_ids(n + 1) for n in greatest))
         return group._replace(
             fields=tuple(self._fields[name, at] for at in range(group.field_count))
         )
@@ -141,7 +143,7 @@ class PackPlan:
             dtype = storage_dtype(str(source.dtype))
             values = np.concatenate([np.empty(0, dtype), *(one[at] for one in samples)])
             surveys[places[at]] = Survey(
-                dtype, values, _fill_bits(source), math.prod(source.shape or ())
+                Sample(values, _fill_bits(source)), math.prod(source.shape or ())
             )
             yield 1
 
@@ -157,7 +159,9 @@ class PackPlan:
             place
             for place, source in self._sources.items()
             if isinstance(source, Lists)
-            or (place in surveys and not (surveys[place].is_raw and is_float(str(source.dtype))))
+            or (
+                place in surveys and not (surveys[place].is_settled and is_float(str(source.dtype)))
+            )
         ]
 
         def observe(number: int) -> Steps:
@@ -184,8 +188,7 @@ class PackPlan:
 def _known_field(feature: Feature, leaf: Leaf) -> Field | None:
     """Ids fill a range that is known without reading them."""
     if isinstance(leaf, Vocab | Hashed) and feature.dtype == "int64":
-        width = width_for(leaf.size)
-        return Field("for", width) if width <= MAX_WIDTH else Field("raw", 64)
+        return field_for_ids(leaf.size)
     return None
 
 

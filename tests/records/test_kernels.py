@@ -10,8 +10,12 @@ from hypothesis import strategies as st
 from support import assert_same
 
 from rowlane._compile import vector
-from rowlane._records import cpu, generator, members
-from rowlane._records.layout import MAX_WIDTH, Field, FieldGroup, Record
+from rowlane._records import cpu, generator, reader
+from rowlane._records.codecs import Dictionary, FrameOfReference, Raw, Scaled
+from rowlane._records.codecs.field import MAX_WIDTH
+from rowlane._records.codecs.grid import OFF_GRID
+from rowlane._records.codecs.scaled import scale
+from rowlane._records.layout import FieldGroup, Record
 from rowlane._records.pack import MisfitError, Packer
 from rowlane._records.unpack import Unpacker
 from rowlane._system.memory import address
@@ -22,8 +26,10 @@ LENGTHS = [1, 2, 3, 5, 8, 13, 26, 140]
 
 def value_of(field, code, dtype):
     """A value's bits, from its code."""
-    if code >= field.first_table_code:
-        return int(field.table[min(code - field.first_table_code, len(field.table) - 1)])
+    if field.codec == "dict":
+        return int(field.table[min(code, len(field.table) - 1)])
+    if code >= field.first_exception:
+        return int(field.table[code - field.first_exception])
     whole = field.reference + code * field.step
     if field.codec == "scaled":
         return int(np.array(whole / 10**field.exponent, dtype).view(f"u{dtype.itemsize}"))
@@ -47,15 +53,20 @@ def random_field(rng, dtype):
     bits = 8 * dtype.itemsize
     codec = rng.choice(["raw", "for", "dict", *["scaled"] * (dtype in ("f4", "f8"))])
     if codec == "raw":
-        return Field("raw", bits)
+        return Raw(bits)
     width = int(rng.integers(0, (40 if codec == "scaled" else min(bits - 1, MAX_WIDTH)) + 1))
     entries = min(2**width, int(rng.choice([1, 5, 300] if codec == "dict" else [0, 1, 3, 300])))
     table = rng.integers(0, 2**bits, entries, np.uint64)
     reference = int(
         rng.integers(-(2**40), 2**40) if codec == "scaled" else rng.integers(-(2**63), 2**63)
     )
-    return Field(
-        str(codec), width, reference, int(rng.choice([1, 1, 60])), int(rng.integers(0, 5)), table
+    step = int(rng.choice([1, 1, 60]))
+    if codec == "scaled":
+        return Scaled(width, reference, step, table, int(rng.integers(0, 5)))
+    return (
+        Dictionary(width, table=table)
+        if codec == "dict"
+        else FrameOfReference(width, reference, step, table)
     )
 
 
@@ -143,7 +154,7 @@ def test_unpacking_rows_of_several_layouts(shape, seed):
     indices = rng.integers(0, counts.sum(), rng.choice([1, 9, 900]))
     outputs = [guarded(group, len(indices)) for group in groups]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(members, "MAX_WIDE_MEMBERS", 3)
+        patch.setattr(reader, "MAX_WIDE_MEMBERS", 3)
         patch.setattr(generator, "WARM_TABLE_BYTES", 100)
         unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), shape=shape)
     directory = unpacker.place([address(memory) for _, memory in packs])
@@ -162,7 +173,7 @@ def test_every_row_finds_its_pack_at_any_row_count(counts):
     """Records of no bytes need no memory, and each pack's one value is its number."""
     firsts = np.cumsum([0, *counts])
     layouts = [
-        Record([FieldGroup("x", "int64", (), 1, (Field("for", 0, at),))])
+        Record([FieldGroup("x", "int64", (), 1, (FrameOfReference(0, at),))])
         for at in range(len(counts))
     ]
     slack, unpacker = np.zeros(vector.OVERREAD, np.uint8), Unpacker(*layouts, firsts=firsts)
@@ -194,9 +205,7 @@ def test_packing(seed):
         width = int(rng.integers(0, min(8 * dtype.itemsize - 1, MAX_WIDTH) + 1))
         reference = int(rng.integers(np.iinfo(dtype).min, 1))
         field = (
-            Field("raw", 8 * dtype.itemsize)
-            if rng.random() < 0.3
-            else Field("for", width, reference)
+            Raw(8 * dtype.itemsize) if rng.random() < 0.3 else FrameOfReference(width, reference)
         )
         groups.append(FieldGroup(name, dtype.name, (count,), count, (field,)))
         values[name] = [(reference + rng.integers(0, 2**width, (rows, count))).astype(dtype)]
@@ -209,13 +218,13 @@ def test_packing(seed):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        (Field("for", 3, 10), 18),
-        (Field("for", 3, 10), 9),
-        (Field("for", 0, 10), 11),
-        (Field("for", 3, 10, step=2), 11),
-        (Field("for", 3, 10, table=np.array([99], np.uint64)), 17),
-        (Field("dict", 1, table=np.array([10, 99], np.uint64)), 11),
-        (Field("scaled", 8, 100, exponent=1), 10.25),
+        (FrameOfReference(3, 10), 18),
+        (FrameOfReference(3, 10), 9),
+        (FrameOfReference(0, 10), 11),
+        (FrameOfReference(3, 10, step=2), 11),
+        (FrameOfReference(3, 10, table=np.array([99], np.uint64)), 17),
+        (Dictionary(1, table=np.array([10, 99], np.uint64)), 11),
+        (Scaled(8, 100, exponent=1), 10.25),
     ],
 )
 def test_a_value_outside_its_field_is_never_packed(field, value):
@@ -229,9 +238,9 @@ def test_a_value_outside_its_field_is_never_packed(field, value):
 @given(st.floats() | st.decimals(-1e6, 1e6, places=2).map(float), st.integers(0, 4))
 def test_scaling_is_exact_or_declines(value, exponent):
     out = np.empty(1, np.int64)
-    cpu.scale(np.array([value]), 10.0**exponent, 7, out)
+    scale(np.array([value]), 10.0**exponent, 7, out)
     whole = round(value * 10**exponent) if abs(value * 10**exponent) < 2**51 else math.nan
     is_exact = (
         np.float64(whole / 10**exponent).tobytes() == np.float64(value).tobytes() and value == value
     )
-    assert out[0] == (whole - 7 if is_exact else cpu.OFF_GRID)
+    assert out[0] == (whole - 7 if is_exact else OFF_GRID)

@@ -1,0 +1,108 @@
+"""`dict`, for few distinct values: the value is `table[code]`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from rowlane._compile.vector import Value
+from rowlane._features.keys import ABSENT, IntegerIndex
+from rowlane._records.codecs.field import (
+    Candidate,
+    Codes,
+    Encoder,
+    Field,
+    Proposal,
+    require,
+    width_for,
+)
+from rowlane._records.codecs.values import MAX_TABLE, DistinctBits, Extremes, Sample
+from rowlane._system.memory import Array, bits
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+    from rowlane._records.reader import FieldVector
+
+SMALL_TABLE = 1 << 13  # entries; look-ups in a larger one miss the L1 cache
+SMALL_TABLE_GAIN, LARGE_TABLE_GAIN = 5, 24  # the bits a value that each must save
+
+
+class Dictionary(Field):
+    codec = "dict"
+
+    @property
+    def exceptions(self) -> int:
+        return 0
+
+    def check(self, dtype: np.dtype[np.generic]) -> None:
+        super().check(dtype)
+        require(len(self.table) > 0, "table")
+
+    @classmethod
+    def propose(cls, sample: Sample, proposals: list[Proposal]) -> list[Proposal]:
+        if len(sample.values) == 0:
+            return proposals
+        # The share of values seen just once estimates how often a later one will be new.
+        novelty = np.count_nonzero(sample.counts == 1) / len(sample.values)
+        entries = MAX_TABLE if novelty > 0.15 else len(sample.counts)
+        gain = min(one.width for one in proposals) - width_for(entries)
+        if novelty >= 0.5 or gain < _least_gain(entries):
+            return proposals
+        return [*proposals, _DictionaryProposal(sample.distinct_bits, width_for(entries))]
+
+    def encoder(self) -> Encoder:
+        index = IntegerIndex(self.table)
+        return lambda values: Codes(index.find(bits(values)))  # ABSENT is too wide
+
+    @classmethod
+    def unpack(cls, vector: FieldVector[Self], values: Value) -> Value:
+        for lane in vector.own_lanes():  # a load for each lane beats the hardware's gather
+            values = vector.put_lane(values, lane, vector.entry(lane, vector.code(lane)))
+        return values
+
+    def gpu_words(self) -> Array:
+        """The last code, and then the table."""
+        return np.append(np.uint64(len(self.table) - 1), self.table)
+
+    @staticmethod
+    def unpack_on_gpu(
+        point: tl.tensor, words: tl.tensor, is_own: tl.tensor, size: tl.tensor
+    ) -> tl.tensor:
+        last = tl.load(words, mask=is_own, other=0)
+        return tl.load(words + 1 + tl.minimum(point, last), mask=is_own, other=0)
+
+
+def _least_gain(entries: int) -> int:
+    return SMALL_TABLE_GAIN if entries <= SMALL_TABLE else LARGE_TABLE_GAIN
+
+
+class _DictionaryProposal(Proposal):
+    def __init__(self, sampled: Array, width: int) -> None:
+        self.width, self._lock = width, threading.Lock()
+        self._entries, self._known = DistinctBits(), IntegerIndex(sampled)
+        self._entries.add(sampled)
+
+    def observe(self, values: Array, extremes: Extremes) -> None:
+        if self._entries.overflowed:
+            return
+        unseen = values[self._known.find(bits(values)) == ABSENT]
+        with self._lock:
+            self._entries.add(unseen)
+            if len(unseen) > len(values) // 16:  # else the misses cost less than a new index
+                self._known = IntegerIndex(self._entries.sorted())
+
+    def findings(self) -> list[Array]:
+        return [self._entries.findings()]
+
+    def absorb(self, findings: Sequence[Array]) -> None:
+        self._entries.absorb(*findings)
+
+    def candidates(self, count: int, extremes: Extremes) -> list[Candidate]:
+        table = self._entries.sorted()
+        if self._entries.overflowed:
+            return []
+        return [Candidate(Dictionary(width_for(len(table)), table=table), _least_gain(len(table)))]
