@@ -10,7 +10,7 @@ NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 # Bytecode is made on first use, and kept: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick versions demo bench gpu gpu-inputs
+.PHONY: docs test quick versions demo bench gpu gpu-inputs
 
 test: .venv/dev.installed $(if $(shell command -v micromamba),.tools/bin/weed)
 	$(BIN)/ruff check
@@ -43,6 +43,9 @@ $(ENVS)/%/installed: pyproject.toml | $(ENVS)/%/bin/uv
 	$| pip install --quiet --python $(@D) --overrides $(@D)/bounds.txt --editable ".[dev]"
 	$(if $(filter Linux,$(shell uname)),$| pip install --quiet --python $(@D) --no-deps $(NIXL))
 	touch $@
+
+docs: .venv/dev.installed
+	$(BIN)/python docs/make_api.py > docs/api.md
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/flights.py

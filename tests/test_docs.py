@@ -1,11 +1,13 @@
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs" / "api.md"  # test_docstrings runs its examples
+PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - {REFERENCE})]
 
 
 def examples(page):
@@ -25,6 +27,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_is_current():
+    render = runpy.run_path(ROOT / "docs" / "make_api.py")["render"]
+    assert REFERENCE.read_text() == render() + "\n", "run `make docs`"
 
 
 def test_the_demo_resumes_exactly_and_beats_a_constant_guess():
