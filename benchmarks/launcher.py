@@ -6,6 +6,7 @@ Unlike torchrun it leaves the other ranks alone when one fails, so what they do 
 import atexit
 import contextlib
 import importlib
+import operator
 import os
 import pickle
 import signal
@@ -133,7 +134,7 @@ def _serve(module, pipe: Connection) -> None:
                     stream.reconfigure(line_buffering=True)
                 os.environ.update(settings)
                 _take_place(rank, size, hosts, folder, port)
-                result = getattr(module, function)(*arguments)
+                result = operator.attrgetter(function)(module)(*arguments)
                 (folder / f"{rank}.draft").write_bytes(pickle.dumps(result))
                 (folder / f"{rank}.draft").rename(folder / f"{rank}.pickle")
                 # Once the exit handlers have run, taking torch apart would only cost time.

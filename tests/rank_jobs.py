@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import loader_jobs  # noqa: F401
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc

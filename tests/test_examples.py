@@ -87,6 +87,21 @@ def test_lightning_resumes_where_it_stopped(run, tmp_path, size, batches, stop):
     assert last_loss(output) < 0.5
 
 
+def test_lightning_resumes_with_smaller_steps_and_refuses_larger_ones(run, tmp_path):
+    command = ["with_lightning.py", tmp_path, "--epochs=1"]
+    run(2, *command, "--steps=20")
+    before = kills.collect(tmp_path)
+    with pytest.raises(AssertionError, match="Lightning counts batches"):
+        run(3, *command)
+    run(1, *command)
+    count = len(rl.open(tmp_path / "ratings").split([0.9, 0.1])[0])
+    assert kills.lost_and_repeated(before + kills.collect(tmp_path), 1, count) == (0, 0)
+
+
+def test_accelerate_ranks_that_break_early_see_new_rows(run):
+    assert run(2, function="break_early_under_accelerate").split()[-1] == "3"
+
+
 def test_accelerate_resumes_on_fewer_ranks(run, tmp_path):
     run(2, "with_accelerate.py", tmp_path, "--steps=25")
     before = kills.collect(tmp_path)

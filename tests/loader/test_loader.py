@@ -368,3 +368,89 @@ def test_stats_say_who_waits(rows):
 def test_mistakes_are_named(rows, options, message):
     with refused(ValueError, message):
         len(rl.Loader(**{"rows": rows, "batch_size": 4, **options}))
+
+
+def test_ranks_that_break_early_get_a_new_order_each_epoch(rows):
+    ranks = [rl.Loader(rows, 2, rank=rank, world_size=2) for rank in range(2)]
+    for number in range(5):
+        assert interleaved([itertools.islice(one, 10) for one in ranks]) == epoch(number)[:40]
+
+
+def test_a_peek_loses_nothing_of_a_restored_epoch(rows):
+    loader = rl.Loader(rows, 7)
+    done = drain(itertools.islice(loader, 3))
+    fresh = resumed(rows, loader, 7)
+    assert drain([next(iter(fresh))]) == epoch(0)[21:28]
+    assert done + drain(fresh) == epoch(0)
+
+
+@pytest.mark.parametrize("sizes", [(20, 20), (5000, 3)])
+def test_a_state_is_refused_over_rows_in_another_sequence(sizes):
+    first, second, third = (
+        rl.open({"i": np.arange(size) + 10_000 * number}).pack(["i"])
+        for number, size in enumerate([*sizes, sizes[1]])
+    )
+    loader = rl.Loader(rl.concat([first, second, third, first]), 4)
+    next(iter(loader))
+    with refused(ValueError, "in another sequence: feature 'i'"):
+        resumed(rl.concat([first, third, second, first]), loader, 4)
+
+
+def test_a_state_resumes_on_the_same_rows_however_they_are_packed():
+    table = {"i": np.arange(3000), "l": [[row] * (row % 3) for row in range(3000)]}
+    halves = [{name: one[cut] for name, one in table.items()} for cut in np.s_[:999, 999:]]
+    loader = rl.Loader(rl.concat([rl.open(half).pack(["i", "l"]) for half in halves]), 7)
+    done = drain([next(iter(loader))])
+    for features in ["i", "l"], {"i": rl.column("i", dtype="float32"), "renamed": "l"}:
+        assert done + drain(resumed(rl.open(table).pack(features), loader, 9)) == epoch(0, 3000)
+    with refused(ValueError, "feature 'renamed'"):
+        resumed(rl.open(table | {"l": table["l"][::-1]}).pack(features), loader, 9)
+
+
+def test_a_state_can_be_saved_after_the_rows_are_closed():
+    with numbered(9) as rows:
+        drain(loader := rl.Loader(rows, 2))
+    assert drain(resumed(numbered(9), loader, 2)) == epoch(1, 9)
+
+
+@pytest.mark.parametrize("sample", [None, {"bounds": [0, 51]}, {"bounds": [9, 0]}, {"run": 0}])
+def test_a_damaged_sample_is_refused(rows, sample):
+    state = rl.Loader(rows, 7).state_dict()
+    with refused(ValueError, "sample of the rows is damaged"):
+        rl.Loader(rows, 7).load_state_dict(state | {"sample": sample and state["sample"] | sample})
+
+
+def test_a_resume_is_refused_if_order_gives_other_rows(rows):
+    generator = np.random.default_rng(0)
+    options = {"order": lambda number: generator.permutation(ROWS)}
+    loader = rl.Loader(rows, 7, **options)
+    next(iter(loader))
+    fresh = resumed(rows, resumed(rows, loader, 7, **options), 7, **options)
+    with refused(ValueError, "`order` now gives other rows"):
+        drain(fresh)
+    fresh.set_epoch(1)
+    assert sorted(drain(fresh)) == list(range(ROWS))
+
+
+def test_a_launched_process_without_a_group_may_only_peek(rows, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    loader = rl.Loader(rows, 7)
+    assert drain([next(iter(loader))]) == drain([next(iter(loader))]) == epoch(0)[:7]
+    for one in loader, rl.Loader(rows, ROWS):
+        with refused(ValueError, "init_process_group first.*world_size=1"):
+            drain(one)
+    assert drain(rl.Loader(rows, 7, world_size=1)) == epoch(0)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_loader_refuses_to_run_in_dataloader_workers(rows):
+    class Batches(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(rl.Loader(rows, 7))
+
+    assert drain(torch.utils.data.DataLoader(Batches(), None)) == epoch(0)
+    workers = torch.utils.data.DataLoader(
+        Batches(), None, num_workers=1, multiprocessing_context="fork"
+    )
+    with refused(ValueError, "num_workers=0"):
+        drain(workers)

@@ -10,7 +10,7 @@ from support import assert_same, numbered, refused
 import rowlane as rl
 from rowlane._loader import order, read_ahead, runs
 from rowlane._records import container
-from rowlane._stores import pieces
+from rowlane._stores import digests, pieces
 from rowlane._system import paging
 from rowlane._system.cgroups import memory_limit
 
@@ -25,6 +25,7 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(read_ahead, "WINDOW_ROWS", 2 * order.BLOCK_ROWS)
     monkeypatch.setattr(runs.Pass, "run_bytes", 1 << 18)
     monkeypatch.setattr(container, "VERIFIED_AT_ONCE_BYTES", 0)
+    monkeypatch.setattr(digests, "SAMPLE_RUNS", 2)
 
 
 @pytest.fixture(scope="module")

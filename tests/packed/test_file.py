@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import safetensors
+import stored
 import xxhash
 from support import FIXTURES, assert_same, lists_of, numbered, refused, run_python, write_parquet
 
@@ -56,6 +57,24 @@ def test_files_of_version_1_still_open():
     assert_same(got, expected)
     codecs = {field.codec for group in rows._store.groups for field in group.fields}
     assert codecs == {"raw", "for", "dict", "scaled"}
+
+
+def test_times_and_states_of_version_1_still_open():
+    rows = rl.open_packed(FIXTURES / "version-1-times.rowlane")
+    features, dataset = (
+        rl.Features.load(FIXTURES / "version-1-times.features"),
+        rl.open(stored.TIMES),
+    )
+    expected = dataset.read(dataset.fit(stored.time_features()))
+    assert rows.features == features
+    assert_same(rows.take(range(12)), expected)
+    assert_same(dataset.read(features), expected)
+    assert (
+        len(rl.concat([rows, dataset.pack(stored.time_features()), dataset.pack(features)])) == 36
+    )
+    loader = rl.Loader(rows, 5, shuffle="block", seed=3)
+    loader.load_state_dict(json.loads((FIXTURES / "version-1-times.state.json").read_text()))
+    assert [batch["rest"][:, 0].tolist() for batch in loader] == [[7, 5, 9, 4, 1], [2, 8]]
 
 
 def test_any_flipped_bit_or_cut_is_an_error(path):

@@ -16,7 +16,18 @@ import pyarrow as pa
 from rowlane._errors import FormatError, file_error, unknown_name
 from rowlane._features import arrow
 from rowlane._features.keys import Vocabulary
-from rowlane._features.specs import Column, Feature, Hashed, Lists, RowIndex, Stack, Valid, Vocab
+from rowlane._features.specs import (
+    Column,
+    Feature,
+    Hashed,
+    Lists,
+    RowIndex,
+    Stack,
+    Valid,
+    Vocab,
+    leaves,
+    with_leaves,
+)
 from rowlane._system.files import replacing, write_at
 
 MAGIC = b"rowlane features"
@@ -91,6 +102,15 @@ def describe(features: Mapping[str, Feature], found: dict[str, Vocabulary] | Non
         return {"kind": _KIND_NAMES[type(value)], **members}
 
     return json.dumps(list(features.items()), default=plain)
+
+
+def definition(feature: Feature) -> str:
+    """A digest of what decides a feature's values, which its fitted sizes do not."""
+    bare = (
+        dataclasses.replace(leaf, size=None) if isinstance(leaf, Column | RowIndex) else leaf
+        for leaf in leaves(feature)
+    )
+    return hashlib.sha256(describe({"": with_leaves(feature, bare)}).encode()).hexdigest()[:16]
 
 
 def to_bytes(features: Mapping[str, Feature]) -> bytes:

@@ -4,53 +4,65 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+MAX_PEEKS = 4  # more in a row are a loop that takes one step an epoch
 
-class Place(NamedTuple):
+
+class Progress(NamedTuple):
     epoch: int
     position: int = 0
     """How many rows of the epoch all ranks have been given."""
+    batches: int = 0
+    """In how many steps."""
 
 
 class Cursor:
-    """Only the latest pass moves it, so an old iterator cannot disturb a new one."""
+    """Only the latest pass moves it, so an old iterator cannot disturb a new one.
+
+    A pass is a peek until it delivers its second batch, or its last.
+    """
 
     def __init__(self) -> None:
-        self.restore(Place(0))
+        self.restore(Progress(0))
+        self.restored: Progress | None = None
 
-    def restore(self, place: Place) -> None:
-        self.saved: tuple[int, int] = place
-        self.upcoming = place
-        self._resumable: Place | None = place
+    def restore(self, progress: Progress) -> None:
+        self.saved: tuple[int, int, int] = progress
+        self._following = self.restored = progress
+        self._named: int | None = None
+        self._peek: Progress | None = None
+        self._peeks, self._peeked_with_others = 0, False
         self._pass: object = None
-        self._is_named = False
 
     def name_epoch(self, epoch: int) -> None:
-        resumes = self._resumable is not None and self._resumable.epoch == epoch
-        self.saved = self.upcoming = (
-            self._resumable if resumes and self._resumable else Place(epoch)
-        )
-        self._is_named = True
+        self._named, self._peeks = epoch, 0
+        self.saved = self.upcoming(False)
 
-    def begin(self, world_size: int) -> object:
-        """Starts a pass at `upcoming`, and returns its token."""
-        self.saved, self._pass, self._is_named = self.upcoming, object(), False
-        # If the pass is abandoned, ranks that never began it must still agree with this one.
-        self._resumable = self.upcoming if world_size > 1 else None
-        self.upcoming = self._resumable or Place(self.upcoming.epoch + 1)
+    def upcoming(self, with_others: bool) -> Progress:
+        """Where the next pass begins. Other ranks may not have seen this one's peek."""
+        if self._named is not None:
+            resumes = self.restored and self.restored.epoch == self._named
+            return self.restored if self.restored and resumes else Progress(self._named)
+        if self._peek and (with_others or self._peeked_with_others or self.restored):
+            return self._peek
+        return self._following
+
+    def begin(self, with_others: bool) -> object:
+        """Starts the upcoming pass, and returns its token."""
+        self.saved = self._peek = start = self.upcoming(with_others)
+        self._following, self._named = Progress(start.epoch + 1), None
+        self._peeks, self._peeked_with_others = self._peeks + 1, with_others
+        if self._peeks > MAX_PEEKS:
+            self._peek = self.restored = None
+        self._pass = object()
         return self._pass
 
-    def deliver(self, token: object, epoch: int, position: int, is_last: bool) -> None:
+    def deliver(self, token: object, progress: tuple[int, int, int], is_peek: bool) -> None:
         if token is self._pass:
-            self.saved = epoch, position
-            if is_last:
-                self._leave_epoch(epoch)
+            self.saved = progress
+            if not is_peek:
+                self._peek, self.restored, self._peeks = None, None, 0
 
-    def exhaust(self, token: object, epoch: int) -> None:
+    def exhaust(self, token: object) -> None:
         if token is self._pass:
-            self._leave_epoch(epoch)
-            self.saved = self.upcoming
-
-    def _leave_epoch(self, epoch: int) -> None:
-        self._resumable = None
-        if not self._is_named:
-            self.upcoming = Place(epoch + 1)
+            self._peek, self.restored, self._peeks = None, None, 0
+            self.saved = self.upcoming(False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,17 +12,22 @@ import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
 from rowlane._features.output import output_device
+from rowlane._lazy import cached_property
 from rowlane._loader import order as orders
-from rowlane._loader.cursor import Cursor, Place
+from rowlane._loader import ranks
+from rowlane._loader import state as states
+from rowlane._loader.agreement import Agreement, Description
+from rowlane._loader.cursor import Cursor, Progress
 from rowlane._loader.order import Order
 from rowlane._loader.prefetch import prefetched
 from rowlane._loader.read_ahead import warn_if_too_large
 from rowlane._loader.runs import Pass
 from rowlane._loader.schedule import Schedule
+from rowlane._stores import digests
 from rowlane._stores.rows import Rows
+from rowlane._stores.store import Store
 from rowlane._torch.tensors import resolve_device, row_indices
 
-STATE_VERSION = 1
 BOTTLENECK_SHARE = 0.1
 
 
@@ -68,39 +74,50 @@ class Loader:
         self._rank = None if rank is None else whole_number("rank", rank, 0, last_rank)
         self._cursor, self._stats = Cursor(), _Stats()
         self._given_order: tuple[int, Order] | None = None
+        self._order_digests: dict[int, str] = {}
+        """What `order` gave for each epoch."""
+        self._is_lightnings = False
         self._buffers: dict[str, Any] = {}
         if self._shuffle in (True, "block"):
             warn_if_too_large(rows._store, by_blocks=is_block)
 
     def __iter__(self) -> Iterator[Any]:
         resumed = time.perf_counter()
+        ranks.refuse_dataloader_worker()
         cursor, stats, device = self._cursor, self._stats, resolve_device(self._device)
-        epoch, position = cursor.upcoming
-        order = self._order_of(epoch)
-        if position > order.length:
-            raise ArgumentError(
-                f"the state is at row {position:,} of epoch {epoch}, which has {order.length:,}. "
-                "`order` must give the same rows for an epoch on every call."
-            )
-        schedule = self._schedule(position, order.length)
-        work = self._pass(order, schedule, device)
-        token, step = cursor.begin(schedule.world_size), 0
-        for run in prefetched(work, self._transform, (self._seed % 2**64, epoch)):
-            stats.waiting += time.perf_counter() - resumed
-            while run.batches:
-                stats.batches, stats.rows = stats.batches + 1, stats.rows + run.rows.pop()
-                step += 1
-                cursor.deliver(token, epoch, schedule.position(step), step == schedule.steps)
-                yield run.batches.pop()
-                stats.elapsed += (now := time.perf_counter()) - resumed
-                resumed = now
-            if run.error is not None:
-                raise run.error
-        cursor.exhaust(token, epoch)
+        member = ranks.membership(self._rank, self._world_size)
+        start = cursor.upcoming(member.has_others)
+        order, schedule = self._plan(start, member)
+        epoch, steps, step = start.epoch, schedule.steps, 0
+        before = start.batches or start.position // (self._batch_size * member.world_size)
+        work, guard = self._pass(order, schedule, device), self._guard(start, member)
+        token = cursor.begin(member.has_others)
+        try:
+            if guard and not steps:
+                guard.check(is_last=True)
+            for run in prefetched(work, self._transform, (self._seed % 2**64, epoch)):
+                stats.waiting += time.perf_counter() - resumed
+                while run.batches:
+                    step += 1
+                    is_peek = step == 1 and steps > 1
+                    if guard and not is_peek:
+                        guard.check(step == steps)
+                    stats.batches, stats.rows = stats.batches + 1, stats.rows + run.rows.pop()
+                    cursor.deliver(token, (epoch, schedule.position(step), before + step), is_peek)
+                    yield run.batches.pop()
+                    stats.elapsed += (now := time.perf_counter()) - resumed
+                    resumed = now
+                if run.error is not None:
+                    raise run.error
+        finally:
+            if guard:
+                guard.close()
+        cursor.exhaust(token)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, also after a resume."""
-        return self._schedule(0, self._order_of(self._cursor.saved[0]).length).steps
+        member = ranks.membership(self._rank, self._world_size)
+        return self._schedule(0, self._order_of(self._cursor.saved[0]), member).steps
 
     def set_epoch(self, epoch: int) -> None:
         """Names the next pass's epoch. A restored position is kept if it is in that epoch."""
@@ -116,32 +133,20 @@ class Loader:
         """Lightning asks this of every validation loader that has a `sampler`."""
         return _Sampler(self)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> states.State:
         """Plain JSON, equal on all ranks. It counts delivered rows, not prefetched ones."""
-        epoch, position = self._cursor.saved
-        return {"version": STATE_VERSION, **self._identity(), "epoch": epoch, "position": position}
+        progress = Progress(*self._cursor.saved)
+        order = self._order_digests.get(progress.epoch) if progress.position else None
+        return states.saved(self._identity, progress, self._sample, order)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Makes the next pass continue from `state`, at any batch size and world size."""
-        expected = self.state_dict()
-        if isinstance(state, Mapping) and state.get("version", STATE_VERSION) != STATE_VERSION:
-            raise ArgumentError(
-                f"the state has version {state['version']!r}, and this release reads version "
-                f"{STATE_VERSION}. Upgrade rowlane."
-            )
-        if not isinstance(state, Mapping) or not state.keys() >= expected.keys():
-            raise ArgumentTypeError(f"a loader's state is a dict with the keys {list(expected)}")
-        for name, own in self._identity().items():
-            if state[name] != own:
-                raise ArgumentError(
-                    f"the state was saved with {name}={state[name]!r}, but this loader has "
-                    f"{name}={own!r}, so it would repeat or skip rows. Build the loader as before."
-                )
-        most = len(self._rows) if self._order is None else 2**63 - 1
-        epoch = whole_number("the state's epoch", state["epoch"], 0)
-        self._cursor.restore(
-            Place(epoch, whole_number("the state's position", state["position"], 0, most))
-        )
+        progress = states.checked(state, self._identity, self._rows._store)
+        self._cursor.restore(progress)
+        self._order_digests = {progress.epoch: str(state["order"])} if "order" in state else {}
+        # Lightning offers a loader no other way to learn that its batches are being counted.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        self._is_lightnings = caller.startswith(("lightning.", "pytorch_lightning."))
 
     def stats(self) -> str:
         """Rows a second, and whether the loop waits for data. The text is for people."""
@@ -157,8 +162,60 @@ class Loader:
 
         return DevicePass(self._rows._store, order, schedule, source)
 
-    def _identity(self) -> dict[str, Any]:
-        return {"rows": len(self._rows), "seed": self._seed, "shuffle": self._shuffle}
+    @property
+    def _identity(self) -> states.Identity:
+        return states.Identity(len(self._rows), self._seed, self._shuffle)
+
+    @cached_property
+    def _sample(self) -> states.Sample:
+        return states.sample_of(self._rows._store)
+
+    def _plan(self, start: Progress, member: ranks.Membership) -> tuple[Order, Schedule]:
+        """A pass's order and steps, once it is clear that they continue what came before."""
+        order = self._order_of(start.epoch)
+        _ = self._sample  # now, since a state may be asked for after the rows are closed
+        if self._order is not None:
+            digest = digests.of_bytes(order.rows(0, order.length))
+            is_other = start.position and self._order_digests.get(start.epoch, digest) != digest
+            if is_other or start.position > order.length:
+                raise ArgumentError(
+                    f"the state is at row {start.position:,} of epoch {start.epoch}, for which "
+                    "`order` now gives other rows. It must give the same on every call, so draw "
+                    "from a generator that is seeded with the epoch."
+                )
+            self._order_digests[start.epoch] = digest
+        schedule = self._schedule(start.position, order, member)
+        if self._is_lightnings and start is self._cursor.restored:
+            step_rows, whole = (
+                self._batch_size * member.world_size,
+                self._schedule(0, order, member),
+            )
+            states.check_lightning_resume(start, step_rows, schedule.steps, whole.steps)
+        return order, schedule
+
+    def _guard(
+        self, start: Progress, member: ranks.Membership
+    ) -> Agreement | ranks.MissingGroup | None:
+        """What stands between a peek and a real pass."""
+        if member.lacks_group:
+            return ranks.MissingGroup()
+        if not member.from_group:
+            return None
+        return Agreement(functools.partial(self._description, start), self._rows._store)
+
+    def _description(self, start: Progress, store: Store) -> Description:
+        """What all ranks must have in common."""
+        sample = store.sample_digests((0, store.rows), digests.run_rows_for(store))
+        return {
+            **self._identity._asdict(),
+            "features": sorted(store.features),
+            "content": digests.of_bytes(*(sample[name].encode() for name in sorted(sample))),
+            "order": self._order_digests.get(start.epoch),
+            "batch_size": self._batch_size,
+            "drop_last": self._drop_last,
+            "epoch": start.epoch,
+            "position": start.position,
+        }
 
     def _order_of(self, epoch: int) -> Order:
         count = len(self._rows)
@@ -171,19 +228,9 @@ class Loader:
         shuffle = orders.block_shuffled if self._shuffle == "block" else orders.shuffled
         return shuffle(count, self._seed, epoch)
 
-    def _schedule(self, start: int, length: int) -> Schedule:
-        rank, world_size = self._rank, self._world_size
-        group = sys.modules.get("torch.distributed")
-        if world_size != 1 and group and group.is_available() and group.is_initialized():
-            rank = group.get_rank() if rank is None else rank
-            world_size = world_size or group.get_world_size()
-        world_size = world_size or 1
-        if (rank is None and world_size > 1) or (rank or 0) >= world_size:
-            raise ArgumentError(
-                f"rank={rank} does not fit world_size={world_size}. Pass both, or call "
-                "torch.distributed.init_process_group first."
-            )
-        return Schedule(start, length, self._batch_size, rank or 0, world_size, self._drop_last)
+    def _schedule(self, start: int, order: Order, member: ranks.Membership) -> Schedule:
+        sizes = self._batch_size, member.rank, member.world_size
+        return Schedule(start, order.length, *sizes, self._drop_last)
 
 
 class _Sampler:

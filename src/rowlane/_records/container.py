@@ -259,6 +259,9 @@ class Container:
         if _checksum(header) != sums[0]:
             raise damaged(self.origin, "its header fails its checksum")
         self.fingerprint = _checksum(sums)
+        layout = self.metadata.get("fields", "").encode()
+        self.content_checksum = _checksum(sums[1:].tobytes() + layout).to_bytes(8, "little")
+        """As `fingerprint`, but for the key, which tells where the data lay."""
         self.sections: dict[str, Section] = {}
         first = 1
         for name, data in arrays.items():

@@ -16,6 +16,7 @@ from rowlane._records import cpu, layout
 from rowlane._records.container import Container, damaged, verify
 from rowlane._records.layout import RECORDS, FieldGroup, Record
 from rowlane._records.unpack import Unpacker
+from rowlane._stores import digests
 from rowlane._system.memory import Array, address
 from rowlane._system.recycling import pooled
 from rowlane._torch.tensors import storage_dtype
@@ -52,6 +53,30 @@ class Store(abc.ABC):
     """The ragged features."""
     least_take_rows = 0
     """A take of fewer rows spends most of its time on messages."""
+
+    @property
+    def bounds(self) -> list[int]:
+        """Where each part that was packed on its own begins, and then the number of rows."""
+        return [0, self.rows]
+
+    @property
+    def checksum(self) -> str:
+        """Equal for stores of equal bytes. Ranks that packed together need none."""
+        return ""
+
+    @cached_property
+    def content_digest(self) -> str:
+        """Equal for equal rows. It reads them all."""
+        return digests.of_bytes(*(one.encode() for _, one in sorted(digests.of_all(self).items())))
+
+    def sample_digests(self, bounds: tuple[int, ...], run_rows: int) -> dict[str, str]:
+        if (known := self._samples.get((bounds, run_rows))) is None:
+            known = self._samples[bounds, run_rows] = digests.of_sample(self, bounds, run_rows)
+        return known
+
+    @cached_property
+    def _samples(self) -> dict[tuple[tuple[int, ...], int], dict[str, str]]:
+        return {}
 
     @property
     def paged_bytes(self) -> int:
@@ -123,6 +148,14 @@ class HostStore(Store):
     @property
     def paged_bytes(self) -> int:
         return sum(one.nbytes for one in set(self.members))
+
+    @property
+    def bounds(self) -> list[int]:
+        return list(self.firsts.tolist())
+
+    @cached_property
+    def checksum(self) -> str:
+        return digests.of_bytes(*(one.container.content_checksum for one in self.members))
 
     @cached_property
     def record_bytes(self) -> int:

@@ -1,0 +1,125 @@
+"""A Loader's saved state, and what must hold for it to resume."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple, NotRequired, TypedDict, cast
+
+from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
+from rowlane._features.fitted import definition
+from rowlane._loader.cursor import Progress
+from rowlane._stores import digests
+from rowlane._stores.store import Store
+
+VERSION = 1
+_NEEDED = ("version", "rows", "seed", "shuffle", "epoch", "position")
+
+
+class Sample(TypedDict):
+    bounds: list[int]
+    """Where each concatenated pack begins, and then the number of rows."""
+    run: int
+    digests: dict[str, str]
+    """From a digest of each feature's definition to one of its values."""
+
+
+class State(TypedDict):
+    version: int
+    rows: int
+    seed: int
+    shuffle: bool | str
+    epoch: int
+    position: int
+    batches: NotRequired[int]
+    sample: NotRequired[Sample]
+    order: NotRequired[str]
+    """In mid-epoch, a digest of what `order(epoch)` gave."""
+
+
+class Identity(NamedTuple):
+    rows: int
+    seed: int
+    shuffle: bool | str
+
+
+def sample_of(store: Store) -> Sample:
+    bounds, run = store.bounds, digests.run_rows_for(store)
+    values = store.sample_digests(tuple(bounds), run)
+    by_definition = {definition(store.features[name]): one for name, one in values.items()}
+    return Sample(bounds=bounds, run=run, digests=by_definition)
+
+
+def saved(identity: Identity, progress: Progress, sample: Sample, order: str | None) -> State:
+    state = State(
+        version=VERSION,
+        rows=identity.rows,
+        seed=identity.seed,
+        shuffle=identity.shuffle,
+        epoch=progress.epoch,
+        position=progress.position,
+        batches=progress.batches,
+        sample=Sample(bounds=[*sample["bounds"]], run=sample["run"], digests={**sample["digests"]}),
+    )
+    if order is not None:
+        state["order"] = order
+    return state
+
+
+def checked(state: Mapping[str, object], identity: Identity, store: Store) -> Progress:
+    """Where a state resumes, if it fits this Loader."""
+    if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
+        raise ArgumentError(
+            f"the state has version {state['version']!r}, and this release reads version "
+            f"{VERSION}. Upgrade rowlane."
+        )
+    if not isinstance(state, Mapping) or not state.keys() >= set(_NEEDED):
+        raise ArgumentTypeError(f"a loader's state is a dict with the keys {list(_NEEDED)}")
+    for name, own in identity._asdict().items():
+        if state[name] != own:
+            raise ArgumentError(
+                f"the state was saved with {name}={state[name]!r}, but this loader has "
+                f"{name}={own!r}, so it would repeat or skip rows. Build the loader as before."
+            )
+    most = 2**63 - 1 if identity.shuffle == "order" else identity.rows
+    progress = Progress(
+        whole_number("the state's epoch", state["epoch"], 0),
+        whole_number("the state's position", state["position"], 0, most),
+        whole_number("the state's batches", state.get("batches", 0), 0),
+    )
+    if "sample" in state:
+        _check_sample(cast(Sample, state["sample"]), store)
+    return progress
+
+
+def _check_sample(sample: Sample, store: Store) -> None:
+    try:
+        bounds = tuple(whole_number("a bound", one, 0, store.rows) for one in sample["bounds"])
+        run, then = whole_number("a run", sample["run"], 1, 1024), dict(sample["digests"])
+        if any(start > stop for start, stop in itertools.pairwise(bounds)):
+            raise ValueError("the bounds do not rise")
+    except (LookupError, TypeError, ValueError) as error:
+        raise ArgumentError(f"the state's sample of the rows is damaged: {error!r}") from error
+    for name, now in store.sample_digests(bounds, run).items():
+        if then.get(definition(store.features[name]), now) != now:
+            raise ArgumentError(
+                f"the state was saved over other rows, or these in another sequence: feature "
+                f"{name!r} has other values here, so it would repeat or skip rows. Open the files, "
+                "and concatenate the packs, in the same order as before. For new data, begin an "
+                "epoch with set_epoch in place of loading the state."
+            )
+
+
+def check_lightning_resume(start: Progress, step_rows: int, left: int, length: int) -> None:
+    """Lightning ends an epoch after `length` batches, counting those before the checkpoint."""
+    if start.batches:
+        drops_rows = left > max(0, length - start.batches)
+    else:  # a state without a count, which only its position can betray
+        drops_rows = left > 0 and start.position % step_rows > 0
+    if drops_rows:
+        raise ArgumentError(
+            f"this checkpoint is from the middle of epoch {start.epoch}, and was saved with fewer "
+            f"rows a step than the {step_rows:,} of now. Lightning counts batches, so it would end "
+            "the epoch early and drop rows. Resume with the same batch_size times number of "
+            "ranks, or from a checkpoint at the end of an epoch."
+        )

@@ -1,0 +1,26 @@
+"""Loaders on real ranks, which confirm that they began each epoch alike."""
+
+from rowlane._loader.order import shuffled
+
+
+def test_any_difference_between_ranks_is_named(launcher):
+    launcher.run("loader_jobs.differ_in_turn", 2)
+
+
+def test_a_difference_is_found_long_before_the_epoch_ends(launcher):
+    launcher.run("loader_jobs.differ_and_never_finish", 2)
+
+
+def test_ranks_that_agree_get_each_row_once(launcher):
+    passes = zip(*launcher.run("loader_jobs.agree", 3), strict=True)
+    for epoch, (ranks, count) in enumerate(zip(passes, [18, 18, 60], strict=True)):
+        seen = [row for step in zip(*ranks, strict=True) for batch in step for row in batch]
+        assert seen == shuffled(60, 1, epoch).rows(0, count).tolist()
+
+
+def test_a_rank_that_loads_alone_warns_and_then_fails(launcher):
+    launcher.run("loader_jobs.evaluate_on_rank_0", 3)
+
+
+def test_a_slow_rank_is_waited_for_by_the_host_of_the_store(launcher, two_hosts):
+    assert launcher.run("loader_jobs.finish_apart", 2, hosts=two_hosts) == [5, 5]

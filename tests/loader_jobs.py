@@ -1,0 +1,101 @@
+"""What runs on the ranks in the tests of the Loaders' agreement."""
+
+import datetime
+import itertools
+import time
+import warnings
+
+import numpy as np
+import torch.distributed as dist
+from support import numbered, refused
+
+import rowlane as rl
+from benchmarks.launcher import join_group
+from rowlane._loader import agreement
+
+
+def drain(batches, steps=None):
+    return [batch["i"].tolist() for batch in itertools.islice(batches, steps)]
+
+
+def packed(values):
+    return rl.open({"i": values}).pack(["i"])
+
+
+def differ_in_turn():
+    """Each difference is an error before the epoch's last batch. The ranks then carry on."""
+    rank, rows, numbers = join_group(), numbered(40), np.arange(50_000)
+    agreement.DIFFERENCE_SECONDS = 0.1
+    later = rl.Loader(rows, 4)
+    later.set_epoch(rank)
+    resumed = rl.Loader(rows, 4)
+    resumed.load_state_dict(resumed.state_dict() | {"epoch": 5, "position": 8 * rank})
+    for message, loader in {
+        "seed is [01] and [01]": rl.Loader(rows, 4, seed=rank),
+        "rows is 4[01] and 4[01]": rl.Loader(numbered(40 + rank), 4),
+        "differ in content": rl.Loader(packed(np.arange(40) + rank), 4),
+        "content or sequence": rl.Loader(packed(numbers + rank * (numbers == 25_001)), 5000),
+        "seeded with the epoch": rl.Loader(rows, 4, order=lambda _: np.roll(np.arange(40), rank)),
+        "batch_size is [45] and [45]": rl.Loader(rows, 4 + rank),
+        "shuffle is": rl.Loader(rows, 4, shuffle=bool(rank), seed=7),
+        "epoch is [01] and [01]": later,
+        "position is [08] and [08]": resumed,
+    }.items():
+        batches = []
+        with refused(ValueError, f"{message}.*world_size=1.*subgroup"):
+            batches.extend(loader)
+        assert len(batches) < len(loader)
+        dist.barrier()
+        drain(rl.Loader(rows, 4, seed=99))
+        dist.barrier()
+
+
+def differ_and_never_finish():
+    rank = join_group()
+    agreement.DIFFERENCE_SECONDS = 0.1
+    with refused(ValueError, "seed is"):
+        for _ in itertools.islice(rl.Loader(numbered(100_000), 1, seed=rank), 3000):
+            time.sleep(0.01)
+    dist.barrier()
+
+
+def agree():
+    """Peeks on one rank, other packs of the same rows, nested passes and breaks."""
+    rank, numbers = join_group(), np.arange(60)
+    rows = rl.concat([packed(numbers[:9]), packed(numbers[9:])]) if rank else packed(numbers)
+    seeds = (1, 2) if rank else (2, 1)
+    loaders = {seed: rl.Loader(rows, 2, seed=seed) for seed in seeds}
+    for _ in range(rank):
+        next(iter(loaders[1]))
+    if rank == 0:
+        assert len(drain(rl.Loader(rows, 2, world_size=1))) == 30
+    seen = [drain(loaders[1], 3), drain(loaders[1], 3), []]
+    for step, batch in enumerate(loaders[1]):
+        seen[-1].append(batch["i"].tolist())
+        if step % 4 == 2:
+            assert len(drain(loaders[2])) == len(drain(rl.Loader(rows, 2))) == 10
+    return seen
+
+
+def evaluate_on_rank_0():
+    rank = join_group()
+    dist.barrier()
+    if rank == 0:
+        backend = dist.group.WORLD._get_backend(dist.group.WORLD._device_types[0])
+        backend.options._timeout = datetime.timedelta(seconds=0.5)
+        agreement.WARN_SECONDS = 0.1
+        late = refused(TimeoutError, r"ranks \[1, 2\] have not begun.*world_size=1")
+        with warnings.catch_warnings(record=True) as warned, late:
+            drain(rl.Loader(numbered(40), 4))
+        assert ["ranks [1, 2]" in str(one.message) for one in warned] == [True]
+    dist.barrier()
+
+
+def finish_apart():
+    """Rank 0 waits for a late rank, and keeps its store up until that one has read it."""
+    rank, rows = join_group(), numbered(40)
+    agreement.DIFFERENCE_SECONDS = 0.01
+    for step, _ in enumerate(rl.Loader(rows, 4)):
+        time.sleep(0.3 * (step == (1 if rank else 0)) * (1 + rank))
+    time.sleep(0.3 * rank)
+    return len(drain(rl.Loader(rows, 4)))
