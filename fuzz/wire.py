@@ -15,10 +15,10 @@ from rowlane._system.memory import address
 from rowlane._system.syscalls import MAX_PIECES
 from rowlane._transfer import wire
 from rowlane._transfer.handshake import Ticket
-from rowlane._transfer.lists.blocks import Blocks, Ranges
+from rowlane._transfer.lists.blocks import Blocks, ByteRanges
 from rowlane._transfer.moving.cpu import copy_flat
-from rowlane._transfer.moving.walk import Data, Place
-from rowlane._transfer.wire import Description, Request, Storage, Verb
+from rowlane._transfer.moving.walk import Origin, PlacedBlocks
+from rowlane._transfer.wire import Description, PeerRequest, Storage, Verb
 from rowlane.nixl import DRAM_SEG, _lists, _remotes, nixlRegDList
 
 TABLE = np.random.default_rng(0).integers(256, size=4096, dtype=np.uint8)
@@ -44,10 +44,10 @@ def serve(message: bytes) -> None:
             any(low <= start * unit <= stop * unit <= high for low, high in GRANTED)
             for start, stop in listed
         )
-        assert inside == (Ranges(*np.array(GRANTED).T).first_outside(blocks, unit) is None)
+        assert inside == (ByteRanges(*np.array(GRANTED).T).first_outside(blocks, unit) is None)
         if inside:
             data, pieces = (
-                Data(blocks, [Place(address(TABLE), unit)]),
+                PlacedBlocks(blocks, [Origin(address(TABLE), unit)]),
                 np.empty((MAX_PIECES, 2), int),
             )
             out = np.empty(data.nbytes, np.uint8)
@@ -81,11 +81,14 @@ def requests(numbers=(1, 2, 3)) -> list[bytes]:
         Blocks(np.array([[3000, 16], [3, 0], [990, 10]])),
         Blocks(np.array([[5, 3, 100, 9], [800, 50, 110, 3]])),
     ]
-    made = [Request(Verb.DESCRIBE, payload=b"open\0shut"), Request(Verb.NOTIFY, payload=b"done")]
+    made = [
+        PeerRequest(Verb.DESCRIBE, payload=b"open\0shut"),
+        PeerRequest(Verb.NOTIFY, payload=b"done"),
+    ]
     for number, blocks in zip(numbers, lists, strict=True):
-        made += [Request(verb, [(number, 1)]) for verb in (Verb.MAP, Verb.CONFIRM)]
+        made += [PeerRequest(verb, [(number, 1)]) for verb in (Verb.MAP, Verb.CONFIRM)]
         made += [
-            Request(verb, [(number, 1), (numbers[0], 1)], blocks)
+            PeerRequest(verb, [(number, 1), (numbers[0], 1)], blocks)
             for verb in (Verb.READ, Verb.WRITE)
         ]
     return [
@@ -134,7 +137,7 @@ def main() -> None:
     for mutant in mutants(seeds(), 5000, seed=0):
         check(mutant)
     parsing = [wire.decode, wire.decode_names, wire.decode_reply, wire._records, wire._require]
-    parsing += [Blocks.__init__, Ranges.first_outside, Ticket.decode, serve]
+    parsing += [Blocks.__init__, ByteRanges.first_outside, Ticket.decode, serve]
     for function in *parsing, _remotes.decode_metadata, _lists.deserialize:
         atheris.instrument_func(function)
     with tempfile.TemporaryDirectory() as corpus:

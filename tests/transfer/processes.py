@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 import rowlane as rl
-from rowlane._transfer.transports.board import _USES
+from rowlane._transfer.transports.control_page import _USES
 
 LONG = 60
 
@@ -104,8 +104,8 @@ def resources():
 
 def in_flight(agent):
     """How many transfers of other agents are using an agent's regions."""
-    boards = [session._board for session in agent._owner._sessions.copy()]
-    mapped = sum(int(board._words[_USES]) % 2 for board in boards if board)
+    pages = [session._page for session in agent._owner._sessions.copy()]
+    mapped = sum(int(page._words[_USES]) % 2 for page in pages if page)
     return mapped + sum(map(bool, agent._owner.regions._in_flight.copy().values()))
 
 

@@ -76,7 +76,7 @@ def test_two_hosts_talk_over_tcp_and_a_cut_cable_is_silence(spawn):
         peer.scatter("table", range(4096), out, notify=b"turned").wait()
         again = peer.gather("table", rows, out=np.empty_like(out)).result()
     """
-    via, table = second.run(code, "peer._lane._link.via, again.ravel()", ticket=ticket)
+    via, table = second.run(code, "peer._queue._link.via, again.ravel()", ticket=ticket)
     assert (via, first.get("agent.notifications()")) == ("tcp", [b"turned"])
     assert np.array_equal(table, np.arange(2**19))
     with pytest.raises(AssertionError, match="is not on this Linux host"):
@@ -85,7 +85,7 @@ def test_two_hosts_talk_over_tcp_and_a_cut_cable_is_silence(spawn):
         second.run("agent.connect(ticket)", ticket=unreachable)
     first.run("subprocess.run('ip link set cable down', shell=True, check=True)")
     with pytest.raises(AssertionError, match=r"PeerTimeoutError.*silent for 0\.3 seconds"):
-        second.run("peer._lane._link.channel.patience = 0.3; peer.notify(b'').wait()")
+        second.run("peer._queue._link.channel.patience = 0.3; peer.notify(b'').wait()")
 
 
 def test_a_read_only_region_goes_over_nixl_only_when_that_is_asked_for(owner, spawn):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import refused
 
 import rowlane as rl
-from rowlane._transfer.lists.blocks import Ranges
+from rowlane._transfer.lists.blocks import ByteRanges
 from rowlane._transfer.lists.parse import integers
 
 small = st.integers(0, 40)
@@ -46,7 +46,7 @@ def test_blocks_are_inside_only_if_each_lies_in_one_range(rows, ranges):
         for start, size in blocks
     )
     for descs in map(rl.Descriptors, (rows, blocks)):
-        outside = Ranges(extents[:, 0], extents.sum(axis=1)).first_outside(descs._blocks)
+        outside = ByteRanges(extents[:, 0], extents.sum(axis=1)).first_outside(descs._blocks)
         assert (outside is None) == inside
 
 

@@ -73,7 +73,7 @@ def test_a_silent_owner_fails_a_transfer_after_the_timeout(agent, owner, via):
     owner.run("agent.register('table', np.zeros(1 << 20, 'u1'))")
     peer = agent.connect(owner.ticket, via=via)
     read, out = begin_long_read(peer)
-    peer._lane._link.channel.patience = 0.5  # only now, so that a busy machine cannot run into it
+    peer._queue._link.channel.patience = 0.5  # only now, so that a busy machine cannot run into it
     with owner.stopped():
         with refused(TimeoutError, "did not finish"):
             read.wait(0.001)
@@ -184,7 +184,7 @@ def test_a_reader_stays_flat_while_its_owners_die(spawn):
     assert kept[0][2] == 2
     until(lambda: all(np.less(reader.get("resources()"), kept[0])[1:]))
     until(lambda: reader.get("resources()")[0] <= kept[0][0])
-    assert reader.get("len(agent._lanes)") == 1
+    assert reader.get("len(agent._queues)") == 1
 
 
 def test_a_killed_process_leaves_no_shared_memory(owner):

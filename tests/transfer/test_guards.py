@@ -17,7 +17,7 @@ from rowlane._transfer import limits, wire
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.transports.dial import dial
-from rowlane._transfer.wire import Request, Verb
+from rowlane._transfer.wire import PeerRequest, Verb
 
 TABLES = """
     memory = np.full(3 * 4096, 7, np.uint8)
@@ -80,9 +80,9 @@ def test_ranges_and_rights_are_checked_by_the_owner(connect):
         (Verb.WRITE, [(mapped, 1)], [(0, 1)], PermissionError),
     ]:
         with refused(builtin, "says"):
-            link.ask(Request(verb, parts, Blocks(np.array(rows))))
+            link.ask(PeerRequest(verb, parts, Blocks(np.array(rows))))
     with refused(PermissionError, "read-only"):
-        link.ask(Request(Verb.LEASE, [(shut, 1)], payload=b"\1"))
+        link.ask(PeerRequest(Verb.LEASE, [(shut, 1)], payload=b"\1"))
 
 
 def message(verb, width=0, parts=(), rows=0, length=0, words=()):
@@ -151,7 +151,7 @@ def test_the_parsers_give_a_value_or_an_error_of_ours():
 def test_the_system_keeps_a_read_only_mapping_read_only(owner):
     owner.run(TABLES)
     link = dial(Ticket.decode(owner.ticket), "shm", LONG)
-    link.ask(Request(Verb.MAP, [(link.describe(["mapped"])[0].number, 1)]))
+    link.ask(PeerRequest(Verb.MAP, [(link.describe(["mapped"])[0].number, 1)]))
     descriptor = link.channel.receive_descriptor()
     try:
         for abuse in (
@@ -171,7 +171,7 @@ def test_strangers_are_dropped_and_cost_no_thread(agent, owner):
     garbage = stranger(owner)
     garbage.sendall(b"GET / HTTP/1.1\r\n")
     assert is_dropped(garbage)
-    owner.run("from rowlane._transfer import limits; limits.MAX_STRANGERS = 4")
+    owner.run("from rowlane._transfer import limits; limits.MAX_HANDSHAKES = 4")
     oldest, *others = [stranger(owner) for _ in range(5)]
     owner.run("limits.HANDSHAKE_SECONDS = 600")
     assert is_dropped(oldest)
@@ -179,7 +179,7 @@ def test_strangers_are_dropped_and_cost_no_thread(agent, owner):
     agent.connect(owner.ticket, via="tcp").notify(b"").wait()
     for connection in others:
         connection.close()
-    owner.run("limits.HANDSHAKE_SECONDS, limits.MAX_STRANGERS = 0.01, 9")
+    owner.run("limits.HANDSHAKE_SECONDS, limits.MAX_HANDSHAKES = 0.01, 9")
     assert is_dropped(stranger(owner))
 
 

@@ -16,10 +16,10 @@ import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, file_error, whole_number
 from rowlane._system.shared import CAN_SHARE, create_shared
-from rowlane._transfer.buffers import Buffer
+from rowlane._transfer.buffers import CallerBuffer
 from rowlane._transfer.handshake import Ticket
-from rowlane._transfer.lane import Lane
 from rowlane._transfer.peer import Peer
+from rowlane._transfer.peer_queue import PeerQueue
 from rowlane._transfer.regions import Region, checked_name
 from rowlane._transfer.serving.owner import Owner
 from rowlane._transfer.streaming.channel import load_kernels
@@ -39,7 +39,7 @@ class Agent:
         host = chosen_host(host)
         load_kernels()
         self._owner, self._process = Owner(host), os.getpid()
-        self._lanes: list[Lane] = []
+        self._queues: list[PeerQueue] = []
         self._lock = threading.Lock()
         _open.add(self)
 
@@ -72,7 +72,7 @@ class Agent:
             table = flat.view(sizes)
         else:
             table = np.ndarray(sizes, item, memory)
-        buffer = Buffer(table, "the region", is_written=True)
+        buffer = CallerBuffer(table, "the region", is_written=True)
         region = Region.in_memory(name, buffer, writable=bool(writable), descriptor=descriptor)
         self._owner.regions.add(region)
         return table
@@ -84,7 +84,7 @@ class Agent:
         if isinstance(source, str | os.PathLike):
             region = Region.in_file(name, source, writable=bool(writable))
         else:
-            buffer = Buffer(source, f"the region {name!r}", is_written=writable)
+            buffer = CallerBuffer(source, f"the region {name!r}", is_written=writable)
             region = Region.in_memory(name, buffer, writable=bool(writable))
         self._owner.regions.add(region)
 
@@ -109,13 +109,13 @@ class Agent:
             raise ArgumentError(f"via must be None or one of {TRANSPORTS}, not {via!r}")
         if (seconds := _seconds(timeout)) == 0:
             raise ArgumentError("timeout must be above 0")
-        lane = self._new_lane(Ticket.decode(ticket), via, seconds)
+        queue = self._new_queue(Ticket.decode(ticket), via, seconds)
         try:
-            lane.connect()
+            queue.connect()
         except BaseException:
-            lane.abandon()
+            queue.abandon()
             raise
-        return Peer(lane)
+        return Peer(queue)
 
     def close(self) -> None:
         """Closes every peer, lets others' transfers in flight finish, and stops listening."""
@@ -131,14 +131,14 @@ class Agent:
         ticket, state = self._owner.ticket, "" if self in _open else ", closed"
         return f"<rowlane.Agent at {ticket.host}:{ticket.port}{state}>"
 
-    def _new_lane(self, ticket: Ticket, via: str | None, timeout: float) -> Lane:
+    def _new_queue(self, ticket: Ticket, via: str | None, timeout: float) -> PeerQueue:
         """It dials when it is first used."""
         self._check_process()
         with self._lock:
             self._check_open()
-            lane = Lane(ticket, via, timeout, self._owner.door)
-            self._lanes = [*(other for other in self._lanes if not other.is_spent), lane]
-        return lane
+            queue = PeerQueue(ticket, via, timeout, self._owner.acceptor)
+            self._queues = [*(other for other in self._queues if not other.is_spent), queue]
+        return queue
 
     def _close(self, *, at_once: bool) -> None:
         if self not in _open:
@@ -147,20 +147,20 @@ class Agent:
             if self not in _open:
                 return
             _open.remove(self)
-            lanes, self._lanes = self._lanes, []
+            queues, self._queues = self._queues, []
         failures = []
         try:
-            for lane in () if at_once else lanes:
+            for queue in () if at_once else queues:
                 try:
-                    lane.close()
+                    queue.close()
                 except Exception as error:
                     failures.append(error)
         except BaseException:
             at_once = True
             raise
         finally:
-            for lane in lanes:
-                lane.abandon()
+            for queue in queues:
+                queue.abandon()
             self._owner.close(at_once=at_once)
         if len(failures) > 1:
             failures[0].add_note(f"Transfers to {len(failures) - 1} more peers failed as well.")
@@ -206,8 +206,8 @@ def _close_at_exit() -> None:
 def _disown_in_child() -> None:
     """A forked child has none of the threads or sockets, and keeps what it must not tear down."""
     for agent in _open:
-        for lane in agent._lanes:
-            lane.disown()
+        for queue in agent._queues:
+            queue.disown()
     _inherited.extend(_open)
     _open.clear()
 

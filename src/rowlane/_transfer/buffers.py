@@ -29,7 +29,7 @@ def staging_device(device: Any) -> Any:
     return None
 
 
-class Buffer:
+class CallerBuffer:
     """`role` names it in errors. Only what is merely copied from may be non-contiguous."""
 
     __slots__ = ("_memory", "_ready", "_tensor", "device", "layout", "nbytes", "row_bytes", "rows")

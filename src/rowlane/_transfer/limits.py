@@ -15,7 +15,7 @@ MAX_MESSAGE_BYTES = 32 * MAX_ROWS + 2**16
 
 MAX_WAITING_NOTIFICATIONS, MAX_WAITING_BYTES = 2**16, 2**26
 MAX_CONNECTIONS = 1024
-MAX_STRANGERS = 256
+MAX_HANDSHAKES = 256
 """Connections that have not shown the secret yet. One more drops the oldest."""
 
 HANDSHAKE_SECONDS = 10.0

@@ -11,14 +11,14 @@ from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
 from rowlane._queue import Event
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import row_indices
-from rowlane._transfer.buffers import Buffer
-from rowlane._transfer.lane import Lane, checked_notification
+from rowlane._transfer.buffers import CallerBuffer
 from rowlane._transfer.limits import MAX_REGIONS
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.lists.descriptors import blocks_of
 from rowlane._transfer.lists.parse import integers
+from rowlane._transfer.peer_queue import PeerQueue, checked_notification
 from rowlane._transfer.regions import checked_name
-from rowlane._transfer.transfer import Buffers, Mapping, Transfer
+from rowlane._transfer.transfer import Buffers, MapRequest, Transfer
 
 
 class Peer:
@@ -28,8 +28,8 @@ class Peer:
     Leave its buffers alone until its event is done.
     """
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+    def __init__(self, queue: PeerQueue) -> None:
+        self._queue = queue
 
     def gather(
         self,
@@ -43,7 +43,7 @@ class Peer:
     ) -> Event:
         """`out[at] = remote[indices]`, for one name and buffer or a list of each."""
         transfer = _of_rows(name, indices, out, at, is_write=False)
-        return self._lane.enqueue("gather", transfer, notify, after, out)
+        return self._queue.enqueue("gather", transfer, notify, after, out)
 
     def scatter(
         self,
@@ -56,7 +56,7 @@ class Peer:
     ) -> Event:
         """`remote[indices] = values`. Of repeated indices, the last wins."""
         transfer = _of_rows(name, indices, values, None, is_write=True)
-        return self._lane.enqueue("scatter", transfer, notify, after)
+        return self._queue.enqueue("scatter", transfer, notify, after)
 
     def read(
         self,
@@ -70,7 +70,7 @@ class Peer:
     ) -> Event:
         """Copies byte ranges of a region into `out`: to the descriptors `at`, or end to end."""
         transfer = _of_bytes(name, descs, out, at, is_write=False)
-        return self._lane.enqueue("read", transfer, notify, after, out)
+        return self._queue.enqueue("read", transfer, notify, after, out)
 
     def write(
         self,
@@ -84,33 +84,33 @@ class Peer:
     ) -> Event:
         """Fills byte ranges of a region from `source`: from the descriptors `at`, or end to end."""
         transfer = _of_bytes(name, descs, source, at, is_write=True)
-        return self._lane.enqueue("write", transfer, notify, after)
+        return self._queue.enqueue("write", transfer, notify, after)
 
     def notify(self, message: bytes, *, after: Iterable[Any] = ()) -> Event:
         """Sends a notification, behind the transfers before it."""
-        return self._lane.enqueue("notify", None, checked_notification(message), after)
+        return self._queue.enqueue("notify", None, checked_notification(message), after)
 
     def _map(self, name: str) -> Array | None:
         """The bytes of a region from `Agent.empty` on this host. They outlive the connection."""
-        mapping = Mapping(checked_name(name))
-        self._lane.enqueue("map", mapping).wait()
+        mapping = MapRequest(checked_name(name))
+        self._queue.enqueue("map", mapping).wait()
         return mapping.memory
 
     def close(self) -> None:
         """Waits for every transfer, and raises the first failure that nobody collected."""
-        self._lane.close()
+        self._queue.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
-            self._lane.close()
+            self._queue.close()
         else:
-            self._lane.abandon()
+            self._queue.abandon()
 
     def __repr__(self) -> str:
-        return f"<rowlane peer of {self._lane.ticket.owner}>"
+        return f"<rowlane peer of {self._queue.ticket.owner}>"
 
 
 def _of_rows(names: Any, indices: Any, arrays: Any, at: Any, *, is_write: bool) -> Transfer:
@@ -121,7 +121,9 @@ def _of_rows(names: Any, indices: Any, arrays: Any, at: Any, *, is_write: bool) 
         raise ArgumentTypeError(f"with {len(names)} names, {role} must be as many buffers")
     elif not 0 < len(names) <= MAX_REGIONS:
         raise ArgumentError(f"a transfer takes 1 to {MAX_REGIONS:,} regions, not {len(names):,}")
-    buffers = [Buffer(one, role, is_written=not is_write, in_place=not is_write) for one in arrays]
+    buffers = [
+        CallerBuffer(one, role, is_written=not is_write, in_place=not is_write) for one in arrays
+    ]
     chosen, sizes = integers(indices).astype(np.int64), {one.rows for one in buffers}
     if at is None:
         local = Blocks.end_to_end(len(chosen))
@@ -147,7 +149,7 @@ def _rows(indices: Array) -> Blocks | Array:
 
 def _of_bytes(name: Any, descs: Any, array: Any, at: Any, *, is_write: bool) -> Transfer:
     role = "source" if is_write else "out"
-    buffer, remote = Buffer(array, role, is_written=not is_write), blocks_of(descs)
+    buffer, remote = CallerBuffer(array, role, is_written=not is_write), blocks_of(descs)
     local = Blocks.end_to_end(remote.total) if at is None else blocks_of(at)
     if local.total != remote.total:
         raise ArgumentError(f"`at` covers {local.total} bytes, and the descriptors {remote.total}")

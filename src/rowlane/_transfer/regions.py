@@ -22,9 +22,9 @@ from rowlane._errors import (
     unknown_name,
 )
 from rowlane._system.syscalls import END_OF_FILE
-from rowlane._transfer.buffers import Buffer
+from rowlane._transfer.buffers import CallerBuffer
 from rowlane._transfer.limits import MAX_NAME_BYTES, MAX_OFFSET
-from rowlane._transfer.lists.blocks import NO_RANGES, Blocks, Ranges
+from rowlane._transfer.lists.blocks import NO_RANGES, Blocks, ByteRanges
 from rowlane._transfer.moving.walk import IN_FILE, MAX_DESCRIPTOR, MAX_FILE_BYTES, OFFSET_BITS
 from rowlane._transfer.wire import Description, Storage
 
@@ -42,13 +42,13 @@ class Region:
         nbytes: int,
         *,
         writable: bool,
-        buffer: Buffer | None = None,
+        buffer: CallerBuffer | None = None,
         descriptor: int = -1,
     ) -> None:
         self.name, self.base, self.buffer, self.descriptor = name, base, buffer, descriptor
         rows, layout = (buffer.rows, buffer.layout) if buffer else (0, "")
         self.description = Description(next(_numbers), nbytes, rows, writable, storage, layout)
-        self.readable = self.writable = Ranges.whole(nbytes)
+        self.readable = self.writable = ByteRanges.whole(nbytes)
         self.device = buffer.device if buffer else None
         self.keeps: object = None
         """Whatever else must live as long as the region."""
@@ -56,7 +56,9 @@ class Region:
             weakref.finalize(self, os.close, descriptor).atexit = False
 
     @staticmethod
-    def in_memory(name: str, buffer: Buffer, *, writable: bool, descriptor: int = -1) -> Region:
+    def in_memory(
+        name: str, buffer: CallerBuffer, *, writable: bool, descriptor: int = -1
+    ) -> Region:
         """With a `descriptor`, peers on this host can map it."""
         storage = Storage.MEMORY if descriptor < 0 else Storage.SHARED
         extent = buffer.contiguous()[0], buffer.nbytes

@@ -11,44 +11,44 @@ from rowlane._errors import AccessError, ArgumentError, DataError, RowIndexError
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import row_indices
 from rowlane._transfer import limits
-from rowlane._transfer.buffers import Buffer
+from rowlane._transfer.buffers import CallerBuffer
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving.staging import on_host
-from rowlane._transfer.moving.walk import Data, Place
+from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.regions import read_only
-from rowlane._transfer.transports.stream import Link, Plan
+from rowlane._transfer.transports.stream import Link, TransferPlan
 from rowlane._transfer.wire import Description
 from rowlane.trace._spans import stage
 
 _REFUSALS = UnknownNameError, RowIndexError, AccessError, DataError
 
 
-class Local(Protocol):
+class LocalSide(Protocol):
     """This process's side of a transfer."""
 
     layouts: Sequence[str] | None
-    """What a row holds in each place, or None if the lists count bytes."""
+    """What a row holds at each origin, or None if the lists count bytes."""
 
-    def hold(self, is_written: bool) -> AbstractContextManager[Data]:
+    def hold(self, is_written: bool) -> AbstractContextManager[PlacedBlocks]:
         """Its memory, for as long as bytes move. This is called once `after` is done."""
 
 
 class Buffers:
     """Blocks of arrays or tensors."""
 
-    def __init__(self, buffers: list[Buffer], blocks: Blocks, *, in_rows: bool) -> None:
+    def __init__(self, buffers: list[CallerBuffer], blocks: Blocks, *, in_rows: bool) -> None:
         self._buffers, self._blocks = buffers, blocks
         self.layouts: Sequence[str] | None = [one.layout for one in buffers] if in_rows else None
 
     @contextlib.contextmanager
-    def hold(self, is_written: bool) -> Iterator[Data]:
+    def hold(self, is_written: bool) -> Iterator[PlacedBlocks]:
         held = [buffer.contiguous() for buffer in self._buffers]
-        places = [
-            Place(base, buffer.row_bytes if self.layouts else 1)
+        origins = [
+            Origin(base, buffer.row_bytes if self.layouts else 1)
             for (base, _), buffer in zip(held, self._buffers, strict=True)
         ]
         try:
-            yield Data(self._blocks, places, [buffer.device for buffer in self._buffers])
+            yield PlacedBlocks(self._blocks, origins, [buffer.device for buffer in self._buffers])
         finally:
             for buffer in self._buffers if is_written else ():
                 buffer.mark_written()
@@ -58,7 +58,7 @@ class Transfer:
     """`remote` is a list of blocks, or row indices that only the regions' size can resolve."""
 
     def __init__(
-        self, is_write: bool, names: Sequence[str], remote: Blocks | Array, local: Local
+        self, is_write: bool, names: Sequence[str], remote: Blocks | Array, local: LocalSide
     ) -> None:
         self._is_write, self._names, self._remote, self._local = is_write, names, remote, local
         rows = len(remote.table if isinstance(remote, Blocks) else remote)
@@ -79,22 +79,22 @@ class Transfer:
                     pass
             return self._move(link, link.describe(self._names), local)
 
-    def _move(self, link: Link, regions: list[Description], local: Data) -> None:
-        blocks = self._checked(regions, local.places)
-        moving = [index for index, place in enumerate(local.places) if place.unit * blocks.total]
+    def _move(self, link: Link, regions: list[Description], local: PlacedBlocks) -> None:
+        blocks = self._checked(regions, local.origins)
+        moving = [index for index, origin in enumerate(local.origins) if origin.unit * blocks.total]
         if len(moving) < len(regions):
             regions, local = [regions[index] for index in moving], local.only(moving)
         if regions:
             details = {"via": link.via, "blocks": blocks.count * len(regions)}
             with stage("transfer", lambda: {**details, "bytes": local.nbytes}):
-                plan = Plan(self._is_write, regions, blocks, local)
+                plan = TransferPlan(self._is_write, regions, blocks, local)
                 if not any(local.devices) or link.reaches_gpus(plan):
                     link.move(plan)
                     return
                 with on_host(local, is_written=not self._is_write) as staged:
                     link.move(plan._replace(local=staged))
 
-    def _checked(self, regions: list[Description], places: list[Place]) -> Blocks:
+    def _checked(self, regions: list[Description], origins: list[Origin]) -> Blocks:
         layouts, sizes = self._local.layouts, []
         for index, (name, region) in enumerate(zip(self._names, regions, strict=True)):
             if self._is_write and not region.is_writable:
@@ -104,7 +104,7 @@ class Transfer:
                     f"a row of the region {name!r} is {region.layout}, "
                     f"but one of the local buffer is {layouts[index]}"
                 )
-            unit = places[index].unit
+            unit = origins[index].unit
             sizes.append(region.nbytes // unit if unit else region.rows)
         blocks = self._remote if isinstance(self._remote, Blocks) else self._resolved(sizes)
         if blocks.high > (size := min(sizes)):
@@ -123,7 +123,7 @@ class Transfer:
         return Blocks(rows[:, None], 1).compressed()
 
 
-class Mapping:
+class MapRequest:
     """Takes a transfer's turn on a link, to map a region if the transport can."""
 
     def __init__(self, name: str) -> None:

@@ -66,7 +66,7 @@ class Export(NamedTuple):
     metadata: bytes
 
 
-class Request(NamedTuple):
+class PeerRequest(NamedTuple):
     verb: Verb
     parts: Sequence[tuple[int, int]] = ()
     """The number of each region, and the bytes in one unit of `blocks` there."""
@@ -74,7 +74,7 @@ class Request(NamedTuple):
     payload: bytes = b""
 
 
-def encode(request: Request) -> tuple[bytes, Array | None]:
+def encode(request: PeerRequest) -> tuple[bytes, Array | None]:
     """A message in two pieces, so that a long table is not copied."""
     verb, parts, blocks, payload = request
     listed = b"".join([_PART.pack(*part) for part in parts])
@@ -84,7 +84,7 @@ def encode(request: Request) -> tuple[bytes, Array | None]:
     return _HEADER.pack(verb, width, len(parts), rows, blocks.length) + listed, blocks.table
 
 
-def decode(message: Array) -> Request:
+def decode(message: Array) -> PeerRequest:
     """From an array of bytes, which the request keeps."""
     try:
         code, width, part_count, rows, length = _HEADER.unpack_from(message.data)
@@ -95,13 +95,13 @@ def decode(message: Array) -> Request:
         if verb not in (Verb.READ, Verb.WRITE):
             _require(width == rows == length == 0, "a list where none belongs")
             _require(len(message) - end <= limits.MAX_NOTIFICATION_BYTES, "too long a payload")
-            return Request(verb, parts, None, message[end:].tobytes())
+            return PeerRequest(verb, parts, None, message[end:].tobytes())
         _require(width in (1, 2, 4) and 0 < rows <= limits.MAX_ROWS, "an impossible list")
         _require(len(message) == end + 8 * width * rows, "a list of the wrong size")
         blocks = Blocks(message[end:].view(np.int64).reshape(rows, width), length)
         _require(0 < blocks.count * part_count <= limits.MAX_BLOCKS, "too many blocks, or none")
         _require(blocks.total * sum([unit for _, unit in parts]) < 2**62, "too many bytes")
-        return Request(verb, parts, blocks)
+        return PeerRequest(verb, parts, blocks)
     except (ValueError, struct.error) as error:
         raise malformed(error) from None
 

@@ -135,7 +135,7 @@ class Team(Ranks):
 
     def check(self) -> None:
         for rank, peer in self.peers.items():
-            if (loss := peer._lane.loss) is not None:
+            if (loss := peer._queue.loss) is not None:
                 raise self._failure(rank, loss)
 
     def close(self) -> None:
@@ -158,7 +158,7 @@ class Team(Ranks):
         pulse_at = time.monotonic() + PULSE_SECONDS
         while late := [rank for rank in self.peers if (self._round, rank) not in self._notes]:
             # In this order, since a rank may leave as soon as its last note has come.
-            losses = {rank: self.peers[rank]._lane.loss for rank in late}
+            losses = {rank: self.peers[rank]._queue.loss for rank in late}
             self._collect(_POLL_SECONDS)
             for rank, loss in losses.items():
                 if loss is not None and (self._round, rank) not in self._notes:

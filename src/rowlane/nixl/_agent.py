@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, Error
-from rowlane._transfer.lane import checked_notification
+from rowlane._transfer.peer_queue import checked_notification
 from rowlane.nixl import _exceptions as nixl
 from rowlane.nixl._constants import (
     FILE_SEG,
@@ -21,8 +21,8 @@ from rowlane.nixl._constants import (
     nixl_mem_t,
 )
 from rowlane.nixl._handles import (
+    CheckedList,
     Polling,
-    Side,
     nixl_prepped_dlist_handle,
     nixl_xfer_handle,
     nixlXferTelemetry,
@@ -66,7 +66,7 @@ class nixl_agent(Setup):
         """Connects now, which the first transfer otherwise does."""
         self._check_backends(backends)
         remote = self._remotes.get(remote_agent)
-        remote.collect(remote.lane.enqueue("connect", None))
+        remote.collect(remote.queue.enqueue("connect", None))
 
     def prep_xfer_dlist(
         self,
@@ -201,21 +201,23 @@ class nixl_agent(Setup):
     release_mem_view = _missing("release_mem_view")
     send_partial_agent_metadata = _missing("send_partial_agent_metadata")
 
-    def _side(self, remote: Remote | None, descs: Any, role: str, backends: Sequence[str]) -> Side:
+    def _side(
+        self, remote: Remote | None, descs: Any, role: str, backends: Sequence[str]
+    ) -> CheckedList:
         kind = required(nixlXferDList, descs, role).getType()
         return self._checked(remote, kind, descs._columns(), backends)
 
     def _checked(
         self, remote: Remote | None, kind: nixl_mem_t, descs: Any, backends: Sequence[str]
-    ) -> Side:
+    ) -> CheckedList:
         """From columns, or an N x 5 array."""
         blocks, gpu = self._coverage(remote, kind, backends).blocks(descs), None
         if kind == VRAM_SEG:
             gpu = only_gpu(descs[:, 2] if isinstance(descs, np.ndarray) else descs.devices)
-        return Side(blocks, remote, kind == FILE_SEG, gpu)
+        return CheckedList(blocks, remote, kind == FILE_SEG, gpu)
 
     def _handle(
-        self, operation: str, near: Side, far: Side, message: Any, *, merges: bool
+        self, operation: str, near: CheckedList, far: CheckedList, message: Any, *, merges: bool
     ) -> nixl_xfer_handle:
         is_write = nixl.look_up("operation", OPERATIONS, operation) == NIXL_WRITE
         signed = self._signed(message) if message else b""

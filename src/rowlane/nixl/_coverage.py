@@ -8,19 +8,19 @@ import numpy as np
 
 from rowlane._errors import ArgumentError
 from rowlane._system.memory import Array
-from rowlane._transfer.lists.blocks import NO_RANGES, VARIOUS, Blocks, Ranges
+from rowlane._transfer.lists.blocks import NO_RANGES, VARIOUS, Blocks, ByteRanges
 from rowlane._transfer.moving.walk import MAX_DESCRIPTOR, MAX_FILE_BYTES, OFFSET_BITS
 from rowlane.nixl._exceptions import nixlNotFoundError
-from rowlane.nixl._lists import Columns, checked_array
+from rowlane.nixl._lists import ListColumns, checked_array
 
 
-def ranges_of(registered: Array, *, in_files: bool) -> Ranges:
+def ranges_of(registered: Array, *, in_files: bool) -> ByteRanges:
     """From rows of (address, length, device). A file registered with length 0 is covered whole."""
     starts, lengths, devices = registered.T[:3]
     if in_files:
         lengths = np.where(lengths, lengths, MAX_FILE_BYTES - starts)
         starts = starts + (devices << OFFSET_BITS)
-    return Ranges(starts, starts + lengths)
+    return ByteRanges(starts, starts + lengths)
 
 
 class Coverage:
@@ -28,9 +28,9 @@ class Coverage:
 
     def __init__(self, registered: Array, owner: str, *, in_files: bool = False) -> None:
         self._registered, self._owner, self._in_files = registered, owner, in_files
-        self._by_device: dict[int, Ranges] = {}
+        self._by_device: dict[int, ByteRanges] = {}
 
-    def blocks(self, descs: Columns | Array) -> Blocks:
+    def blocks(self, descs: ListColumns | Array) -> Blocks:
         """The engine's form of a list or an N x 5 array, all of which must be registered."""
         table, length, devices = _split(descs)
         try:
@@ -48,7 +48,7 @@ class Coverage:
                 raise self._not_registered(f"memory at {outside:#x} of device {device}")
         return blocks
 
-    def _of_device(self, device: int) -> Ranges:
+    def _of_device(self, device: int) -> ByteRanges:
         if device not in self._by_device:
             rows = self._registered[self._registered[:, 2] == device]
             if not len(rows):
@@ -75,7 +75,7 @@ class Coverage:
 
 def _split(descs: Any) -> tuple[Array, int, Array]:
     """A private or unchanging table, its common length, and each row's device."""
-    if isinstance(descs, Columns):
+    if isinstance(descs, ListColumns):
         addresses, lengths, devices, _ = descs
         if len(lengths) and is_constant(lengths):
             return np.ascontiguousarray(addresses)[:, None], int(lengths[0]), devices

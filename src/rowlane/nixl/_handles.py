@@ -14,7 +14,7 @@ from rowlane._errors import ArgumentError, ArgumentTypeError, Error, RowIndexErr
 from rowlane._queue import Event
 from rowlane._transfer.lists.blocks import VARIOUS, Blocks
 from rowlane._transfer.lists.parse import integers
-from rowlane._transfer.moving.walk import Data
+from rowlane._transfer.moving.walk import PlacedBlocks
 from rowlane._transfer.transfer import Transfer
 from rowlane.nixl._exceptions import (
     CastError,
@@ -44,7 +44,7 @@ class Polling:
         self._missed_at = time.monotonic()
 
 
-class Side(NamedTuple):
+class CheckedList(NamedTuple):
     """Checked blocks, and whose they are: nobody's for the local side."""
 
     blocks: Blocks
@@ -69,14 +69,14 @@ class nixl_prepped_dlist_handle:
 
     __slots__ = ("_agent", "_side")
 
-    def __init__(self, agent: object, side: Side) -> None:
+    def __init__(self, agent: object, side: CheckedList) -> None:
         self._agent = agent
-        self._side: Side | None = side
+        self._side: CheckedList | None = side
 
     def release(self) -> None:
         self._side = None
 
-    def _select(self, indices: Any) -> Side:
+    def _select(self, indices: Any) -> CheckedList:
         if (side := self._side) is None:
             raise nixlInvalidParamError("the list has been released")
         try:
@@ -87,7 +87,7 @@ class nixl_prepped_dlist_handle:
             raise CastError(str(error)) from None
 
 
-class _Local:
+class _RegisteredSide:
     """The engine's view of registered memory or files."""
 
     layouts: Any = None
@@ -96,7 +96,7 @@ class _Local:
         self._registrations, self.blocks, self.ended = registrations, blocks, 0
 
     @contextlib.contextmanager
-    def hold(self, is_written: bool) -> Iterator[Data]:
+    def hold(self, is_written: bool) -> Iterator[PlacedBlocks]:
         with self._registrations.hold(self.blocks, is_written) as data:
             yield data
         self.ended = _microseconds()
@@ -118,7 +118,14 @@ class nixl_xfer_handle:
     )
 
     def __init__(
-        self, agent: Any, is_write: bool, near: Side, far: Side, message: bytes, *, merges: bool
+        self,
+        agent: Any,
+        is_write: bool,
+        near: CheckedList,
+        far: CheckedList,
+        message: bytes,
+        *,
+        merges: bool,
     ) -> None:
         if near.remote is not None or near.in_files or far.remote is None:
             raise nixlInvalidParamError("the first list must be local memory, and the second not")
@@ -131,12 +138,12 @@ class nixl_xfer_handle:
         if far.in_files:  # with the sides swapped, files need never be offered to peers
             is_write, near, far = not is_write, far, near
         own = agent._files if near.in_files else agent._memory
-        local = _Local(own if near.gpu is None else agent._gpus[near.gpu], near.blocks)
+        local = _RegisteredSide(own if near.gpu is None else agent._gpus[near.gpu], near.blocks)
         try:
             transfer = Transfer(is_write, [region_name(far.gpu)], far.blocks, local)
         except ArgumentError as error:
             raise nixlInvalidParamError(str(error)) from None
-        self._work: tuple[Transfer, _Local, Blocks] | None = transfer, local, far.blocks
+        self._work: tuple[Transfer, _RegisteredSide, Blocks] | None = transfer, local, far.blocks
 
     def release(self) -> None:
         """Stops the transfer if it is under way. Then it no longer touches local memory."""
@@ -152,7 +159,7 @@ class nixl_xfer_handle:
             raise nixlRepostActiveError("the transfer is still under way")
         self._remote.check()
         self._message = message or self._message
-        self._event = self._remote.lane.enqueue(self._verb, transfer, self._message or None)
+        self._event = self._remote.queue.enqueue(self._verb, transfer, self._message or None)
         self._times = start, _microseconds()
         return self._state()
 
@@ -181,7 +188,7 @@ class nixl_xfer_handle:
             start, posted - start, duration, remote.total, int(apart.sum()) + 1
         )
 
-    def _unreleased(self) -> tuple[Transfer, _Local, Blocks]:
+    def _unreleased(self) -> tuple[Transfer, _RegisteredSide, Blocks]:
         if self._work is None:
             raise nixlInvalidParamError("the transfer has been released")
         return self._work

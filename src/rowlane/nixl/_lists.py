@@ -21,7 +21,7 @@ _SERIALIZED = struct.Struct("<8s?B?xIQ")
 _MAGIC = b"rl.list1"
 
 
-class Columns(NamedTuple):
+class ListColumns(NamedTuple):
     """Never written to, so lists and transfers share them. A column of one value is broadcast."""
 
     addresses: Array
@@ -31,11 +31,11 @@ class Columns(NamedTuple):
     """One for all descriptors, or one each."""
 
     @staticmethod
-    def of(table: Array, *, is_private: bool) -> Columns:
+    def of(table: Array, *, is_private: bool) -> ListColumns:
         if uniform := starts_alone(table):
             lengths, devices = (np.broadcast_to(one, len(table)) for one in uniform[1:])
-            return Columns(uniform[0], lengths, devices)
-        return Columns(*(table if is_private else table.copy()).T)
+            return ListColumns(uniform[0], lengths, devices)
+        return ListColumns(*(table if is_private else table.copy()).T)
 
     def table(self) -> Array:
         return np.column_stack(self[:3])
@@ -57,7 +57,7 @@ class _List:
         if descs is None or isinstance(descs, int):
             descs = np.zeros((whole_number("init_size", descs or init_size, 0), 3), np.int64)
         self._type = type
-        self._content: Columns | list[tuple[Any, ...]] = _parse(descs, self._width)
+        self._content: ListColumns | list[tuple[Any, ...]] = _parse(descs, self._width)
         self._tensors: list[Any] = []
 
     @classmethod
@@ -115,13 +115,13 @@ class _List:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.descCount():,} in {self._type.name}>"
 
-    def _columns(self) -> Columns:
+    def _columns(self) -> ListColumns:
         if isinstance(self._content, list):
             self._content = _parse(self._content, self._width)
         return self._content
 
     def _rows(self) -> list[tuple[Any, ...]]:
-        if isinstance(content := self._content, Columns):
+        if isinstance(content := self._content, ListColumns):
             columns = *content.table().view(np.uint64).T.tolist(), content.each_meta()
             self._content = content = list(zip(*columns[: self._width], strict=True))
         return content
@@ -164,17 +164,17 @@ def checked_array(descs: Array) -> Array:
     return np.ascontiguousarray(descs).view(np.int64)
 
 
-def _parse(descs: Any, width: int) -> Columns:
+def _parse(descs: Any, width: int) -> ListColumns:
     if isinstance(descs, np.ndarray):
         table = checked_array(descs)
-        return Columns.of(table if table.shape[1] == 3 else _unrolled(table), is_private=False)
+        return ListColumns.of(table if table.shape[1] == 3 else _unrolled(table), is_private=False)
     if not isinstance(descs, list):
         raise ArgumentTypeError(f"descriptors are a list or an array, not {type(descs).__name__}")
     try:
         table, end_alike = tuple_rows(descs, width, 3)
     except (TypeError, ValueError, OverflowError) as error:
         raise CastError(f"descriptors must be tuples of {width}, but {error}") from None
-    columns = Columns.of(table, is_private=True)
+    columns = ListColumns.of(table, is_private=True)
     if width == 3 or not descs:
         return columns
     if end_alike:

@@ -18,8 +18,8 @@ from rowlane._system.shared import mapped_ranges
 from rowlane._torch.gpu import runs_triton
 from rowlane._torch.tensors import resolve_device
 from rowlane._transfer.buffers import staging_device
-from rowlane._transfer.lists.blocks import Blocks, Ranges
-from rowlane._transfer.moving.walk import MAX_DESCRIPTOR, MAX_FILE_BYTES, Data, Place
+from rowlane._transfer.lists.blocks import Blocks, ByteRanges
+from rowlane._transfer.moving.walk import MAX_DESCRIPTOR, MAX_FILE_BYTES, Origin, PlacedBlocks
 from rowlane._transfer.regions import Region, Regions
 from rowlane.nixl._coverage import Coverage, is_constant, ranges_of
 from rowlane.nixl._exceptions import nixlInvalidParamError, nixlNotFoundError, nixlNotSupportedError
@@ -67,9 +67,9 @@ class Registrations:
                 del self._tensors[start]
 
     @contextlib.contextmanager
-    def hold(self, blocks: Blocks, is_written: bool) -> Iterator[Data]:
+    def hold(self, blocks: Blocks, is_written: bool) -> Iterator[PlacedBlocks]:
         with self._regions.hold([(self._region.description.number, 1)], blocks, is_written):
-            yield Data(blocks, [Place(self._region.base, 1)], [self._region.device])
+            yield PlacedBlocks(blocks, [Origin(self._region.base, 1)], [self._region.device])
 
     def _publish(self, rows: Array, is_writable: Array) -> None:
         self.rows, self._is_writable = rows, is_writable
@@ -140,7 +140,7 @@ def check_mapped(starts: Array, lengths: Array, device: Any = None) -> Array:
         raise nixlNotSupportedError(
             f"raw addresses are checked in Linux's /proc: {error}"
         ) from None
-    readable, writable = (Ranges(*ranges.T) for ranges in known)
+    readable, writable = (ByteRanges(*ranges.T) for ranges in known)
     stops = starts + lengths
     is_sane = (starts | lengths | stops) >= 0
     if not (is_mapped := is_sane & (readable.hold(starts, stops) | (lengths == 0))).all():

@@ -67,7 +67,7 @@ class Remote:
         self, engine: Agent, name: str, ticket: Ticket, coverage: dict[nixl_mem_t, Coverage]
     ) -> None:
         self.name, self.coverage, self.is_removed = name, coverage, False
-        self.lane = engine._new_lane(ticket, None, SILENCE_SECONDS)
+        self.queue = engine._new_queue(ticket, None, SILENCE_SECONDS)
         self._notifying: collections.deque[Event] = collections.deque()
         self._lock = threading.Lock()
 
@@ -86,13 +86,13 @@ class Remote:
         """Does not wait. The failure of one notification is raised in place of sending the next."""
         with self._lock:
             self._collect_notified()
-            self._notifying.append(self.lane.enqueue("notify", None, message))
+            self._notifying.append(self.queue.enqueue("notify", None, message))
             self._collect_notified()
 
     def close(self) -> None:
         self.is_removed = True
         try:
-            self.lane.close()
+            self.queue.close()
         except Error as error:
             logging.getLogger("rowlane").warning("rowlane: to %r, unnoticed: %s", self.name, error)
 
@@ -116,8 +116,8 @@ class Remotes:
             raise nixlInvalidParamError(f"the metadata of {name!r} is {whose}")
         with self._lock:
             known = self._by_name.get(name)
-            if known is not None and known.lane.loss is None:
-                if known.lane.ticket != ticket:
+            if known is not None and known.queue.loss is None:
+                if known.queue.ticket != ticket:
                     raise nixlNotAllowedError(f"another agent is known as {name!r}. Remove it.")
                 known.coverage = coverage
                 return name

@@ -98,7 +98,7 @@ class Blocks:
         return np.concatenate([_NO_RUNS, self.table[:, 3].cumsum()])
 
 
-class Ranges:
+class ByteRanges:
     """Byte ranges, which may overlap. A block must lie within one of them."""
 
     def __init__(self, starts: Array, stops: Array) -> None:
@@ -107,8 +107,8 @@ class Ranges:
         self._first = (int(self._starts[0]), int(self._reaches[0])) if len(order) else (0, -1)
 
     @staticmethod
-    def whole(nbytes: int) -> Ranges:
-        return Ranges(np.array([0]), np.array([nbytes]))
+    def whole(nbytes: int) -> ByteRanges:
+        return ByteRanges(np.array([0]), np.array([nbytes]))
 
     def first_outside(self, blocks: Blocks, unit: int = 1) -> int | None:
         """A byte offset at which `blocks` leave the ranges."""
@@ -130,7 +130,7 @@ class Ranges:
         return (nearest >= 0) & (stops <= self._reaches[nearest])
 
 
-NO_RANGES = Ranges(_NO_RUNS[:0], _NO_RUNS[:0])
+NO_RANGES = ByteRanges(_NO_RUNS[:0], _NO_RUNS[:0])
 
 
 def _impossible(row: int, values: list[int]) -> ArgumentError:

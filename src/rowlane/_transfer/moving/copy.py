@@ -11,28 +11,30 @@ from rowlane._system.memory import address
 from rowlane._system.syscalls import MAX_PIECES
 from rowlane._system.threads import thread_count
 from rowlane._transfer.moving import cpu
-from rowlane._transfer.moving.walk import Data
+from rowlane._transfer.moving.walk import PlacedBlocks
 
 _BYTES_A_THREAD = 2 * cpu.SHARE_BYTES
 _LONG_PIECE = 16 << 10
 _WORTH_SORTING = 64  # bytes a block, from which threads gain more than the check for overlaps costs
 
 
-def copy(source: Data, target: Data, socket: int, on_progress: Callable[[], None]) -> bool:
+def copy(
+    source: PlacedBlocks, target: PlacedBlocks, socket: int, on_progress: Callable[[], None]
+) -> bool:
     """Where target blocks overlap, the last one wins. False if activity on `socket` stopped it."""
     nbytes, source_piece, target_piece = source.nbytes, source.mean_piece, target.mean_piece
     if max(source_piece, target_piece) < min(_LONG_PIECE, nbytes):
         flat_side = cpu.NEITHER
     else:
         flat_side = cpu.TARGET if target_piece >= source_piece else cpu.SOURCE
-    job = np.array([nbytes, flat_side, socket, 0])
+    shared = np.array([nbytes, flat_side, socket, 0])
     outcomes = set()
 
     def copy_shares(_: object) -> Steps:
         scratch, bounce = np.empty((2, MAX_PIECES, 2), np.int64), np.empty(cpu.BOUNCE_BYTES, "u1")
         walks, position = (source.walk(), target.walk()), 0
         while True:
-            status, position = cpu.copy_shares(*walks, job, position, scratch, address(bounce))
+            status, position = cpu.copy_shares(*walks, shared, position, scratch, address(bounce))
             if status != cpu.PAUSED:
                 outcomes.add(status)
                 return

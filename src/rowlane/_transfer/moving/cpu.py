@@ -21,7 +21,7 @@ UNCACHED_FROM = 8 << 20
 BOUNCE_BYTES = 64 << 10
 
 BYTES, FLAT_SIDE, SOCKET, CLAIMED = range(4)
-"""The words of a job that threads share. It ends early if anything happens on the socket."""
+"""The words that the threads of a copy share. It ends early if anything happens on the socket."""
 SOURCE, TARGET, NEITHER = range(3)
 """Which side has long stretches. If neither, bytes go through a buffer, so that both prefetch."""
 
@@ -32,14 +32,14 @@ _MIN_STREAMED = 1024  # where the next piece does not fill the rest of its last 
 @inline
 def expand(walk: Walk, pieces: Array, budget: int) -> tuple[int, int]:
     """Lists up to `budget` bytes, with neighbours merged. Returns how many pieces and bytes."""
-    table, places, cursor = walk.table, walk.places, walk.cursor
-    place, row, block, done = cursor[0], cursor[1], cursor[2], cursor[3]
+    table, origins, cursor = walk.table, walk.origins, walk.cursor
+    origin, row, block, done = cursor[0], cursor[1], cursor[2], cursor[3]
     count, listed, end = 0, 0, -1
-    while listed < budget and count < len(pieces) and place < len(places):
+    while listed < budget and count < len(pieces) and origin < len(origins):
         start, length, stride, blocks = run_at(table, row, walk.length)
         if stride == length or length == 0 or blocks == 0:
             length, blocks = length * blocks, 1
-        base, unit = places[place, 0], places[place, 1]
+        base, unit = origins[origin, 0], origins[origin, 1]
         address = base + (start + block * stride) * unit + done
         size = min(length * unit - done, budget - listed)
         if address == end:
@@ -54,31 +54,31 @@ def expand(walk: Walk, pieces: Array, budget: int) -> tuple[int, int]:
             if block == blocks:
                 row, block = row + 1, 0
                 if row == len(table):
-                    place, row = place + 1, 0
-    cursor[0], cursor[1], cursor[2], cursor[3] = place, row, block, done
+                    origin, row = origin + 1, 0
+    cursor[0], cursor[1], cursor[2], cursor[3] = origin, row, block, done
     return count, listed
 
 
 @inline
 def _skip(walk: Walk, amount: int) -> None:
     """Moves on by `amount` bytes, which must leave some."""
-    table, places, cursor = walk.table, walk.places, walk.cursor
-    place, row, block, done = cursor[0], cursor[1], cursor[2], cursor[3]
+    table, origins, cursor = walk.table, walk.origins, walk.cursor
+    origin, row, block, done = cursor[0], cursor[1], cursor[2], cursor[3]
     rows_at_once = len(table) if table.shape[1] == 1 else 1
     while True:
         _, length, stride, blocks = run_at(table, row, walk.length)
         if stride == length or length == 0 or blocks == 0:
             length, blocks = length * blocks, 1
-        size = length * places[place, 1]
+        size = length * origins[origin, 1]
         left = (blocks - block if rows_at_once == 1 else len(table) - row) * size - done
         if amount < left:
             break
         amount, row, block, done = amount - left, row + rows_at_once, 0, 0
         if row >= len(table):
-            place, row = place + 1, 0
+            origin, row = origin + 1, 0
     passed = (done + amount) // size
     row, block = (row, block + passed) if rows_at_once == 1 else (row + passed, 0)
-    cursor[0], cursor[1], cursor[2], cursor[3] = place, row, block, (done + amount) % size
+    cursor[0], cursor[1], cursor[2], cursor[3] = origin, row, block, (done + amount) % size
 
 
 @inline
@@ -122,18 +122,18 @@ def copy_flat(
 
 @kernel
 def copy_shares(
-    source: Walk, target: Walk, job: Array, position: int, scratch: Array, bounce: int
+    source: Walk, target: Walk, shared: Array, position: int, scratch: Array, bounce: int
 ) -> tuple[int, int]:
     """Copies between two walks over memory, taking shares of the bytes in turn with other threads.
 
     Both walks stand at `position`, which is returned after the status.
     """
-    nbytes, flat_side, pause_at = job[BYTES], job[FLAT_SIDE], clock() + SLICE_NANOSECONDS
+    nbytes, flat_side, pause_at = shared[BYTES], shared[FLAT_SIDE], clock() + SLICE_NANOSECONDS
     past_cache, is_gather = nbytes >= UNCACHED_FROM, flat_side != SOURCE
     flat_walk, other_walk = (target, source) if is_gather else (source, target)
     stretches, pieces, status = scratch[0], scratch[1], PAUSED
     while status == PAUSED and clock() < pause_at:
-        start = fetch_add(job, CLAIMED, SHARE_BYTES)
+        start = fetch_add(shared, CLAIMED, SHARE_BYTES)
         if start >= nbytes:
             status = DONE
             break
@@ -151,7 +151,7 @@ def copy_shares(
                     flat, size = stretches[index, 0], stretches[index, 1]
                     copy_flat(other_walk, pieces, flat, size, is_gather, past_cache)
             position += listed
-        if is_ready(job[SOCKET], False, 0):
+        if is_ready(shared[SOCKET], False, 0):
             status = CLOSED
     fence()
     return status, position

@@ -15,7 +15,7 @@ from rowlane._system.syscalls import MAX_PIECES
 from rowlane._transfer import limits
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving import cpu
-from rowlane._transfer.moving.walk import Data, Place
+from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.regions import file_failure
 from rowlane.trace._device import device_span
 
@@ -23,7 +23,7 @@ PIECES_A_LAUNCH = 1 << 18
 
 
 @contextlib.contextmanager
-def on_host(data: Data, *, is_written: bool) -> Iterator[Data]:
+def on_host(data: PlacedBlocks, *, is_written: bool) -> Iterator[PlacedBlocks]:
     """`data` itself, or a copy. One that `is_written` is copied back, unless the block fails."""
     if not any(data.devices) or not data.nbytes:
         yield data
@@ -39,9 +39,9 @@ def on_host(data: Data, *, is_written: bool) -> Iterator[Data]:
         flat = as_bytes(staging(-(-data.nbytes // 8), next(filter(None, data.devices))))
         if not is_written:
             _copy(data, flat, is_gather=True)
-    total, units = data.blocks.total, [place.unit for place in data.places]
+    total, units = data.blocks.total, [origin.unit for origin in data.origins]
     bases = itertools.accumulate((total * unit for unit in units), initial=flat.data_ptr())
-    yield Data(Blocks.end_to_end(total), list(map(Place, bases, units)))
+    yield PlacedBlocks(Blocks.end_to_end(total), list(map(Origin, bases, units)))
     if is_written:
         with _worded():
             _copy(data, flat, is_gather=False)
@@ -58,10 +58,10 @@ def _worded() -> Iterator[None]:
         raise DeviceError(f"cannot stage a GPU's memory: {reason}") from error
 
 
-def _copy(data: Data, flat: Any, *, is_gather: bool) -> None:
+def _copy(data: PlacedBlocks, flat: Any, *, is_gather: bool) -> None:
     """Between the blocks and `flat`. When this returns, every stream and the host see the bytes."""
     start = 0
-    for device, neighbours in itertools.groupby(range(len(data.places)), data.devices.__getitem__):
+    for device, neighbours in itertools.groupby(range(len(data.origins)), data.devices.__getitem__):
         part = data.only(list(neighbours))
         its_own, start = flat[start : start + part.nbytes], start + part.nbytes
         if device is not None:
@@ -73,12 +73,12 @@ def _copy(data: Data, flat: Any, *, is_gather: bool) -> None:
             raise file_failure(-error)
 
 
-def _copy_on_device(data: Data, flat: Any, device: Any, is_gather: bool) -> None:
+def _copy_on_device(data: PlacedBlocks, flat: Any, device: Any, is_gather: bool) -> None:
     from rowlane._torch.streams import SideStream
     from rowlane._transfer.moving import gpu
 
     walk, done, nbytes = data.walk(), 0, data.nbytes
-    pieces = np.empty((min(data.blocks.count * len(data.places), PIECES_A_LAUNCH), 2), np.int64)
+    pieces = np.empty((min(data.blocks.count * len(data.origins), PIECES_A_LAUNCH), 2), np.int64)
     name = "stage to host" if is_gather else "stage to device"
     with SideStream(device).running(), device_span(name, device, {"bytes": nbytes}):
         while done < nbytes:

@@ -15,7 +15,7 @@ IN_FILE, OFFSET_BITS = 1 << 62, 44
 MAX_FILE_BYTES, MAX_DESCRIPTOR = (1 << OFFSET_BITS) - 1, (IN_FILE >> OFFSET_BITS) - 1
 
 
-class Place(NamedTuple):
+class Origin(NamedTuple):
     base: int
     """The address of offset 0."""
     unit: int
@@ -23,38 +23,38 @@ class Place(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """The same blocks in one place after another, as one sequence of bytes."""
+    """The same blocks at one origin after another, as one sequence of bytes."""
 
     table: Array
     length: int
-    places: Array
+    origins: Array
     cursor: Array
-    """The place, the row, the block within the row, and the bytes done of that block."""
+    """The origin, the row, the block within the row, and the bytes done of that block."""
 
 
-class Data(NamedTuple):
-    """One side of a transfer. Its maker has checked the blocks, and keeps the places alive."""
+class PlacedBlocks(NamedTuple):
+    """One side of a transfer. Its maker has checked the blocks, and keeps the origins alive."""
 
     blocks: Blocks
-    places: list[Place]
+    origins: list[Origin]
     devices: Sequence[Any] = ()
-    """The GPU of each place, or None for the host. It may be empty if all are on the host."""
+    """The GPU of each origin, or None for the host. It may be empty if all are on the host."""
 
-    def only(self, chosen: Sequence[int]) -> Data:
+    def only(self, chosen: Sequence[int]) -> PlacedBlocks:
         devices = [self.devices[at] for at in chosen] if self.devices else ()
-        return Data(self.blocks, [self.places[at] for at in chosen], devices)
+        return PlacedBlocks(self.blocks, [self.origins[at] for at in chosen], devices)
 
     @property
     def nbytes(self) -> int:
-        return self.blocks.total * sum([place.unit for place in self.places])
+        return self.blocks.total * sum([origin.unit for origin in self.origins])
 
     @property
     def mean_piece(self) -> int:
         """The typical length of a contiguous stretch, or less."""
         table = self.blocks.table
         is_dense = table.shape == (1, 4) and table[0, 1] == table[0, 2]
-        return self.nbytes // (len(self.places) * (1 if is_dense else max(self.blocks.count, 1)))
+        return self.nbytes // (len(self.origins) * (1 if is_dense else max(self.blocks.count, 1)))
 
     def walk(self) -> Walk:
-        places, cursor = np.array(self.places, np.int64), np.zeros(4, np.int64)
-        return Walk(self.blocks.table, self.blocks.length, places, cursor)
+        origins, cursor = np.array(self.origins, np.int64), np.zeros(4, np.int64)
+        return Walk(self.blocks.table, self.blocks.length, origins, cursor)

@@ -10,7 +10,7 @@ from rowlane._system.shared import CAN_SHARE
 from rowlane._transfer import limits
 from rowlane._transfer.handshake import SECRET_BYTES, Ticket
 from rowlane._transfer.regions import Regions
-from rowlane._transfer.serving.door import Door
+from rowlane._transfer.serving.acceptor import Acceptor
 from rowlane._transfer.serving.inbox import Inbox
 from rowlane._transfer.serving.session import Session
 from rowlane._transfer.streaming import sockets
@@ -32,7 +32,7 @@ class Owner:
             listeners.append(sockets.listen_locally(self.ticket.local_name))
         self.regions, self.inbox, self._exporter = Regions(), Inbox(), Exporter(bound)
         self._sessions: dict[Session, threading.Thread] = {}
-        self.door = Door(listeners, self.ticket.secret, self._admit)
+        self.acceptor = Acceptor(listeners, self.ticket.secret, self._admit)
         _recorder.on_switch.add(self._show_tracing)
 
     def withdraw(self, name: str) -> None:
@@ -47,7 +47,7 @@ class Owner:
     def close(self, *, at_once: bool) -> None:
         """Unless `at_once`, transfers in flight finish first."""
         _recorder.on_switch.discard(self._show_tracing)
-        self.door.close()
+        self.acceptor.close()
         sessions = self._sessions.copy()
         try:
             self.regions.clear()

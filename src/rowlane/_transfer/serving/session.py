@@ -12,14 +12,14 @@ from rowlane._errors import Error, PeerLostError, ProtocolError
 from rowlane._system.syscalls import NO_SIGPIPE
 from rowlane._transfer import limits, wire
 from rowlane._transfer.moving.staging import on_host
-from rowlane._transfer.moving.walk import IN_FILE, Data, Place
+from rowlane._transfer.moving.walk import IN_FILE, Origin, PlacedBlocks
 from rowlane._transfer.regions import Region, Regions, file_failure
 from rowlane._transfer.serving.inbox import Inbox
 from rowlane._transfer.streaming.channel import Channel
 from rowlane._transfer.streaming.cpu import SIZE_BYTES
-from rowlane._transfer.transports.board import Board
+from rowlane._transfer.transports.control_page import ControlPage
 from rowlane._transfer.transports.nixl import Exporter
-from rowlane._transfer.wire import Request, Storage, Verb
+from rowlane._transfer.wire import PeerRequest, Storage, Verb
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
 from rowlane.trace._spans import past_span, stage
@@ -33,7 +33,7 @@ class Session:
     ) -> None:
         self._channel = Channel(connection, "a peer", limits.PATIENCE_SECONDS)
         self._regions, self._inbox, self._exporter = regions, inbox, exporter
-        self._board: Board | None = None
+        self._page: ControlPage | None = None
         self._serving, self._is_ending, self._is_over = threading.Lock(), False, False
 
     def run(self, welcome: bytes) -> None:
@@ -42,7 +42,7 @@ class Session:
         try:
             channel.socket.send(welcome, NO_SIGPIPE)
             if channel.socket.family == socket.AF_UNIX:
-                self._board = Board.offer(channel)
+                self._page = ControlPage.offer(channel)
                 self.show_tracing()
             while not self._is_ending:
                 self._serve_next()
@@ -52,17 +52,17 @@ class Session:
         except (OSError, MemoryError):
             pass  # the peer learns of it by the end of the connection
         finally:
-            self._is_over, self._board = True, None
+            self._is_over, self._page = True, None
             channel.close()
 
     def show_tracing(self) -> None:
-        if (board := self._board) is not None:
-            board.show_tracing(_recorder.active is not None)
+        if (page := self._page) is not None:
+            page.show_tracing(_recorder.active is not None)
 
     def revoke_mappings(self) -> None:
         """Waits for a mapped transfer in flight. Before its next, the peer asks what is left."""
-        board = self._board
-        if board is not None and not board.revoke(self._channel.patience, lambda: self._is_over):
+        page = self._page
+        if page is not None and not page.revoke(self._channel.patience, lambda: self._is_over):
             self._channel.cut()
 
     def end(self, *, at_once: bool) -> None:
@@ -90,17 +90,19 @@ class Session:
 
     # Each handler returns the payload of its last reply, or None if it has no more to say.
 
-    def _describe(self, request: Request) -> bytes:
+    def _describe(self, request: PeerRequest) -> bytes:
         names = wire.decode_names(request.payload)
         return wire.encode_descriptions([self._regions.named(name).description for name in names])
 
-    def _move(self, request: Request) -> bytes | None:
+    def _move(self, request: PeerRequest) -> bytes | None:
         verb, parts, blocks, _ = request
         assert blocks is not None
         is_write = verb is Verb.WRITE
         with self._regions.hold(parts, blocks, is_write) as regions:
-            places = [Place(one.base, unit) for one, (_, unit) in zip(regions, parts, strict=True)]
-            held = Data(blocks, places, [one.device for one in regions])
+            origins = [
+                Origin(one.base, unit) for one, (_, unit) in zip(regions, parts, strict=True)
+            ]
+            held = PlacedBlocks(blocks, origins, [one.device for one in regions])
             with (
                 stage(_SPANS[is_write], lambda: _details(regions, held.nbytes)),
                 on_host(held, is_written=is_write) as data,
@@ -113,26 +115,26 @@ class Session:
         if error:
             raise file_failure(error)
         # Only a file can fail in the middle of a read, so only then does one need a second reply.
-        return b"" if is_write or max(places).base >= IN_FILE else None
+        return b"" if is_write or max(origins).base >= IN_FILE else None
 
-    def _notify(self, request: Request) -> bytes:
+    def _notify(self, request: PeerRequest) -> bytes:
         with stage("notification", lambda: {"bytes": len(request.payload)}):
             self._inbox.post(request.payload)
         return b""
 
-    def _map(self, request: Request) -> None:
+    def _map(self, request: PeerRequest) -> None:
         with self._regions.hold(request.parts, None, is_write=False) as regions:
-            if self._board is None or [one.description.storage for one in regions] != [
+            if self._page is None or [one.description.storage for one in regions] != [
                 Storage.SHARED
             ]:
                 raise wire.malformed("the region cannot be mapped")
             self._channel.send(wire.OK)
             self._channel.send_descriptor(regions[0].descriptor)
 
-    def _confirm(self, request: Request) -> bytes:
+    def _confirm(self, request: PeerRequest) -> bytes:
         return bytes([self._regions.has(number) for number, _ in request.parts])
 
-    def _report(self, request: Request) -> bytes:
+    def _report(self, request: PeerRequest) -> bytes:
         if len(request.payload) != wire.REPORT.size:
             raise wire.malformed("a report of the wrong size")
         is_write, nbytes, start, stop = wire.REPORT.unpack(request.payload)
@@ -141,7 +143,7 @@ class Session:
                 past_span(recorder, _SPANS[is_write], start, stop, **_details(held, nbytes))
         return b""
 
-    def _lease(self, request: Request) -> bytes:
+    def _lease(self, request: PeerRequest) -> bytes:
         """Holds regions while NIXL moves their bytes."""
         is_write = request.payload == b"\1"
         with self._regions.hold(request.parts, None, is_write) as regions:
@@ -156,11 +158,11 @@ class Session:
             raise wire.malformed("a lease was not released")
         return b""
 
-    def _out_of_turn(self, request: Request) -> None:
+    def _out_of_turn(self, request: PeerRequest) -> None:
         raise wire.malformed("there is no lease")
 
 
-_HANDLERS: dict[Verb, Callable[[Session, Request], bytes | None]] = {
+_HANDLERS: dict[Verb, Callable[[Session, PeerRequest], bytes | None]] = {
     Verb.DESCRIBE: Session._describe,
     Verb.READ: Session._move,
     Verb.WRITE: Session._move,
@@ -174,9 +176,9 @@ _HANDLERS: dict[Verb, Callable[[Session, Request], bytes | None]] = {
 }
 
 
-def _padding(data: Data) -> bytes:
+def _padding(data: PlacedBlocks) -> bytes:
     """Lines the data up in the socket's buffers as it lies in memory, or copies run far slower."""
-    base, unit = data.places[0]
+    base, unit = data.origins[0]
     return bytes((base + data.blocks.low * unit - SIZE_BYTES - len(wire.OK)) % CACHE_LINE)
 
 

@@ -20,7 +20,7 @@ from rowlane._system.shared import private_memory
 from rowlane._system.syscalls import MAX_PIECES, NO_SIGPIPE
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving.cpu import CLOSED, DONE, UNCACHED_FROM
-from rowlane._transfer.moving.walk import IN_FILE, Data, Walk
+from rowlane._transfer.moving.walk import IN_FILE, PlacedBlocks, Walk
 from rowlane._transfer.streaming import cpu, sockets
 
 RING_BYTES = cpu.RING_SLOTS * cpu.CHUNK_BYTES
@@ -28,7 +28,7 @@ RING_BYTES = cpu.RING_SLOTS * cpu.CHUNK_BYTES
 # Smaller blocks cost the system more than a copy that prefetches. A sender has less time for one.
 _DIRECT_FROM = {True: 1 << 10, False: 16 << 10}
 _UNCLAIMED, _TRAFFIC, _ERROR = map(
-    list(cpu.LINE.fields or ()).index, ("unclaimed", "traffic", "error")
+    list(cpu.STATE.fields or ()).index, ("unclaimed", "traffic", "error")
 )
 _NO_WALK = Walk(np.zeros((1, 1), np.int64), 0, np.zeros((1, 2), np.int64), np.zeros(4, np.int64))
 
@@ -42,10 +42,10 @@ class Channel:
         self.ring: Array | None = None
         self._closing = threading.Lock()
         self._buffer, self._signal_byte = private_memory(cpu.CHUNK_BYTES), np.zeros(1, np.uint8)
-        self._lines, self._pieces = np.zeros(1, cpu.LINE), np.empty((MAX_PIECES, 2), np.int64)
+        self._states, self._pieces = np.zeros(1, cpu.STATE), np.empty((MAX_PIECES, 2), np.int64)
         self._buffer_address, self._signal = address(self._buffer), address(self._signal_byte)
 
-    def send(self, head: bytes, tail: Array | None = None, data: Data | None = None) -> int:
+    def send(self, head: bytes, tail: Array | None = None, data: PlacedBlocks | None = None) -> int:
         """Sends a message, and then any data. Returns the errno of a file that failed."""
         size = len(head) + (0 if tail is None else tail.nbytes)
         start = np.frombuffer(size.to_bytes(cpu.SIZE_BYTES, "little") + head, np.uint8)
@@ -54,7 +54,7 @@ class Channel:
             self._pieces[1] = address(tail), tail.nbytes
         return self._pump(data, is_sending=True, pending=1 if tail is None else 2)
 
-    def move(self, data: Data, *, is_sending: bool) -> int:
+    def move(self, data: PlacedBlocks, *, is_sending: bool) -> int:
         """Sends or receives data alone. Returns the errno of a file that failed."""
         return self._pump(data, is_sending=is_sending, pending=0)
 
@@ -64,7 +64,7 @@ class Channel:
         self._reset(False, cpu.DIRECT, self._buffer_address, 0, pending=1)
         capacity = min(limit, cpu.CHUNK_BYTES)
         self._run(cpu.receive_message, capacity, is_idle=is_idle)
-        size = self._lines.item(0)[_UNCLAIMED]
+        size = self._states.item(0)[_UNCLAIMED]
         if size <= capacity:
             return self._buffer[:size].copy()
         if size > limit:
@@ -103,33 +103,33 @@ class Channel:
     def silent_error(self) -> PeerTimeoutError:
         return PeerTimeoutError(f"{self.other} has been silent for {self.patience:g} seconds")
 
-    def _pump(self, data: Data | None, *, is_sending: bool, pending: int) -> int:
+    def _pump(self, data: PlacedBlocks | None, *, is_sending: bool, pending: int) -> int:
         nbytes = 0 if data is None else data.nbytes
         route, buffer, walk = cpu.STAGED, self._buffer_address, _NO_WALK
         if data is not None and nbytes:
             walk = data.walk()
             if self.ring is not None:
                 route, buffer = cpu.RING, address(self.ring)
-            elif data.mean_piece >= _DIRECT_FROM[is_sending] and max(data.places).base < IN_FILE:
+            elif data.mean_piece >= _DIRECT_FROM[is_sending] and max(data.origins).base < IN_FILE:
                 route = cpu.DIRECT
         self._reset(is_sending, route, buffer, nbytes, pending)
         self._run(cpu.pump, walk)
-        return -self._lines.item(0)[_ERROR]
+        return -self._states.item(0)[_ERROR]
 
     def _reset(self, is_sending: bool, route: int, buffer: int, nbytes: int, pending: int) -> None:
         past_cache = not is_sending and nbytes >= UNCACHED_FROM
         setup = self.socket.fileno(), is_sending, route, buffer, self._signal, past_cache
-        self._lines[0] = *setup, nbytes, 0, 0, 0, pending, is_sending, 0, 0
+        self._states[0] = *setup, nbytes, 0, 0, 0, pending, is_sending, 0, 0
 
     def _run(self, loop: Callable[..., int], argument: Any, *, is_idle: bool = False) -> None:
         traffic, silent_since = 0, time.monotonic()
         while True:
-            status = loop(self._lines, self._pieces, argument)
+            status = loop(self._states, self._pieces, argument)
             if status == DONE:
                 return
             if status == CLOSED:
                 raise self.closed_error()
-            before, traffic = traffic, self._lines.item(0)[_TRAFFIC]
+            before, traffic = traffic, self._states.item(0)[_TRAFFIC]
             if is_idle and not traffic:
                 sockets.wait_for_input(self.socket)
             if traffic != before or (is_idle and not traffic):

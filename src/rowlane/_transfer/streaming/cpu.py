@@ -1,4 +1,4 @@
-"""The socket loops. All their state is in a `LINE` record, so that they can pause and go on."""
+"""The socket loops. All their state is in a `STATE` record, so that they can pause and go on."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ DIRECT, STAGED, RING = range(3)
 CHUNK_BYTES, RING_SLOTS = 256 << 10, 8
 SIZE_BYTES = 4
 
-LINE = np.dtype(
+STATE = np.dtype(
     [
         ("socket", "i8"),
         ("is_sending", "i8"),
@@ -43,91 +43,91 @@ _DIRECT_BYTES = 4 << 20
 
 
 @inline
-def _expect(line: Any, count: int, is_outgoing: bool) -> None:
-    line.first_pending, line.stop_pending, line.pending_is_outgoing = 0, count, is_outgoing
+def _expect(state: Any, count: int, is_outgoing: bool) -> None:
+    state.first_pending, state.stop_pending, state.pending_is_outgoing = 0, count, is_outgoing
 
 
 @inline
-def _expect_one(line: Any, pieces: Array, address: int, size: int, is_outgoing: bool) -> None:
+def _expect_one(state: Any, pieces: Array, address: int, size: int, is_outgoing: bool) -> None:
     pieces[0, 0], pieces[0, 1] = address, size
-    _expect(line, 1, is_outgoing)
+    _expect(state, 1, is_outgoing)
 
 
 @inline
-def _move_pending(line: Any, pieces: Array, pause_at: int) -> int:
-    is_outgoing, sleep_at = line.pending_is_outgoing != 0, clock() + _SPIN_NANOSECONDS
-    while line.first_pending < line.stop_pending:
-        first = line.first_pending
-        moved = socket_io(line.socket, pieces, first, line.stop_pending, is_outgoing)
+def _move_pending(state: Any, pieces: Array, pause_at: int) -> int:
+    is_outgoing, sleep_at = state.pending_is_outgoing != 0, clock() + _SPIN_NANOSECONDS
+    while state.first_pending < state.stop_pending:
+        first = state.first_pending
+        moved = socket_io(state.socket, pieces, first, state.stop_pending, is_outgoing)
         if moved > 0:
-            line.traffic += moved
-            while first < line.stop_pending and moved >= pieces[first, 1]:
+            state.traffic += moved
+            while first < state.stop_pending and moved >= pieces[first, 1]:
                 first, moved = first + 1, moved - pieces[first, 1]
             if moved:
                 pieces[first, 0] += moved
                 pieces[first, 1] -= moved
-            line.first_pending, sleep_at = first, clock() + _SPIN_NANOSECONDS
+            state.first_pending, sleep_at = first, clock() + _SPIN_NANOSECONDS
         elif moved != WOULD_BLOCK and moved != INTERRUPTED:
             return CLOSED
         else:
-            while clock() < sleep_at and not is_ready(line.socket, is_outgoing, 0):
+            while clock() < sleep_at and not is_ready(state.socket, is_outgoing, 0):
                 yield_core()
             now = clock()
             if now > pause_at or (
-                now >= sleep_at and not is_ready(line.socket, is_outgoing, (pause_at - now) >> 20)
+                now >= sleep_at and not is_ready(state.socket, is_outgoing, (pause_at - now) >> 20)
             ):
                 return PAUSED
     return DONE
 
 
 @kernel
-def receive_message(lines: Array, pieces: Array, capacity: int) -> int:
+def receive_message(states: Array, pieces: Array, capacity: int) -> int:
     """Receives a size into the buffer and, if it fits, that many bytes in its place.
 
     The size is left in `unclaimed`.
     """
-    line, pause_at = lines[0], clock() + SLICE_NANOSECONDS
-    status = _move_pending(line, pieces, pause_at)
-    if status == DONE and line.chunks == 0:
-        line.unclaimed, line.chunks = item_at(line.buffer, 0, np.uint32(0)), 1
-        if 0 < line.unclaimed <= capacity:
-            _expect_one(line, pieces, line.buffer, line.unclaimed, False)
-            status = _move_pending(line, pieces, pause_at)
+    state, pause_at = states[0], clock() + SLICE_NANOSECONDS
+    status = _move_pending(state, pieces, pause_at)
+    if status == DONE and state.chunks == 0:
+        state.unclaimed, state.chunks = item_at(state.buffer, 0, np.uint32(0)), 1
+        if 0 < state.unclaimed <= capacity:
+            _expect_one(state, pieces, state.buffer, state.unclaimed, False)
+            status = _move_pending(state, pieces, pause_at)
     return status
 
 
 @kernel
-def pump(lines: Array, pieces: Array, walk: Walk) -> int:
+def pump(states: Array, pieces: Array, walk: Walk) -> int:
     """Moves what is pending, and then the data of a walk."""
-    line, pause_at = lines[0], clock() + SLICE_NANOSECONDS
-    is_sending, is_ring = line.is_sending != 0, line.route == RING
+    state, pause_at = states[0], clock() + SLICE_NANOSECONDS
+    is_sending, is_ring = state.is_sending != 0, state.route == RING
     while True:
-        status = _move_pending(line, pieces, pause_at)
+        status = _move_pending(state, pieces, pause_at)
         if status != DONE:
             return status
-        size = line.uncopied
-        slot = line.buffer + (line.chunks % RING_SLOTS * CHUNK_BYTES if is_ring else 0)
+        size = state.uncopied
+        slot = state.buffer + (state.chunks % RING_SLOTS * CHUNK_BYTES if is_ring else 0)
         if size:
-            error = copy_flat(walk, pieces, slot, size, is_sending, line.past_cache != 0)
+            error = copy_flat(walk, pieces, slot, size, is_sending, state.past_cache != 0)
             fence()
-            line.error, line.uncopied, line.chunks = min(line.error, error), 0, line.chunks + 1
+            state.error, state.uncopied, state.chunks = min(state.error, error), 0, state.chunks + 1
             # A slot is announced when it is full, and when it is free if it will be needed again.
-            if is_ring and (is_sending or line.unclaimed > (RING_SLOTS - 1) * CHUNK_BYTES):
-                _expect_one(line, pieces, line.signal, 1, True)
+            if is_ring and (is_sending or state.unclaimed > (RING_SLOTS - 1) * CHUNK_BYTES):
+                _expect_one(state, pieces, state.signal, 1, True)
             elif is_sending:
-                _expect_one(line, pieces, slot, size, True)
-        elif line.unclaimed == 0:
+                _expect_one(state, pieces, slot, size, True)
+        elif state.unclaimed == 0:
             return DONE
         elif clock() > pause_at:
             return PAUSED
-        elif line.route == DIRECT:
-            count, size = expand(walk, pieces, min(line.unclaimed, _DIRECT_BYTES))
-            line.unclaimed -= size
-            _expect(line, count, is_sending)
+        elif state.route == DIRECT:
+            count, size = expand(walk, pieces, min(state.unclaimed, _DIRECT_BYTES))
+            state.unclaimed -= size
+            _expect(state, count, is_sending)
         else:
-            size = min(line.unclaimed, CHUNK_BYTES)
-            line.uncopied, line.unclaimed = size, line.unclaimed - size
-            if is_ring and (not is_sending or line.chunks >= RING_SLOTS):
-                _expect_one(line, pieces, line.signal, 1, False)
+            size = min(state.unclaimed, CHUNK_BYTES)
+            state.uncopied, state.unclaimed = size, state.unclaimed - size
+            if is_ring and (not is_sending or state.chunks >= RING_SLOTS):
+                _expect_one(state, pieces, state.signal, 1, False)
             elif not is_sending:
-                _expect_one(line, pieces, slot, size, False)
+                _expect_one(state, pieces, slot, size, False)

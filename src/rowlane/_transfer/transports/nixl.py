@@ -19,12 +19,12 @@ from rowlane._system.memory import Array
 from rowlane._system.shared import has_rdma
 from rowlane._transfer import wire
 from rowlane._transfer.moving.cpu import next_pieces
-from rowlane._transfer.moving.walk import Data, Place
+from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.regions import Region
 from rowlane._transfer.streaming import sockets
 from rowlane._transfer.streaming.channel import Channel
-from rowlane._transfer.transports.stream import Link, Plan
-from rowlane._transfer.wire import ON_HOST, Export, Request, Storage, Verb
+from rowlane._transfer.transports.stream import Link, TransferPlan
+from rowlane._transfer.wire import ON_HOST, Export, PeerRequest, Storage, Verb
 
 # NIXL shows no progress within a request, so each is kept short enough for a deadline.
 _BATCH_BYTES, _BATCH_PIECES = 32 << 20, 8192
@@ -132,10 +132,10 @@ class NixlLink(Link):
         self._loaded: set[bytes] = set()
         self._owner = b""
         bindings()
-        self.ask(Request(Verb.LEASE))  # shows that the owner has NIXL as well
-        self.ask(Request(Verb.RELEASE))
+        self.ask(PeerRequest(Verb.LEASE))  # shows that the owner has NIXL as well
+        self.ask(PeerRequest(Verb.RELEASE))
 
-    def reaches_gpus(self, plan: Plan) -> bool:
+    def reaches_gpus(self, plan: TransferPlan) -> bool:
         """It does whenever NIXL moves the bytes."""
         return all(
             region.storage in (Storage.MEMORY, Storage.SHARED)
@@ -143,28 +143,30 @@ class NixlLink(Link):
             for region in plan.regions
         )
 
-    def move(self, plan: Plan) -> None:
+    def move(self, plan: TransferPlan) -> None:
         if not self.reaches_gpus(plan):
             super().move(plan)
             return
-        lease = self.ask(Request(Verb.LEASE, plan.parts, payload=bytes([plan.is_write])))
+        lease = self.ask(PeerRequest(Verb.LEASE, plan.parts, payload=bytes([plan.is_write])))
         generation, exports = wire.decode_exports(lease, len(plan.regions))
         with _failing_as(PeerLostError, f"NIXL has failed to reach {self.channel.other}"):
             self._load(generation, [one.metadata for one in exports])
             low, high = plan.local.blocks.low, plan.local.blocks.high
             devices = plan.local.devices or [None] * len(exports)
             # One region at a time: NIXL refuses a piece that runs on into the next registration.
-            for near, device, export in zip(plan.local.places, devices, exports, strict=True):
-                gpus, far = (_gpu_number(device), export.gpu), Place(export.address, near.unit)
+            for near, device, export in zip(plan.local.origins, devices, exports, strict=True):
+                gpus, far = (_gpu_number(device), export.gpu), Origin(export.address, near.unit)
                 local = _registration(
                     near.base + low * near.unit, (high - low) * near.unit, gpus[0]
                 )
                 self._agent.registerMem(local, [])
-                for sides in _batches(Data(plan.local.blocks, [near]), Data(plan.blocks, [far])):
+                for sides in _batches(
+                    PlacedBlocks(plan.local.blocks, [near]), PlacedBlocks(plan.blocks, [far])
+                ):
                     self._run(plan.is_write, sides, gpus)
-                    self.channel.send(*wire.encode(Request(Verb.RENEW)))
+                    self.channel.send(*wire.encode(PeerRequest(Verb.RENEW)))
                 self._agent.deregisterMem(local, [])
-        self.ask(Request(Verb.RELEASE))
+        self.ask(PeerRequest(Verb.RELEASE))
 
     def close(self) -> None:
         """Any failure in flight leads here. Only the end of its agent surely stops NIXL."""
@@ -201,7 +203,7 @@ class NixlLink(Link):
                 self._agent.releaseXferReq(request)
 
 
-def _batches(local: Data, remote: Data) -> Iterator[tuple[Array, Array]]:
+def _batches(local: PlacedBlocks, remote: PlacedBlocks) -> Iterator[tuple[Array, Array]]:
     """Both sides as NIXL's (address, length, device) rows, cut wherever either side is."""
     walks, left = (local.walk(), remote.walk()), local.nbytes
     ours, theirs = np.empty((2, _BATCH_PIECES, 2), np.int64)

@@ -11,31 +11,31 @@ from typing import NamedTuple
 from rowlane._system.memory import Array
 from rowlane._transfer import wire
 from rowlane._transfer.lists.blocks import Blocks
-from rowlane._transfer.moving.walk import Data, Place
+from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.regions import file_failure
 from rowlane._transfer.streaming.channel import Channel
-from rowlane._transfer.wire import Description, Request, Storage, Verb
+from rowlane._transfer.wire import Description, PeerRequest, Storage, Verb
 
 _MAX_REMEMBERED = 4096
 
 
-class Plan(NamedTuple):
+class TransferPlan(NamedTuple):
     """A transfer that has been checked against both sides, and moves at least a byte."""
 
     is_write: bool
     regions: list[Description]
     blocks: Blocks
-    local: Data
-    """Its places pair up with the regions, and have the same units."""
+    local: PlacedBlocks
+    """Its origins pair up with the regions, and have the same units."""
 
     @property
     def parts(self) -> list[tuple[int, int]]:
-        pairs = zip(self.regions, self.local.places, strict=True)
-        return [(region.number, place.unit) for region, place in pairs]
+        pairs = zip(self.regions, self.local.origins, strict=True)
+        return [(region.number, origin.unit) for region, origin in pairs]
 
-    def remote(self, bases: Sequence[int]) -> Data:
-        pairs = zip(bases, self.local.places, strict=True)
-        return Data(self.blocks, [Place(base, place.unit) for base, place in pairs])
+    def remote(self, bases: Sequence[int]) -> PlacedBlocks:
+        pairs = zip(bases, self.local.origins, strict=True)
+        return PlacedBlocks(self.blocks, [Origin(base, origin.unit) for base, origin in pairs])
 
 
 class Link:
@@ -55,20 +55,20 @@ class Link:
             return None
 
     def describe(self, names: Sequence[str]) -> list[Description]:
-        reply = self.ask(Request(Verb.DESCRIBE, payload=wire.encode_names(names)))
+        reply = self.ask(PeerRequest(Verb.DESCRIBE, payload=wire.encode_names(names)))
         regions = wire.decode_descriptions(reply, len(names))
         if len(self._described) > _MAX_REMEMBERED:
             self._described.clear()
         self._described.update(zip(names, regions, strict=True))
         return regions
 
-    def reaches_gpus(self, plan: Plan) -> bool:
-        """Whether `move` takes this plan with local places on a GPU."""
+    def reaches_gpus(self, plan: TransferPlan) -> bool:
+        """Whether `move` takes this plan with local origins on a GPU."""
         return False
 
-    def move(self, plan: Plan) -> None:
+    def move(self, plan: TransferPlan) -> None:
         verb = Verb.WRITE if plan.is_write else Verb.READ
-        self.ask(Request(verb, plan.parts, plan.blocks))
+        self.ask(PeerRequest(verb, plan.parts, plan.blocks))
         error = self.channel.move(plan.local, is_sending=plan.is_write)
         if plan.is_write or any(region.storage is Storage.FILE for region in plan.regions):
             self._reply()
@@ -80,12 +80,12 @@ class Link:
         return None
 
     def notify(self, message: bytes) -> None:
-        self.ask(Request(Verb.NOTIFY, payload=message))
+        self.ask(PeerRequest(Verb.NOTIFY, payload=message))
 
     def close(self) -> None:
         self.channel.close()
 
-    def ask(self, request: Request) -> bytes:
+    def ask(self, request: PeerRequest) -> bytes:
         self.channel.send(*wire.encode(request))
         return self._reply()
 

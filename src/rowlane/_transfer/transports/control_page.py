@@ -24,22 +24,22 @@ _BYTES = mmap.PAGESIZE + RING_BYTES
 _POLL_SECONDS = 0.001
 
 
-class Board:
+class ControlPage:
     def __init__(self, memory: Array, channel: Channel) -> None:
         self._words, channel.ring = memory[:32].view(np.int64), memory[mmap.PAGESIZE :]
 
     @staticmethod
-    def offer(channel: Channel) -> Board:
+    def offer(channel: Channel) -> ControlPage:
         memory, descriptor = create_shared(_BYTES, others_may_write=True)
         try:
             channel.send_descriptor(descriptor)
         finally:
             os.close(descriptor)
-        return Board(memory, channel)
+        return ControlPage(memory, channel)
 
     @staticmethod
-    def accept(channel: Channel) -> Board:
-        return Board(receive_memory(channel, _BYTES, writable=True), channel)
+    def accept(channel: Channel) -> ControlPage:
+        return ControlPage(receive_memory(channel, _BYTES, writable=True), channel)
 
     def release(self) -> None:
         """Lets go of the mapping, even if something still refers to this."""

@@ -20,16 +20,16 @@ _RETRY_SECONDS = 0.05
 
 
 @dataclass
-class _Stranger:
+class _Handshake:
     greeting: bytes
     deadline: float
     answer: bytes = b""
 
 
-class Door:
+class Acceptor:
     """`admit(connection, welcome)` takes over a connection, or returns False if there is no room.
 
-    A stranger costs no thread, and nothing is read from it but an answer of a fixed size.
+    Until it has shown the secret, one costs no thread, and only an answer of a fixed size is read.
     """
 
     def __init__(
@@ -41,11 +41,11 @@ class Door:
         self._secret, self._admit = secret, admit
         self._poller = select.poll()
         self._handlers: dict[int, tuple[socket.socket, Callable[[], None]]] = {}
-        self._strangers: dict[socket.socket, _Stranger] = {}
+        self._handshakes: dict[socket.socket, _Handshake] = {}
         self._to_watch: collections.deque[tuple[socket.socket, Callable[[], None]]]
         self._to_watch, self._is_open = collections.deque(), True
-        self._bell, ear = map(sockets.own, socket.socketpair())
-        self._on(ear, functools.partial(self._answer_bell, ear))
+        self._waker, woken = map(sockets.own, socket.socketpair())
+        self._on(woken, functools.partial(self._on_wake, woken))
         for listener in listeners:
             self._on(listener, functools.partial(self._accept, listener))
         self._thread = threading.Thread(target=self._run, name="agent", daemon=True)
@@ -55,22 +55,22 @@ class Door:
         """Calls `on_end` once either side has ended a connection."""
         # A duplicate, since its user may close the original while it is being polled.
         self._to_watch.append((sockets.own(connection.dup()), on_end))
-        self._bell.send(b"\0", NO_SIGPIPE)
+        self._waker.send(b"\0", NO_SIGPIPE)
 
     def close(self) -> None:
-        sockets.cut(self._bell)
+        sockets.cut(self._waker)
         self._thread.join()
-        self._bell.close()
+        self._waker.close()
 
     def _run(self) -> None:
         try:
             while self._is_open:
-                ready = self._poller.poll(1000 if self._strangers else None)
+                ready = self._poller.poll(1000 if self._handshakes else None)
                 # A handler may close a socket, and the next one accept another of the same number.
                 for connection, handler in [self._handlers[number] for number, _ in ready]:
                     if connection.fileno() >= 0:
                         handler()
-                self._drop_late_strangers()
+                self._drop_late_handshakes()
         finally:
             for connection, _ in [*self._handlers.values(), *self._to_watch]:
                 connection.close()
@@ -85,11 +85,11 @@ class Door:
     def _forget(self, connection: socket.socket) -> socket.socket:
         self._poller.unregister(connection)
         del self._handlers[connection.fileno()]
-        self._strangers.pop(connection, None)
+        self._handshakes.pop(connection, None)
         return connection
 
-    def _answer_bell(self, ear: socket.socket) -> None:
-        self._is_open = bool(ear.recv(4096))
+    def _on_wake(self, woken: socket.socket) -> None:
+        self._is_open = bool(woken.recv(4096))
         while self._to_watch:
             connection, on_end = self._to_watch.popleft()
             self._on(connection, functools.partial(self._end, connection, on_end), sockets.HUNG_UP)
@@ -106,32 +106,32 @@ class Door:
             return
         connection.setblocking(False)
         deadline = time.monotonic() + limits.HANDSHAKE_SECONDS
-        self._strangers[connection] = stranger = _Stranger(handshake.new_greeting(), deadline)
-        self._on(connection, functools.partial(self._hear, connection, stranger))
-        _tell(connection, stranger.greeting)
+        self._handshakes[connection] = pending = _Handshake(handshake.new_greeting(), deadline)
+        self._on(connection, functools.partial(self._read_answer, connection, pending))
+        _tell(connection, pending.greeting)
 
-    def _hear(self, connection: socket.socket, stranger: _Stranger) -> None:
+    def _read_answer(self, connection: socket.socket, pending: _Handshake) -> None:
         try:
-            more = connection.recv(handshake.ANSWER_BYTES - len(stranger.answer))
+            more = connection.recv(handshake.ANSWER_BYTES - len(pending.answer))
         except BlockingIOError:
             return
         except OSError:
             more = b""
-        stranger.answer += more
-        if not (more and handshake.could_be_answer(stranger.answer)):
+        pending.answer += more
+        if not (more and handshake.could_be_answer(pending.answer)):
             self._forget(connection).close()
-        elif len(stranger.answer) == handshake.ANSWER_BYTES:
+        elif len(pending.answer) == handshake.ANSWER_BYTES:
             self._forget(connection)
-            proof = handshake.judge(self._secret, stranger.greeting, stranger.answer)
+            proof = handshake.judge(self._secret, pending.greeting, pending.answer)
             if proof is None or not self._admit(connection, handshake.ACCEPTED + proof):
                 _tell(connection, handshake.WRONG_SECRET if proof is None else handshake.FULL)
                 connection.close()
 
-    def _drop_late_strangers(self) -> None:
-        while self._strangers:
-            oldest, stranger = next(iter(self._strangers.items()))
-            has_room = len(self._strangers) <= limits.MAX_STRANGERS
-            if has_room and stranger.deadline > time.monotonic():
+    def _drop_late_handshakes(self) -> None:
+        while self._handshakes:
+            oldest, pending = next(iter(self._handshakes.items()))
+            has_room = len(self._handshakes) <= limits.MAX_HANDSHAKES
+            if has_room and pending.deadline > time.monotonic():
                 return
             self._forget(oldest).close()
 

@@ -14,8 +14,8 @@ from rowlane._queue.event import RUNNING
 from rowlane._queue.queue import NO_EVENTS
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.limits import MAX_NOTIFICATION_BYTES
-from rowlane._transfer.serving.door import Door
-from rowlane._transfer.transfer import Mapping, Transfer
+from rowlane._transfer.serving.acceptor import Acceptor
+from rowlane._transfer.transfer import MapRequest, Transfer
 from rowlane._transfer.transports.dial import dial
 from rowlane._transfer.transports.stream import Link
 
@@ -23,7 +23,7 @@ from rowlane._transfer.transports.stream import Link
 class _TransferEvent(Event):
     __slots__ = ()
 
-    _queue: Lane
+    _queue: PeerQueue
 
     def cancel(self) -> bool:
         """Also stops a transfer under way, and returns once its buffers are left alone."""
@@ -32,7 +32,7 @@ class _TransferEvent(Event):
         return super().cancel()
 
 
-class Lane(Queue):
+class PeerQueue(Queue):
     """Transfers run one at a time, in order.
 
     Stopping one midway leaves the connection out of step, so it is dropped, and the next transfer
@@ -41,10 +41,10 @@ class Lane(Queue):
 
     _event_type = _TransferEvent
 
-    def __init__(self, ticket: Ticket, via: str | None, timeout: float, door: Door) -> None:
+    def __init__(self, ticket: Ticket, via: str | None, timeout: float, acceptor: Acceptor) -> None:
         super().__init__()
         self._start(f"peer {ticket.host}:{ticket.port}", 1)
-        self.ticket, self._via, self._timeout, self._door = ticket, via, timeout, door
+        self.ticket, self._via, self._timeout, self._acceptor = ticket, via, timeout, acceptor
         self.loss: PeerLostError | None = None
         self._lock = threading.RLock()  # a signal handler may cancel
         self._link: Link | None = None
@@ -56,7 +56,7 @@ class Lane(Queue):
         if (link := self._link) is None:
             link = self._link = dial(self.ticket, self._via, self._timeout)
             try:
-                self._door.watch(link.channel.socket, functools.partial(self._on_end, link))
+                self._acceptor.watch(link.channel.socket, functools.partial(self._on_end, link))
             except OSError as error:
                 self._drop_link()
                 raise PeerLostError(
@@ -67,7 +67,7 @@ class Lane(Queue):
     def enqueue(
         self,
         verb: str,
-        transfer: Transfer | Mapping | None,
+        transfer: Transfer | MapRequest | None,
         notification: Any = None,
         after: Iterable[Any] = NO_EVENTS,
         result: Any = None,
@@ -119,7 +119,7 @@ class Lane(Queue):
         )
 
     def _run(
-        self, transfer: Transfer | Mapping | None, notification: bytes | None, result: Any
+        self, transfer: Transfer | MapRequest | None, notification: bytes | None, result: Any
     ) -> Any:
         is_in_step = False
         try:
@@ -155,7 +155,7 @@ class Lane(Queue):
             raise CancelledError("the transfer was cancelled") from None
 
     def _on_end(self, link: Link) -> None:
-        """On the door's thread. A running transfer may still find its last bytes in the socket."""
+        """On the acceptor's thread. A running transfer may find its last bytes in the socket."""
         with self._lock:
             if link is not self._link or self._was_cut:
                 return
