@@ -145,7 +145,7 @@ def _reusable(path: Path, key: str | None) -> PackedRows | None:
         return None
     if path.name == f"{key}{SUFFIX}":
         with contextlib.suppress(OSError):  # it may be another user's
-            os.utime(path)  # access times are seldom kept, so this one says when it was last used
+            container.note_use(path)  # access times are seldom kept
     return rows
 
 

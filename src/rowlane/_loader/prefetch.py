@@ -36,10 +36,11 @@ def prefetched(work: Pass, transform: Transform | None, entropy: tuple[int, int]
             rows = ReadAhead(store, rows, work.schedule.position(0), _positions_in_flight(work))
             work.order = work.order._replace(rows=rows)
         is_shuffle = isinstance(rows, Permutation | ReadAhead)
-        if needs_no_python and isinstance(store, HostStore) and is_shuffle:
-            yield from Ring(work, store)
-        else:
-            yield from _as_commands(work, transform, entropy)
+        with store.reading():
+            if needs_no_python and isinstance(store, HostStore) and is_shuffle:
+                yield from Ring(work, store)
+            else:
+                yield from _as_commands(work, transform, entropy)
     finally:
         work.queue.close_later()
         if isinstance(rows, ReadAhead):
@@ -84,6 +85,7 @@ def _make(work: Pass, steps: range, transform: Transform | None, entropy: tuple[
     shares = [schedule.share(step) for step in steps]
     rows = [stop - first for first, stop in shares]
     batches = work.make(shares)
+    work.store.check()
     if transform is not None:
         for number, step in enumerate(steps):
             words = np.array([*entropy, schedule.position(step), schedule.rank], "<u8")

@@ -83,6 +83,7 @@ class Ring:
                     self._counters[cpu.TRACED], thread = recorder is not None, log.this_thread()
                     log.follow(recorder, awaited)
                 cpu.serve(*self._shared, thread, posted, awaited)
+                work.store.check()
                 arrays, rows = self._posted.popleft()
                 log.delivered = awaited = awaited + 1
                 if recorder is not None and awaited - log.emitted > ENTRIES // 2:

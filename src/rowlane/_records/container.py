@@ -9,17 +9,19 @@ import errno
 import json
 import math
 import os
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from rowlane._compile.vector import OVERREAD
-from rowlane._errors import FormatError
+from rowlane._errors import FileError, FormatError, file_error
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._system.files import mark_in_use, write_at
-from rowlane._system.memory import HUGE_PAGE, Array, address, map_file
+from rowlane._system.mapping import MappedFile
+from rowlane._system.memory import HUGE_PAGE, Array, address
 from rowlane.trace._spans import stage
 
 VERSION = 1
@@ -27,6 +29,9 @@ HEADER_ALIGNMENT = 4096
 MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 BLOCK_BYTES = 1 << 20
 VERIFIED_AT_ONCE_BYTES = 16 << 20
+SETTLING_SECONDS = 2.0
+"""A write sets a file's time as it begins, and may go on for this long."""
+_USE_STEP_NS = 999_983  # a prime, so that no clock ticks in multiples of it
 _SIGNATURE = b'{"__metadata__":{"format":"rowlane",'
 _LENGTH_BYTES = 8
 _KEY_WITHIN_BYTES = 256
@@ -56,6 +61,16 @@ def lacks_key(path: Path, key: str) -> bool:
     with path.open("rb") as file:
         start = file.read(_KEY_WITHIN_BYTES)[_LENGTH_BYTES:]
     return start.startswith(_SIGNATURE) and f'"key":"{key}"'.encode() not in start
+
+
+def note_use(path: Path) -> None:
+    """Sets a pack's time to about now, in steps that its readers can tell from a write."""
+    now, then = time.time_ns(), path.stat().st_mtime_ns
+    os.utime(path, ns=(now, now - (now - then) % _USE_STEP_NS))
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns % _USE_STEP_NS
 
 
 class Draft:
@@ -194,16 +209,20 @@ class Section:
     def verify_blocks(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             if not self._checked[block]:
-                data = self._bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
-                with stage("verify"):
-                    checksum = _checksum(data)
-                if checksum != self._sums[block]:
+                if not self._passes(block):
                     raise damaged(
                         self._origin, f"block {block} of {self.name!r} fails its checksum"
                     )
                 self._checked[block] = True
         if self._checked.all():
             self.is_verified = True
+
+    def still_passes(self) -> bool:
+        return all(map(self._passes, np.flatnonzero(self._checked).tolist()))
+
+    def _passes(self, block: int) -> bool:
+        with stage("verify"):
+            return _checksum(self._bytes[block * BLOCK_BYTES :][:BLOCK_BYTES]) == self._sums[block]
 
     @property
     def block_count(self) -> int:
@@ -226,7 +245,9 @@ class Container:
         if header_size > min(size, MAX_HEADER_BYTES):
             raise damaged(self.origin, "it ends within its header")
         mark_in_use(descriptor)
-        self.bytes = map_file(descriptor, size)
+        self._file = MappedFile(descriptor)
+        self.bytes, self._version = self._file.bytes, _version(self._file.status)
+        self._doubted, self._doubted_at, self._is_changed = self._version, 0.0, False
         try:
             self._parse(self.bytes[:header_size].tobytes(), self.bytes[header_size:])
         except FormatError:
@@ -253,7 +274,10 @@ class Container:
             arrays[name], size = body[start:stop].reshape(entry["shape"]), stop
         if list(arrays)[-2:] != ["slack", "checksums"] or arrays["slack"].size < OVERREAD:
             raise ValueError("kernels need the slack after every section")
-        sums = arrays.pop("checksums").reshape(-1).copy().view("<u8")
+        stored = arrays.pop("checksums").reshape(-1)
+        sums = stored.copy().view("<u8")
+        self.canary, self.expected_canary = stored[:16].data, sums[:2].tobytes()
+        """Mapped bytes that differ once the file is cut short, or holds another pack."""
         if len(sums) != 1 + sum(_block_count(data.size) for data in arrays.values()):
             raise ValueError("the checksums do not match the blocks")
         if _checksum(header) != sums[0]:
@@ -271,6 +295,28 @@ class Container:
     def verify(self) -> None:
         """Checks every byte now."""
         verify(self.sections.values())
+
+    def check_unchanged(self) -> None:
+        """Raises unless what has been read so far came from the pack that was opened."""
+        try:
+            version = _version(os.fstat(self._file.descriptor))
+        except OSError as error:  # on NFS, once another host has deleted it
+            raise file_error("go on reading", self.path, error) from error
+        if version != self._version and not self._is_changed:
+            if version != self._doubted:
+                self._doubted, self._doubted_at = version, time.monotonic()
+            is_settled = time.monotonic() - self._doubted_at >= SETTLING_SECONDS
+            is_cut = version[0] < len(self.bytes)
+            if is_cut or not all(section.still_passes() for section in self.sections.values()):
+                self._is_changed = True
+            elif is_settled:
+                self._version = version
+        if self._is_changed or self.canary != self.expected_canary:
+            self._is_changed = True
+            raise FileError(
+                f"{self.origin} was overwritten in place, or became unreadable, while it was open. "
+                "Open it again. To replace a pack that is in use, rename another file over it."
+            )
 
 
 def verify(sections: Iterable[Section]) -> None:

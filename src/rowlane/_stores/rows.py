@@ -90,7 +90,8 @@ class Rows(Generic[Held]):
         store, rows = self._store, row_indices(indices, self._count)
         device = output_device(self._features, device)
         if (source := self._source_for(device)) is not None:
-            return filled(self._features, len(rows), out, lambda: source.take(rows))
+            with store.reading():
+                return filled(self._features, len(rows), out, lambda: source.take(rows))
         output = Output(self._features, len(rows), out, device)
         spans = {name: np.empty((len(rows), 2), np.int64) for name in store.heaps}
         targets, step = output.arrays | spans, max(1, PART_BYTES // store.row_bytes)
@@ -103,8 +104,9 @@ class Rows(Generic[Held]):
             store.take_records(rows[start : start + step], place)
             yield step
 
-        run_parts(fill, range(0, len(rows), step), label="Taking rows", total=len(rows))
-        return output.finish({name: store.take_lists(name, spans[name]) for name in spans})
+        with store.reading():
+            run_parts(fill, range(0, len(rows), step), label="Taking rows", total=len(rows))
+            return output.finish({name: store.take_lists(name, spans[name]) for name in spans})
 
     def to(self, device: Any) -> Rows[Held]:
         """The same rows, with a copy of their records in a GPU's memory, still packed.
@@ -123,7 +125,8 @@ class Rows(Generic[Held]):
                 raise ArgumentError("sharded rows cannot move. Give the Loader the device.")
             known = self._sources.get(device)
             is_there = isinstance(known, ResidentRows)
-            moved._sources[device] = known if is_there else ResidentRows(store, device)
+            with store.reading():
+                moved._sources[device] = known if is_there else ResidentRows(store, device)
         return moved
 
     def _source_for(self, device: Any) -> Any:

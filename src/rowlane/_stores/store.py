@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from rowlane._records.container import Container, damaged, verify
 from rowlane._records.layout import RECORDS, FieldGroup, Record
 from rowlane._records.unpack import Unpacker
 from rowlane._stores import digests
+from rowlane._stores.watch import Watch
+from rowlane._system.mapping import catch_bus_errors
 from rowlane._system.memory import Array, address
 from rowlane._system.recycling import pooled
 from rowlane._torch.tensors import storage_dtype
@@ -89,10 +92,25 @@ class Store(abc.ABC):
         """The mean size of an unpacked row."""
 
     def take(self, indices: Array, allocate: Allocate = allocate_new) -> dict[str, Any]:
-        arrays = self.take_records(indices, allocate)
-        for name in self.heaps:
-            arrays[name] = self.take_lists(name, arrays[name])
+        with self.reading():
+            arrays = self.take_records(indices, allocate)
+            for name in self.heaps:
+                arrays[name] = self.take_lists(name, arrays[name])
         return arrays
+
+    def check(self) -> None:  # noqa: B027
+        """Raises if what has been read so far cannot be trusted."""
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Ends in a `check`, whose error comes before any that garbage has caused."""
+        catch_bus_errors()
+        try:
+            yield
+        except Exception:
+            self.check()
+            raise
+        self.check()
 
     @abc.abstractmethod
     def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
@@ -163,6 +181,13 @@ class HostStore(Store):
         size = sum(one.rows * one.layout[RECORDS].size for one in self.members)
         return size // max(self.rows, 1)
 
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch(one.container for one in self.members)
+
+    def check(self) -> None:
+        self._watch.check()
+
     def native_take(self) -> NativeTake:
         """Lets a kernel take records without Python. The caller sees to the checksums."""
         unpacker, records = self._program(RECORDS)
@@ -190,6 +215,7 @@ class HostStore(Store):
         return arrays
 
     def take_lists(self, feature: str, spans: Array) -> Ragged:
+        self.check()  # garbage could ask for any amount of memory
         name, offsets = self.heaps[feature], self._list_offsets(feature, spans)
         (group,) = self.members[0].layout[name].groups
         values = pooled((int(offsets[-1]), *group.shape), storage_dtype(group.dtype))

@@ -1,11 +1,9 @@
-"""Mapped files, and buffers that are reused once their last view is gone."""
+"""Arrays as memory, and buffers that are reused once their last view is gone."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import math
-import mmap
 import sys
 import threading
 from typing import Any, TypeAlias
@@ -14,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowlane._compile import ndarray
-from rowlane._system.cgroups import memory_limit
 
 Array: TypeAlias = NDArray[Any]
 
@@ -27,20 +24,6 @@ def address(array: Array) -> int:
     if ndarray.IS_AS_ASSUMED:  # ten times as fast
         return ctypes.c_size_t.from_address(id(array) + ndarray.DATA).value
     return array.ctypes.data
-
-
-def map_file(descriptor: int, size: int) -> Array:
-    """A file's bytes, read-only. The mapping lives as long as any view of it."""
-    mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
-    if sys.platform == "linux" and suits_huge_pages(size):
-        with contextlib.suppress(OSError):  # the kernel may be built without them
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
-
-
-def suits_huge_pages(size: int) -> bool:
-    """With them a miss reads 2 MiB, which only pays if the file then stays in memory."""
-    return size < memory_limit() // 2
 
 
 class _Buffer:

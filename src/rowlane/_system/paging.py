@@ -13,7 +13,8 @@ from numba import types
 
 from rowlane._compile.intrinsics import item_at
 from rowlane._compile.kernel import kernel
-from rowlane._system.memory import Array, address, suits_huge_pages
+from rowlane._system.mapping import suits_huge_pages
+from rowlane._system.memory import Array, address
 
 PAGE = mmap.PAGESIZE
 SMALLEST_READ_AHEAD = 128 << 10  # Linux cuts a request for more down to the device's own limit

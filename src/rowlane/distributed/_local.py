@@ -25,7 +25,7 @@ from rowlane._queue.ranks import Ranks
 from rowlane._records.container import Container, Draft
 from rowlane._stores.rows import PackedRows
 from rowlane._system.files import drafting
-from rowlane._system.memory import map_file
+from rowlane._system.mapping import MappedFile
 from rowlane._writing.plan import PackPlan
 from rowlane._writing.writer import draft_for, side_sections, syncing, write_records
 from rowlane.distributed._team import Team
@@ -107,7 +107,7 @@ def _fill(
 
     plan, draft = write_records(features, dataset._source(team), begin)
     if site.size < team.size:
-        team.agent.register(_DRAFT, map_file(descriptor, os.fstat(descriptor).st_size))
+        team.agent.register(_DRAFT, MappedFile(descriptor).bytes)
         team.barrier()
         _copy_from_other_sites(team, site, plan, draft)
     # TCP's own checksum is too weak for terabytes.
