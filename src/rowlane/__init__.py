@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from rowlane import trace
+from rowlane import _posix, trace  # noqa: F401
 from rowlane._dataset.dataset import Dataset, open
 from rowlane._errors import Error
 from rowlane._features.fitted import Features

@@ -2,45 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from llvmlite import ir
-from numba import types
+from numba import int32, int64, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-_I64 = ir.IntType(64)
+from rowlane._compile.operation import I64, Call, operation
 
-fill_bytes = types.ExternalFunction("memset", types.int64(types.int64, types.int32, types.int64))
+fill_bytes = types.ExternalFunction("memset", int64(int64, int32, int64))
 
 
-@intrinsic(prefer_literal=True)
-def stack_words(typing: Any, count: Any) -> Any:
+@operation(lambda count: int64(count) if isinstance(count, types.IntegerLiteral) else None)
+def stack_words(call: Call, count: ir.Value) -> ir.Value:
     """The address of a constant number of 64-bit words, which last until the caller returns."""
-    if not isinstance(count, types.IntegerLiteral):
-        return None
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once(builder, _I64, count.literal_value), _I64)
-
-    return types.int64(count), generate
+    words = cgutils.alloca_once(call.builder, I64, call.signature.args[0].literal_value)
+    return call.builder.ptrtoint(words, I64)
 
 
-@intrinsic
-def on_stack(typing: Any, words: Any) -> Any:
+@operation(lambda words: int64(types.UniTuple(int64, len(words))))
+def on_stack(call: Call, words: ir.Value) -> ir.Value:
     """The address of a copy of a tuple of integers, which lasts until the caller returns."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once_value(builder, arguments[0]), _I64)
-
-    return types.int64(types.UniTuple(types.int64, len(words))), generate
+    return call.builder.ptrtoint(cgutils.alloca_once_value(call.builder, words), I64)
 
 
-@intrinsic
-def words_at(typing: Any, address: Any) -> Any:
+@operation(types.CPointer(int64)(int64))
+def words_at(call: Call, address: ir.Value) -> ir.Value:
     """The int64 values at an address, to be indexed like an array."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], _I64.as_pointer())
-
-    return types.CPointer(types.int64)(types.int64), generate
+    return call.builder.inttoptr(address, I64.as_pointer())

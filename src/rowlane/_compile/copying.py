@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from llvmlite import ir
-from numba import types
+from numba import int64, void
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from rowlane._compile.intrinsics import _element, prefetch
+from rowlane._compile.intrinsics import element_at, prefetch
 from rowlane._compile.kernel import inline
+from rowlane._compile.operation import I32, I64, Call, Operation, operation
 from rowlane._compile.vector import CACHE_LINE
 
 _VECTOR = 16  # NumPy aligns its arrays to no more than this
-_word = types.int64
 
 
-@intrinsic
-def copy_bytes(typing: Any, target: Any, source: Any, size: Any) -> Any:
+@operation(void(int64, int64, int64))
+def copy_bytes(call: Call, target: ir.Value, source: ir.Value, size: ir.Value) -> None:
     """`memmove`."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2]]
-        cgutils.raw_memmove(builder, *pointers, arguments[2], 1)
-
-    return types.void(_word, _word, _word), generate
+    pointers = [call.builder.inttoptr(address, cgutils.voidptr_t) for address in (target, source)]
+    cgutils.raw_memmove(call.builder, *pointers, size, 1)
 
 
-def _streamer(size: int) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = ir.VectorType(ir.IntType(64), size // 8).as_pointer()
-        target, source = (builder.inttoptr(address, pointer) for address in arguments)
-        store = builder.store(builder.load(source, align=1), target, align=size)
-        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+def _streamer(size: int) -> Operation:
+    @operation(void(int64, int64))
+    def stream(call: Call, target: ir.Value, source: ir.Value) -> None:
+        builder, pointer = call.builder, ir.VectorType(I64, size // 8).as_pointer()
+        vector = builder.load(builder.inttoptr(source, pointer), align=1)
+        store = builder.store(vector, builder.inttoptr(target, pointer), align=size)
+        store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
-    return intrinsic(lambda typing, target, source: (types.void(_word, _word), generate))
+    return stream
 
 
 _stream_vector, _stream_line = _streamer(_VECTOR), _streamer(CACHE_LINE)
@@ -65,22 +59,13 @@ def stream_bytes(target: int, source: int, size: int, upcoming: int) -> None:
         copy_bytes(target + done, source + done, size - done)
 
 
-@intrinsic
-def fence(typing: Any) -> Any:
+@operation(void())
+def fence(call: Call) -> None:
     """Makes all earlier stores visible before any later access."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), generate
+    call.builder.fence("seq_cst")
 
 
-@intrinsic
-def fetch_add(typing: Any, words: Any, index: Any, amount: Any) -> Any:
+@operation(lambda words, index, amount: int64(words, int64, int64))
+def fetch_add(call: Call, words: ir.Value, index: ir.Value, amount: ir.Value) -> ir.Value:
     """Adds to `words[index]` of int64, and returns what it was. It is also a fence."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _element(context, builder, signature, arguments)
-        return builder.atomic_rmw("add", pointer, arguments[2], "seq_cst")
-
-    return _word(words, _word, _word), generate
+    return call.builder.atomic_rmw("add", element_at(call, words, index), amount, "seq_cst")

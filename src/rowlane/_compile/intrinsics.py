@@ -3,124 +3,91 @@
 from __future__ import annotations
 
 from time import CLOCK_MONOTONIC
-from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import boolean, int32, int64, types, uint32, uint64, void
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-_I64 = ir.IntType(64)
+from rowlane._compile.operation import I32, I64, Call, operation
 
-sleep_microseconds = types.ExternalFunction("usleep", types.int32(types.uint32))
-yield_core = types.ExternalFunction("sched_yield", types.int32())
-
-
-def _element(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any = _I64) -> Any:
-    """A pointer to `array[index]`, from the first two arguments."""
-    array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
+sleep_microseconds = types.ExternalFunction("usleep", int32(uint32))
+yield_core = types.ExternalFunction("sched_yield", int32())
 
 
-def _loader(bits: int) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _element(context, builder, signature, arguments, ir.IntType(bits))
-        return builder.zext(builder.load(pointer, align=1), _I64)
-
-    return intrinsic(lambda typing, data, offset: (types.uint64(data, types.int64), generate))
+def element_at(call: Call, array: ir.Value, index: ir.Value, kind: ir.Type = I64) -> ir.Value:
+    """A pointer to `array[index]`, where the array is the call's first argument."""
+    data = call.context.make_array(call.signature.args[0])(call.context, call.builder, array).data
+    return call.builder.bitcast(call.builder.gep(data, [index]), kind.as_pointer())
 
 
-load_u32, load_u64 = _loader(32), _loader(64)
-"""`load_u64(data, offset)` reads a little-endian word of a uint8 array, at any alignment."""
+@operation(lambda data, offset: uint64(data, int64))
+def load_u64(call: Call, data: ir.Value, offset: ir.Value) -> ir.Value:
+    """A little-endian word of a uint8 array, at any alignment."""
+    return call.builder.load(element_at(call, data, offset), align=1)
 
 
-@intrinsic
-def store_u64(typing: Any, data: Any, offset: Any, word: Any) -> Any:
-    """Writes a little-endian word into a uint8 array, at any alignment."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _element(context, builder, signature, arguments), align=1)
-
-    return types.void(data, types.int64, types.uint64), generate
+@operation(lambda data, offset: uint64(data, int64))
+def load_u32(call: Call, data: ir.Value, offset: ir.Value) -> ir.Value:
+    return call.builder.zext(call.builder.load(element_at(call, data, offset, I32), align=1), I64)
 
 
-@intrinsic
-def item_at(typing: Any, address: Any, index: Any, like: Any) -> Any:
+@operation(lambda data, offset, word: void(data, int64, uint64))
+def store_u64(call: Call, data: ir.Value, offset: ir.Value, word: ir.Value) -> None:
+    call.builder.store(word, element_at(call, data, offset), align=1)
+
+
+@operation(lambda address, index, like: like(int64, int64, like))
+def item_at(call: Call, address: ir.Value, index: ir.Value, like: ir.Value) -> ir.Value:
     """Element `index` of the array at `address`, whose type is that of `like`."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.inttoptr(arguments[0], context.get_data_type(like).as_pointer())
-        return builder.load(builder.gep(first, [arguments[1]]), align=1)
-
-    return like(types.int64, types.int64, like), generate
+    kind = call.context.get_data_type(call.signature.return_type)
+    first = call.builder.inttoptr(address, kind.as_pointer())
+    return call.builder.load(call.builder.gep(first, [index]), align=1)
 
 
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
+@operation(void(int64))
+def prefetch(call: Call, address: ir.Value) -> None:
     """Asks for a cache line in L2. Any address is safe."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(2), word(1)])
-
-    return types.void(types.int64), generate
+    pointer = call.builder.inttoptr(address, ir.IntType(8).as_pointer())
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+    function = call.builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+    to_read, in_level_2, as_data = I32(0), I32(2), I32(1)
+    call.builder.call(function, [pointer, to_read, in_level_2, as_data])
 
 
-@intrinsic
-def load_acquire(typing: Any, words: Any, index: Any) -> Any:
+@operation(lambda words, index: int64(words, int64))
+def load_acquire(call: Call, words: ir.Value, index: ir.Value) -> ir.Value:
     """`words[index]` of int64, and with it all that was written before its `store_release`."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load_atomic(_element(context, builder, signature, arguments), "acquire", 8)
-
-    return types.int64(words, types.int64), generate
+    return call.builder.load_atomic(element_at(call, words, index), "acquire", 8)
 
 
-@intrinsic
-def store_release(typing: Any, words: Any, index: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = _element(context, builder, signature, arguments)
-        builder.store_atomic(arguments[2], pointer, "release", 8)
-
-    return types.void(words, types.int64, types.int64), generate
+@operation(lambda words, index, value: void(words, int64, int64))
+def store_release(call: Call, words: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    call.builder.store_atomic(value, element_at(call, words, index), "release", 8)
 
 
-@intrinsic
-def compare_and_swap(typing: Any, words: Any, index: Any, expected: Any, value: Any) -> Any:
-    """Sets `words[index]` if it is still `expected`, and says whether it did."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _element(context, builder, signature, arguments)
-        outcome = builder.cmpxchg(pointer, arguments[2], arguments[3], "acq_rel", "acquire")
-        return builder.extract_value(outcome, 1)
-
-    return types.boolean(words, types.int64, types.int64, types.int64), generate
+@operation(lambda words, index, old, new: boolean(words, int64, int64, int64))
+def compare_and_swap(
+    call: Call, words: ir.Value, index: ir.Value, old: ir.Value, new: ir.Value
+) -> ir.Value:
+    """Sets `words[index]` to `new` if it is still `old`, and says whether it did."""
+    outcome = call.builder.cmpxchg(element_at(call, words, index), old, new, "acq_rel", "acquire")
+    return call.builder.extract_value(outcome, 1)
 
 
-@intrinsic
-def clock(typing: Any) -> Any:
+@operation(int64())
+def clock(call: Call) -> ir.Value:
     """The monotonic clock, in nanoseconds."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        time, word = cgutils.alloca_once(builder, _I64, size=2), ir.IntType(32)
-        kind = ir.FunctionType(word, [word, time.type])
-        function = cgutils.get_or_insert_function(builder.module, kind, "clock_gettime")
-        builder.call(function, [word(CLOCK_MONOTONIC), time])
-        seconds, rest = builder.load(time), builder.load(builder.gep(time, [word(1)]))
-        return builder.add(builder.mul(seconds, _I64(10**9)), rest)
-
-    return types.int64(), generate
+    builder, time = call.builder, cgutils.alloca_once(call.builder, I64, size=2)
+    kind = ir.FunctionType(I32, [I32, time.type])
+    function = cgutils.get_or_insert_function(builder.module, kind, "clock_gettime")
+    builder.call(function, [I32(CLOCK_MONOTONIC), time])
+    seconds, nanoseconds = builder.load(time), builder.load(builder.gep(time, [I32(1)]))
+    return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 
 
-@intrinsic
-def call_program(typing: Any, address: Any, arguments: Any) -> Any:
+@operation(lambda address, arguments: int64(int64, types.UniTuple(int64, len(arguments))))
+def call_program(call: Call, address: ir.Value, arguments: ir.Value) -> ir.Value:
     """Calls a compiled `vector.Program` with a tuple of integers."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(_I64, [_I64] * len(arguments))
-        words = [builder.extract_value(values[1], at) for at in range(len(arguments))]
-        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
-
-    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), generate
+    words = cgutils.unpack_tuple(call.builder, arguments)
+    kind = ir.FunctionType(I64, [I64] * len(words))
+    return call.builder.call(call.builder.inttoptr(address, kind.as_pointer()), words)

@@ -4,35 +4,49 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numba
+from llvmlite.binding import ffi
+from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache
+from numba.core.codegen import Codegen
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.typing import Signature
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from rowlane\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
+
+# A fork waits for any compile, or the child would find LLVM locked and half changed.
+# The handler that is registered last runs first, and Numba takes its lock before llvmlite's.
+for _lock in ffi.lib._lock._lock, global_compiler_lock:
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 class _KernelCache(FunctionCache):  # type: ignore[misc]
     """Numba's cache, which only ever saves work: a full disk or a torn entry costs a compile."""
 
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
+    def _index_key(self, signature: Signature, codegen: Codegen) -> tuple[object, ...]:
         # Numba watches a kernel's own file, but not the others that it inlines code from.
         return (*super()._index_key(signature, codegen), _fingerprint(self._py_func))
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def load_overload(self, signature: Signature, context: BaseContext) -> CompileResult | None:
         try:
             return super().load_overload(signature, context)
         except Exception:
             return None
 
-    def save_overload(self, signature: Any, result: Any) -> None:
+    def save_overload(self, signature: Signature, result: CompileResult) -> None:
         with contextlib.suppress(Exception):
             super().save_overload(signature, result)
 

@@ -8,221 +8,185 @@ operand goes to every lane. Floats round after each operation.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
-from numba import types
+from numba import int64, types, void
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from rowlane._compile.operation import I32, I64, Call, Operation, operation
 
 LANES = 8
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
 class Lanes(types.Type):  # type: ignore[misc]
-    def __init__(self, element: Any) -> None:
+    def __init__(self, element: types.Type) -> None:
         self.element = element
         super().__init__(f"Lanes({element})")
 
 
 @register_model(Lanes)
 class _Model(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: Lanes) -> None:
-        element = manager.lookup(kind.element).get_value_type()
-        super().__init__(manager, kind, ir.VectorType(element, LANES))
+    def __init__(self, manager: models.DataModelManager, kind: Lanes) -> None:
+        super().__init__(manager, kind, _vector(manager.lookup(kind.element).get_value_type()))
 
 
-WORDS, FLAGS = Lanes(types.int64), Lanes(types.boolean)
+WORDS, FLAGS = Lanes(int64), Lanes(types.boolean)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_I32, LANES)(picks))
+def _vector(element: ir.Type) -> ir.Type:
+    return ir.VectorType(element, LANES)
 
 
-def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, wanted: Lanes) -> Any:
-    if isinstance(kind, Lanes):
-        return value
-    scalar = context.cast(builder, value, kind, wanted.element)
-    first = builder.insert_element(context.get_value_type(wanted)(None), scalar, _I32(0))
-    return _shuffle(builder, first, first, [0] * LANES)
+def _in_every_lane(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    first = builder.insert_element(_vector(scalar.type)(None), scalar, I32(0))
+    return builder.shuffle_vector(first, first, _vector(I32)([0] * LANES))
 
 
-def _define(function: Any, emit: Callable[..., Any], result: Lanes | None = None) -> None:
-    """Gives lanes a binary operator. `emit(builder, is_float)` picks the instruction."""
+def _define(
+    function: Operation, on_integers: Operation, on_floats: Operation | None = None
+) -> None:
+    """Gives lanes a binary operator. Each instruction takes a builder and the two operands."""
 
-    @type_callable(function)
-    def typing(context: Any) -> Any:
-        def typer(left: Any, right: Any) -> Any:
-            suits = isinstance(left, Lanes) and (right == left or isinstance(right, types.Number))
-            return (result or left) if suits else None
+    def result_type(left: types.Type, right: types.Type) -> types.Type | None:
+        if not isinstance(left, Lanes) or not (right == left or isinstance(right, types.Number)):
+            return None
+        return FLAGS if function in (operator.eq, operator.lt, operator.gt) else left
 
-        return typer
+    def emit(call: Call, operands: Sequence[ir.Value]) -> ir.Value:
+        (left, right), (kind, other) = operands, call.signature.args
+        if other != kind:
+            scalar = call.context.cast(call.builder, right, other, kind.element)
+            right = _in_every_lane(call.builder, scalar)
+        if on_floats and isinstance(kind.element, types.Float):
+            return on_floats(call.builder, left, right)
+        return on_integers(call.builder, left, right)
 
-    @lower_builtin(function, Lanes, types.Any)
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind, other = signature.args
-        right = _as_lanes(context, builder, arguments[1], other, kind)
-        return emit(builder, isinstance(kind.element, types.Float))(arguments[0], right)
-
-
-def _comparison(symbol: str) -> Callable[..., Any]:
-    return lambda builder, _: lambda left, right: builder.icmp_signed(symbol, left, right)
-
-
-_define(operator.add, lambda builder, is_float: builder.fadd if is_float else builder.add)
-_define(operator.sub, lambda builder, is_float: builder.fsub if is_float else builder.sub)
-_define(operator.mul, lambda builder, is_float: builder.fmul if is_float else builder.mul)
-_define(operator.truediv, lambda builder, _: builder.fdiv)
-_define(operator.and_, lambda builder, _: builder.and_)
-_define(operator.or_, lambda builder, _: builder.or_)
-_define(operator.xor, lambda builder, _: builder.xor)
-_define(operator.lshift, lambda builder, _: builder.shl)
-_define(operator.rshift, lambda builder, _: builder.lshr)
-_define(operator.eq, _comparison("=="), FLAGS)
-_define(operator.lt, _comparison("<"), FLAGS)
-_define(operator.gt, _comparison(">"), FLAGS)
-
-
-def _by_size(builder: Any, size: Any, emit: Callable[[Any], None]) -> None:
-    """Branches on 1, 2, 4 or 8 bytes. Where the size is a constant, only one branch remains."""
-    done, cases = (
-        builder.append_basic_block(),
-        {n: builder.append_basic_block() for n in (1, 2, 4, 8)},
+    type_callable(function)(lambda context: result_type)
+    lower_builtin(function, Lanes, types.Any)(
+        lambda context, builder, used, operands: emit(Call(context, builder, used), operands)
     )
-    switch = builder.switch(size, cases[8])
-    for count, block in cases.items():
-        switch.add_case(_I64(count), block)
+
+
+_define(operator.add, ir.IRBuilder.add, ir.IRBuilder.fadd)
+_define(operator.sub, ir.IRBuilder.sub, ir.IRBuilder.fsub)
+_define(operator.mul, ir.IRBuilder.mul, ir.IRBuilder.fmul)
+_define(operator.truediv, ir.IRBuilder.sdiv, ir.IRBuilder.fdiv)
+_define(operator.and_, ir.IRBuilder.and_)
+_define(operator.or_, ir.IRBuilder.or_)
+_define(operator.xor, ir.IRBuilder.xor)
+_define(operator.lshift, ir.IRBuilder.shl)
+_define(operator.rshift, ir.IRBuilder.lshr)
+_define(operator.eq, lambda builder, left, right: builder.icmp_signed("==", left, right))
+_define(operator.lt, lambda builder, left, right: builder.icmp_signed("<", left, right))
+_define(operator.gt, lambda builder, left, right: builder.icmp_signed(">", left, right))
+
+
+def _each_size(builder: ir.IRBuilder, size: ir.Value) -> Iterator[ir.Type]:
+    """Enters a branch for integers of 1, 2, 4 and 8 bytes in turn. A constant size leaves one."""
+    done, cases = builder.append_basic_block(), [builder.append_basic_block() for _ in range(4)]
+    switch = builder.switch(size, cases[-1])
+    for count, block in zip((1, 2, 4, 8), cases, strict=True):
+        switch.add_case(I64(count), block)
         builder.position_at_end(block)
-        emit(ir.IntType(8 * count))
+        yield ir.IntType(8 * count)
         builder.branch(done)
     builder.position_at_end(done)
 
 
-def _memory_access(returns: Any, shape: Callable[[Any], Any]) -> tuple[Any, Any]:
-    def generate_load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address, size = arguments
-        result = cgutils.alloca_once(builder, shape(_I64))
-
-        def emit(element: Any) -> None:
+def _memory_access(
+    kind: types.Type, shape: Callable[[ir.Type], ir.Type]
+) -> tuple[Operation, Operation]:
+    @operation(kind(int64, int64))
+    def load(call: Call, address: ir.Value, size: ir.Value) -> ir.Value:
+        builder, result = call.builder, cgutils.alloca_once(call.builder, shape(I64))
+        for element in _each_size(builder, size):
             loaded = builder.load(builder.inttoptr(address, shape(element).as_pointer()), align=1)
-            builder.store(loaded if element == _I64 else builder.zext(loaded, shape(_I64)), result)
-
-        _by_size(builder, size, emit)
+            builder.store(builder.zext(loaded, shape(I64)), result)
         return builder.load(result)
 
-    def generate_store(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, size, value = arguments
+    @operation(void(int64, int64, kind))
+    def store(call: Call, address: ir.Value, size: ir.Value, value: ir.Value) -> None:
+        for element in _each_size(call.builder, size):
+            low = call.builder.trunc(value, shape(element))
+            call.builder.store(low, call.builder.inttoptr(address, low.type.as_pointer()), align=1)
 
-        def emit(element: Any) -> None:
-            low = value if element == _I64 else builder.trunc(value, shape(element))
-            builder.store(low, builder.inttoptr(address, low.type.as_pointer()), align=1)
-
-        _by_size(builder, size, emit)
-
-    loading = returns(types.int64, types.int64), generate_load
-    storing = types.void(types.int64, types.int64, returns), generate_store
-    return (
-        intrinsic(lambda typing, address, size: loading),
-        intrinsic(lambda typing, address, size, value: storing),
-    )
+    return load, store
 
 
-load, store = _memory_access(WORDS, lambda element: ir.VectorType(element, LANES))
+load, store = _memory_access(WORDS, _vector)
 """`load(address, size)` widens integers of `size` bytes with zeros, and `store` narrows them."""
-load_one, store_one = _memory_access(types.int64, lambda element: element)
+load_one, store_one = _memory_access(int64, lambda element: element)
 
 
-@intrinsic
-def repeat(typing: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _as_lanes(context, builder, arguments[0], types.int64, WORDS)
-
-    return WORDS(types.int64), generate
+@operation(WORDS(int64))
+def repeat(call: Call, word: ir.Value) -> ir.Value:
+    return _in_every_lane(call.builder, word)
 
 
-@intrinsic
-def lane_numbers(typing: Any) -> Any:
-    return WORDS(), lambda *_: ir.VectorType(_I64, LANES)(list(range(LANES)))
+@operation(WORDS())
+def lane_numbers(call: Call) -> ir.Value:
+    return _vector(I64)(list(range(LANES)))
 
 
-@intrinsic
-def where(typing: Any, flags: Any, chosen: Any, other: Any) -> Any:
-    return chosen(FLAGS, chosen, chosen), lambda context, builder, _, values: builder.select(
-        *values
-    )
+@operation(lambda flags, chosen, other: chosen(FLAGS, chosen, chosen))
+def where(call: Call, flags: ir.Value, chosen: ir.Value, other: ir.Value) -> ir.Value:
+    return call.builder.select(flags, chosen, other)
 
 
-@intrinsic
-def count_lanes(typing: Any, flags: Any) -> Any:
+@operation(int64(FLAGS))
+def count_lanes(call: Call, flags: ir.Value) -> ir.Value:
     """How many are true."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        mask = builder.bitcast(arguments[0], ir.IntType(LANES))
-        return builder.zext(builder.ctpop(mask), _I64)
-
-    return types.int64(FLAGS), generate
+    mask = call.builder.bitcast(flags, ir.IntType(LANES))
+    return call.builder.zext(call.builder.ctpop(mask), I64)
 
 
-@intrinsic
-def convert(typing: Any, lanes: Any, dtype: Any) -> Any:
+@operation(lambda lanes, dtype: Lanes(dtype.instance_type)(lanes, dtype))
+def convert(call: Call, lanes: ir.Value, dtype: ir.Value) -> ir.Value:
     """As NumPy's `astype`, except from floats to integers."""
-    source, target = lanes.element, dtype.instance_type
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        narrows = target.bitwidth < source.bitwidth
-        if isinstance(source, types.Float):
-            emit = builder.fptrunc if narrows else builder.fpext
-        elif isinstance(target, types.Float):
-            emit = builder.sitofp if source.signed else builder.uitofp
-        else:
-            emit = builder.trunc if narrows else builder.sext if source.signed else builder.zext
-        return emit(arguments[0], context.get_value_type(Lanes(target)))
-
-    return Lanes(target)(lanes, dtype), generate
+    source, target = call.signature.args[0].element, call.signature.return_type.element
+    builder, narrows = call.builder, target.bitwidth < source.bitwidth
+    if isinstance(source, types.Float):
+        emit = builder.fptrunc if narrows else builder.fpext
+    elif isinstance(target, types.Float):
+        emit = builder.sitofp if source.signed else builder.uitofp
+    else:
+        emit = builder.trunc if narrows else builder.sext if source.signed else builder.zext
+    return emit(lanes, call.result_type)
 
 
-@intrinsic
-def view(typing: Any, lanes: Any, dtype: Any) -> Any:
+@operation(lambda lanes, dtype: Lanes(dtype.instance_type)(lanes, dtype))
+def view(call: Call, lanes: ir.Value, dtype: ir.Value) -> ir.Value:
     """The same bits, as another type of their size."""
-    result = Lanes(dtype.instance_type)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(result))
-
-    return result(lanes, dtype), generate
+    return call.builder.bitcast(lanes, call.result_type)
 
 
-@intrinsic
+@operation(void(int64, int64, int64, int64, int64))
 def transpose(
-    typing: Any, source: Any, source_stride: Any, target: Any, target_stride: Any, size: Any
-) -> Any:
+    call: Call,
+    source: ir.Value,
+    source_stride: ir.Value,
+    target: ir.Value,
+    target_stride: ir.Value,
+    size: ir.Value,
+) -> None:
     """Turns a square of 64-bit words on its side, and narrows each to `size` bytes."""
+    builder = call.builder
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        source, source_stride, target, target_stride, size = arguments
+    def line(start: ir.Value, stride: ir.Value, number: int, element: ir.Type) -> ir.Value:
+        address = builder.add(start, builder.mul(stride, I64(number)))
+        return builder.inttoptr(address, _vector(element).as_pointer())
 
-        def line(start: Any, stride: Any, number: int, element: Any) -> Any:
-            address = builder.add(start, builder.mul(stride, _I64(number)))
-            return builder.inttoptr(address, ir.VectorType(element, LANES).as_pointer())
-
-        def emit(element: Any) -> None:
+    for element in _each_size(builder, size):
+        lines = [builder.load(line(source, source_stride, n, I64), align=8) for n in range(LANES)]
+        lines = [builder.trunc(one, _vector(element)) for one in lines]
+        for block in 1, 2, 4:  # each round swaps the off-diagonal blocks of this size
+            low = [n + LANES - block if n & block else n for n in range(LANES)]
+            halves = _vector(I32)(low), _vector(I32)([n + block for n in low])
             lines = [
-                builder.load(line(source, source_stride, n, _I64), align=8) for n in range(LANES)
+                builder.shuffle_vector(lines[n & ~block], lines[n | block], halves[bool(n & block)])
+                for n in range(LANES)
             ]
-            lines = [builder.trunc(one, ir.VectorType(element, LANES)) for one in lines]
-            for block in 1, 2, 4:  # each round swaps the off-diagonal blocks of this size
-                low = [n + LANES - block if n & block else n for n in range(LANES)]
-                high = [n + block for n in low]
-                lines = [
-                    _shuffle(
-                        builder, lines[n & ~block], lines[n | block], high if n & block else low
-                    )
-                    for n in range(LANES)
-                ]
-            for number, values in enumerate(lines):
-                builder.store(values, line(target, target_stride, number, element), align=1)
-
-        _by_size(builder, size, emit)
-
-    return types.void(*[types.int64] * 5), generate
+        for number, values in enumerate(lines):
+            builder.store(values, line(target, target_stride, number, element), align=1)

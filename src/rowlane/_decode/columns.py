@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import bisect
 import operator
-import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +13,12 @@ import pyarrow as pa
 from rowlane._decode import plan
 from rowlane._decode.plan import DamagedError, DecodePlan
 from rowlane._decode.run import ChunkPlan, RowNumbers, evaluate
+from rowlane._lock import Lock
 from rowlane._queue.parallel import map_parts
 from rowlane._system.memory import Array
 
 TEXTS = pa.string(), pa.binary()
+Piece = TypeVar("Piece", bound="Planned")
 _start = operator.itemgetter(0)
 
 
@@ -43,7 +44,7 @@ class Numbers(Planned):
     def __init__(
         self,
         kind: pa.DataType,
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         values: DecodePlan,
         valid: DecodePlan | None = None,
     ) -> None:
@@ -131,7 +132,7 @@ class Dictionary:
         self.values = values
         self.derived: dict[object, Any] = {}
         """What callers have computed for each value, such as its hash."""
-        self._array, self.lock = None, threading.RLock()
+        self._array, self.lock = None, Lock()
 
     @property
     def array(self) -> pa.Array:
@@ -234,7 +235,8 @@ class Chunks(Planned):
         return [(*piece, slice(first, last)) for piece, first, last in spans if first < last]
 
 
-def all_of(kind: type[Planned], column: Planned) -> Sequence[tuple[int, Any]] | None:
+def all_of(kind: type[Piece], column: Planned) -> Sequence[tuple[int, Piece]] | None:
     """The pieces of a column, if there are some and all are of one class."""
     pieces = column.pieces()
-    return pieces if pieces and all(type(piece) is kind for _, piece in pieces) else None
+    found = [(start, piece) for start, piece in pieces if type(piece) is kind]
+    return found if found and len(found) == len(pieces) else None

@@ -5,7 +5,7 @@ It is driven by tables, so no file needs a compile of its own.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +17,36 @@ from rowlane._decode.plan import BLOCK, REGISTERS
 from rowlane._system.memory import Array
 
 
-def _record(*names: str) -> np.dtype[Any]:
-    return np.dtype([(name, np.int64) for name in names])
+class Table(NamedTuple):
+    """`values`, `end`, and below `valid` and `casts`, are steps' numbers. Each runs to the next."""
+
+    values: int
+    end: int
+    length: int
+    address: int
 
 
-# `values`, `valid`, `casts` and `end` are positions among the steps; each runs up to the next.
-TABLE = _record("values", "end", "length", "address")
-CHUNK = _record("start", "stop", "values", "valid", "end")
-COLUMN = _record("chunk", "casts", "end", "fill", "takes_nulls", "is_gathered")
+class Chunk(NamedTuple):
+    start: int
+    stop: int
+    values: int
+    valid: int
+    end: int
 
+
+class Column(NamedTuple):
+    chunk: int
+    casts: int
+    end: int
+    fill: int
+    takes_nulls: int
+    is_gathered: int
+
+
+STEP, TABLE, CHUNK, COLUMN = (
+    np.dtype([(name, np.int64) for name in record._fields])
+    for record in (plan.Step, Table, Chunk, Column)
+)
 TILE_BYTES = (BLOCK + SLACK) * WORD  # an odd number of cache lines, to spread over the sets
 GROUP = 32  # columns whose tiles stay in the L2 cache together
 SPARSE = 12  # with fewer than one row in this many, picking each beats decoding all
@@ -53,9 +74,10 @@ def _run(steps: Array, first: int, end: int, wanted: TileRows, tile: int, scratc
         top = tile if depth == 1 else above - TILE_BYTES
         if folds:
             cpu_steps.fold(step, wanted.count, above, top)
-        elif not (
-            cpu_steps.push(step, wanted, top) if pushes else cpu_steps.change(step, wanted, top)
-        ):
+        elif pushes:
+            if not cpu_steps.push(step, wanted, top):
+                return False
+        elif not cpu_steps.change(step, wanted, top):
             return False
     return True
 
@@ -66,18 +88,13 @@ def _evaluate(
 ) -> bool:
     """As `_run`. Picks that lie close together are decoded with all the rows between them."""
     if wanted.picks:
-        low = (get(wanted.picks, 0) + wanted.first & -PACKED_ROW) - wanted.first  # whole vectors
+        aligned = (wanted.first + get(wanted.picks, 0)) & -PACKED_ROW  # for whole vectors
+        low = aligned - wanted.first
         spread = get(wanted.picks, wanted.count - 1) - low + 1
         if spread <= min(BLOCK, SPARSE * wanted.count):
             every = scratch + UNFILTERED * TILE_BYTES
-            is_sound = _run(
-                steps,
-                first,
-                end,
-                TileRows(wanted.first + low, spread, 0, wanted.ahead),
-                every,
-                scratch,
-            )
+            between = TileRows(aligned, spread, 0, wanted.ahead)
+            is_sound = _run(steps, first, end, between, every, scratch)
             for at in range(wanted.count):
                 put(tile, at, get(every, get(wanted.picks, at) - low))
             return is_sound
@@ -86,7 +103,7 @@ def _evaluate(
 
 @spliced
 def _convert(
-    steps: Array, column: Any, chunk: Any, wanted: TileRows, tile: int, scratch: int
+    steps: Array, column: Column, chunk: Chunk, wanted: TileRows, tile: int, scratch: int
 ) -> bool:
     """Decodes, casts and fills some rows of one chunk."""
     valid, count = scratch + VALID * TILE_BYTES, wanted.count
@@ -110,7 +127,13 @@ def _convert(
 
 @spliced
 def _fill_tile(
-    steps: Array, chunks: Array, column: Any, chunk: int, wanted: TileRows, tile: int, scratch: int
+    steps: Array,
+    chunks: Array,
+    column: Column,
+    chunk: int,
+    wanted: TileRows,
+    tile: int,
+    scratch: int,
 ) -> int:
     """Decodes a column's rows, from whichever chunks hold them. Returns the last chunk, or -1."""
     done = 0
@@ -136,8 +159,8 @@ def _next_tile(starts: Array, span: int, done: int, most: int, picks: int) -> Ti
     run, within = divmod(done, span)
     first = starts[run] + within
     if span * SPARSE >= BLOCK:
-        return TileRows(first, min(most, span - within, BLOCK - (first & BLOCK - 1)), 0, 0)
-    block_end, count = (first | BLOCK - 1) + 1, 0
+        return TileRows(first, min(most, span - within, BLOCK - (first & (BLOCK - 1))), 0, 0)
+    block_end, count = (first | (BLOCK - 1)) + 1, 0
     while count < min(most, BLOCK):
         row = starts[run] + within
         if row >= block_end:
@@ -183,9 +206,8 @@ def _decode_tables(steps: Array, tables: Array, scratch: int) -> bool:
     for table in tables:
         for first in range(0, table.length, BLOCK):
             wanted = TileRows(first, min(BLOCK, table.length - first), 0, 0)
-            if not _run(
-                steps, table.values, table.end, wanted, table.address + first * WORD, scratch
-            ):
+            tile = table.address + first * WORD
+            if not _run(steps, table.values, table.end, wanted, tile, scratch):
                 return False
         for past in range(table.length, table.length + LEAP):  # which a search may look at
             put(table.address, past, 2**63 - 1)

@@ -6,7 +6,7 @@ lanes past the last row. They read no byte outside their data, whatever values i
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
@@ -15,6 +15,7 @@ from rowlane._compile.intrinsics import prefetch
 from rowlane._compile.kernel import always_inline, inline, spliced
 from rowlane._compile.lanes import (
     LANES,
+    Lanes,
     convert,
     count_lanes,
     lane_numbers,
@@ -27,9 +28,7 @@ from rowlane._compile.lanes import (
     where,
 )
 from rowlane._decode import plan
-from rowlane._decode.plan import BLOCK, FASTLANES_ORDER, STEP_FIELDS
-
-STEP = np.dtype([(name, np.int64) for name in STEP_FIELDS])
+from rowlane._decode.plan import BLOCK, FASTLANES_ORDER, Step
 
 WORD, VECTOR = 8, 8 * LANES
 PACKED_ROW = BLOCK // 8  # in bytes. Its words are neighbouring rows, all with the same shift
@@ -50,38 +49,43 @@ class TileRows(NamedTuple):
 
 
 @always_inline
-def get(words: int, index: int) -> Any:
+def get(words: int, index: int) -> int:
     return load_one(words + index * WORD, WORD)
 
 
 @always_inline
-def put(words: int, index: int, value: Any) -> None:
+def put(words: int, index: int, value: int | np.integer) -> None:
     store_one(words + index * WORD, WORD, value)
 
 
 @always_inline
-def _row(wanted: TileRows, at: int) -> Any:
+def _row(wanted: TileRows, at: int) -> int:
     return wanted.first + (get(wanted.picks, at) if wanted.picks else at)
 
 
 @always_inline
-def _place(row: int, size: int, width: int) -> tuple[int, int]:
+def _locate(row: int, size: int, width: int) -> tuple[int, int]:
     """The byte at which the word with a row's first bit lies, and that bit."""
-    block, within, size_log = row >> 10, row & BLOCK - 1, trailing_zeros(size)
-    lane = within & (PACKED_ROW >> size_log) - 1
-    strip = (within & 127) - lane >> 4
-    bit = (8 * (FASTLANES_ORDER >> 3 * strip & 7) + (within >> 7)) * width
-    return (block * width + (bit >> size_log + 3)) * PACKED_ROW + lane * size, bit & 8 * size - 1
+    # FastLanes sees a block as 8 lines of 128 rows, and fills each lane's words with a field from
+    # every line in turn. Its lanes cover one strip of a line, and the strips come in its own order.
+    block, line, column = row >> 10, (row >> 7) & 7, row & 127
+    size_log = trailing_zeros(size)  # a division would be slower
+    lane = column & ((PACKED_ROW >> size_log) - 1)
+    strip = (column - lane) >> 4
+    turn = (FASTLANES_ORDER >> (3 * strip)) & 7
+    bit = (8 * turn + line) * width
+    word, shift = bit >> (size_log + 3), bit & (8 * size - 1)
+    return (block * width + word) * PACKED_ROW + lane * size, shift
 
 
 @always_inline
-def _unpack_words(step: Any, size: int, wanted: TileRows, tile: int) -> None:
+def _unpack_words(step: Step, size: int, wanted: TileRows, tile: int) -> None:
     data, width, reference = step.data, step.width, step.a
     mask = np.int64(~np.uint64(0) >> np.uint64(64 - width))
     strip = PACKED_ROW >> trailing_zeros(size)
-    singles = wanted.count if wanted.picks else min(wanted.count, -wanted.first & strip - 1)
+    singles = wanted.count if wanted.picks else min(wanted.count, -wanted.first & (strip - 1))
     for at in range(singles):  # first every address, so that the misses overlap
-        offset, shift = _place(_row(wanted, at), size, width)
+        offset, shift = _locate(_row(wanted, at), size, width)
         prefetch(data + offset)
         prefetch(data + offset + PACKED_ROW * (shift + width > 8 * size))
         put(tile, at, offset << 6 | shift)
@@ -93,7 +97,7 @@ def _unpack_words(step: Any, size: int, wanted: TileRows, tile: int) -> None:
         field |= np.uint64(spill) << np.uint64(1) << np.uint64(8 * size - 1 - shift)
         put(tile, at, (field & np.uint64(mask)) + np.uint64(reference))
     for at in range(singles, wanted.count, strip):
-        offset, shift = _place(wanted.first + at, size, width)
+        offset, shift = _locate(wanted.first + at, size, width)
         words, lanes, ahead = data + offset, tile + at * WORD, wanted.ahead + at * WORD
         # Memory would idle while tiles are decoded, and then stall their way out.
         prefetch(words + width * PACKED_ROW)
@@ -101,8 +105,8 @@ def _unpack_words(step: Any, size: int, wanted: TileRows, tile: int) -> None:
         if shift + width > 8 * size:
             for lane in range(0, strip, LANES):
                 prefetch(ahead + lane * WORD)
-                spill = load(words + lane * size + PACKED_ROW, size) << 8 * size - shift
-                fields = load(words + lane * size, size) >> shift | spill
+                spill = load(words + lane * size + PACKED_ROW, size) << (8 * size - shift)
+                fields = (load(words + lane * size, size) >> shift) | spill
                 store(lanes + lane * WORD, WORD, (fields & mask) + reference)
         else:
             for lane in range(0, strip, LANES):
@@ -112,7 +116,7 @@ def _unpack_words(step: Any, size: int, wanted: TileRows, tile: int) -> None:
 
 
 @spliced
-def _unpack(step: Any, wanted: TileRows, tile: int) -> None:
+def _unpack(step: Step, wanted: TileRows, tile: int) -> None:
     # A constant size makes a loop of its own for each.
     if step.size == 1:
         _unpack_words(step, 1, wanted, tile)
@@ -125,7 +129,7 @@ def _unpack(step: Any, wanted: TileRows, tile: int) -> None:
 
 
 @inline
-def _plain(step: Any, wanted: TileRows, tile: int) -> None:
+def _plain(step: Step, wanted: TileRows, tile: int) -> None:
     data, size, sign = step.data, step.size, step.a
     whole = 0 if wanted.picks else wanted.count & -LANES
     for at in range(0, whole, LANES):
@@ -135,19 +139,19 @@ def _plain(step: Any, wanted: TileRows, tile: int) -> None:
 
 
 @inline
-def _bits(step: Any, wanted: TileRows, tile: int) -> None:
+def _bits(step: Step, wanted: TileRows, tile: int) -> None:
     data = step.data
     singles = wanted.count if wanted.picks else min(wanted.count, -wanted.first & 7)
     for at in range(singles):
         row = _row(wanted, at)
         put(tile, at, load_one(data + (row >> 3), 1) >> (row & 7) & 1)
     for at in range(singles, wanted.count, LANES):
-        byte = load_one(data + (wanted.first + at >> 3), 1)
+        byte = load_one(data + ((wanted.first + at) >> 3), 1)
         store(tile + at * WORD, WORD, repeat(byte) >> lane_numbers() & 1)
 
 
 @inline
-def _sequence(step: Any, wanted: TileRows, tile: int) -> None:
+def _sequence(step: Step, wanted: TileRows, tile: int) -> None:
     base, stride = step.a, step.b
     for at in range(0, wanted.count, LANES):
         rows = load(wanted.picks + at * WORD, WORD) if wanted.picks else lane_numbers() + at
@@ -169,16 +173,15 @@ def first_above(keys: int, low: int, high: int, row: int) -> int:
 
 
 @inline
-def _runs(step: Any, wanted: TileRows, tile: int) -> bool:
+def _runs(step: Step, wanted: TileRows, tile: int) -> bool:
     ends, values, run, at = step.keys, step.table, 0, 0
     while at < wanted.count:
         row = _row(wanted, at)
         run = first_above(ends, run, step.entries, row)
         if run == step.entries:
             return False
-        length = (
-            1 if wanted.picks else max(1, min(get(ends, run), wanted.first + wanted.count) - row)
-        )
+        stop = min(get(ends, run), wanted.first + wanted.count)
+        length = 1 if wanted.picks else max(1, stop - row)
         for filled in range(at, at + length, LANES):
             store(tile + filled * WORD, WORD, repeat(get(values, run)))
         at += length
@@ -187,7 +190,7 @@ def _runs(step: Any, wanted: TileRows, tile: int) -> bool:
 
 
 @inline
-def _patch(step: Any, wanted: TileRows, tile: int) -> None:
+def _patch(step: Step, wanted: TileRows, tile: int) -> None:
     rows, values, entries = step.keys, step.table, step.entries
     last = _row(wanted, wanted.count - 1)
     patch = first_above(rows, 0, entries, _row(wanted, 0) - 1)
@@ -210,7 +213,7 @@ def _patch(step: Any, wanted: TileRows, tile: int) -> None:
 
 
 @inline
-def _lookup(step: Any, count: int, tile: int) -> bool:
+def _lookup(step: Step, count: int, tile: int) -> bool:
     table = step.table
     if not within(0, step.entries - 1, count, tile):
         return False
@@ -240,38 +243,42 @@ def mask(valid: int, fill: int, count: int, tile: int) -> None:
 
 
 @always_inline
-def _singles(words: Any) -> Any:
+def _singles(words: Lanes) -> Lanes:
     return view(convert(words, np.uint32), np.float32)
 
 
 @always_inline
-def _words(singles: Any) -> Any:
+def _words(singles: Lanes) -> Lanes:
     return convert(view(singles, np.uint32), np.int64)
 
 
 @always_inline
-def _doubles(words: Any) -> Any:
+def _doubles(words: Lanes) -> Lanes:
     return view(words, np.float64)
 
 
 @inline
-def _integer_step(step: Any, lanes: range) -> None:
-    shifted, sign, kept = repeat(step.a) + step.b, step.b, repeat(-1) >> 64 - 8 * step.size
+def _integer_step(step: Step, lanes: range) -> None:
     if step.op == plan.ADD:
+        # Adding the sign bit before the wrap, and taking it off after, extends the sign.
+        sign, kept = step.b, repeat(-1) >> (64 - 8 * step.size)
+        addend = repeat(step.a) + sign
         for at in lanes:
-            store(at, WORD, (load(at, WORD) + shifted & kept) - sign)
+            store(at, WORD, ((load(at, WORD) + addend) & kept) - sign)
     elif step.op == plan.SELECT:
         first, second = repeat(step.a), repeat(step.b)
         for at in lanes:
             codes = load(at, WORD)
-            store(at, WORD, where(codes < 4, first, second) >> ((codes & 3) << 4) & 0xFFFF)
+            entries = where(codes < 4, first, second)
+            store(at, WORD, (entries >> ((codes & 3) * 16)) & 0xFFFF)
     else:
         for at in lanes:
-            store(at, WORD, load(at, WORD) >> 1 ^ repeat(0) - (load(at, WORD) & 1))
+            zigzag = load(at, WORD)
+            store(at, WORD, (zigzag >> 1) ^ (repeat(0) - (zigzag & 1)))
 
 
 @inline
-def _alp(step: Any, lanes: range) -> None:
+def _alp(step: Step, lanes: range) -> None:
     up, down = repeat(step.a), repeat(step.b)
     if step.size == 4:
         for at in lanes:
@@ -284,7 +291,7 @@ def _alp(step: Any, lanes: range) -> None:
 
 
 @inline
-def _to_float(step: Any, lanes: range) -> None:
+def _to_float(step: Step, lanes: range) -> None:
     is_single = step.size == 4
     if step.a:
         for at in lanes:
@@ -300,7 +307,7 @@ def _to_float(step: Any, lanes: range) -> None:
 
 
 @inline
-def _to_double(step: Any, lanes: range) -> None:
+def _to_double(step: Step, lanes: range) -> None:
     divisor, divides = _doubles(repeat(step.a)), step.op == plan.DIVIDE
     for at in lanes:
         words = load(at, WORD)
@@ -316,13 +323,13 @@ def _to_single(count: int, tile: int) -> bool:
         doubles = load(at, WORD)
         singles = _words(convert(view(doubles, np.float64), np.float32))
         was_finite = (doubles & FLOAT64_INFINITY) < FLOAT64_INFINITY
-        overflows = overflows | was_finite & ((singles & 0x7FFFFFFF) == FLOAT32_INFINITY)
+        overflows = overflows | (was_finite & ((singles & 0x7FFFFFFF) == FLOAT32_INFINITY))
         store(at, WORD, singles)
     return count_lanes(overflows) == 0
 
 
 @spliced
-def push(step: Any, wanted: TileRows, tile: int) -> bool:
+def push(step: Step, wanted: TileRows, tile: int) -> bool:
     wanted = TileRows(wanted.first + step.start, wanted.count, wanted.picks, wanted.ahead)
     if step.op == plan.UNPACK:
         _unpack(step, wanted, tile)
@@ -338,7 +345,7 @@ def push(step: Any, wanted: TileRows, tile: int) -> bool:
 
 
 @inline
-def fold(step: Any, count: int, top: int, tile: int) -> None:
+def fold(step: Step, count: int, top: int, tile: int) -> None:
     factor = step.a
     if step.op == plan.MASK:
         mask(top, step.a, count, tile)
@@ -348,7 +355,7 @@ def fold(step: Any, count: int, top: int, tile: int) -> None:
 
 
 @spliced
-def change(step: Any, wanted: TileRows, tile: int) -> bool:
+def change(step: Step, wanted: TileRows, tile: int) -> bool:
     op, count = step.op, wanted.count
     lanes = range(tile, tile + count * WORD, VECTOR)
     if op == plan.LOOKUP:

@@ -13,10 +13,10 @@ from rowlane._torch.gpu_words import Lanes, low_bits, store_sized
 
 BLOCK = tl.constexpr(plan.BLOCK)
 PACKED_ROW = tl.constexpr(plan.BLOCK // 8)
-CHUNK_WORDS, STEP_WORDS = tl.constexpr(len(layout.CHUNK)), tl.constexpr(len(plan.STEP_FIELDS))
+CHUNK_WORDS, STEP_WORDS = tl.constexpr(len(layout.CHUNK)), tl.constexpr(len(plan.Step._fields))
 FIRST_STEP, END_STEP, FIRST, STOP, SHIFT, PICKS, OUT = map(tl.constexpr, range(len(layout.CHUNK)))
 OP, SIZE, WIDTH, START, A, B, DATA, KEYS, TABLE, ENTRIES = map(
-    tl.constexpr, range(len(plan.STEP_FIELDS))
+    tl.constexpr, range(len(plan.Step._fields))
 )
 
 

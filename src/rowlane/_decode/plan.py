@@ -8,10 +8,12 @@ enough. Whoever runs it checks what only decoding can show, such as a code beyon
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+
+from rowlane._system.memory import Array
 
 BLOCK = 1024
 """The rows of a FastLanes block, and of a tile."""
@@ -43,8 +45,21 @@ NAMES = (
     *("unpack", "plain", "bits", "sequence", "runs", "combine", "mask", "patch"),
     *("add", "zigzag", "lookup", "alp", "check", "to_float", "resize", "divide", "select"),
 )
-STEP_FIELDS = "op", "size", "width", "start", "a", "b", "data", "keys", "table", "entries"
-"""A step as a kernel reads it: with places for its data and tables, and its table's length."""
+
+
+class Step(NamedTuple):
+    """A step as a kernel reads it: with places for its data and tables, and its table's length."""
+
+    op: int
+    size: int
+    width: int
+    start: int
+    a: int
+    b: int
+    data: int
+    keys: int
+    table: int
+    entries: int
 
 
 class DamagedError(Exception):
@@ -65,12 +80,14 @@ class DecodeStep(NamedTuple):
 
 
 class DecodePlan:
-    __slots__ = ("length", "prepared", "registers", "steps")
+    __slots__ = ("code", "length", "registers", "steps", "table")
 
     def __init__(self, length: int, steps: tuple[DecodeStep, ...], registers: int = 1) -> None:
         self.length, self.steps, self.registers = length, steps, registers
-        self.prepared: dict[object, Any] = {}
-        """What each device has made of the plan, so that it does so only once."""
+        self.code: tuple[bytes, list[Array]] | None = None
+        """Once the CPU has run it: its steps with addresses, and the tables that they point to."""
+        self.table: Array | None = None
+        """Once the CPU has used it as a table: its values."""
 
     def then(self, step: DecodeStep) -> DecodePlan:
         return DecodePlan(self.length, (*self.steps, step), self.registers)
@@ -95,8 +112,8 @@ def word(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
 
-def sign_bit(dtype: np.dtype[Any]) -> int:
-    return 1 << 8 * dtype.itemsize - 1 if dtype.kind == "i" and dtype.itemsize < 8 else 0
+def sign_bit(dtype: np.dtype) -> int:
+    return 1 << (8 * dtype.itemsize - 1) if dtype.kind == "i" and dtype.itemsize < 8 else 0
 
 
 def float_bits(value: float, size: int) -> int:
@@ -107,14 +124,14 @@ def sequence(length: int, first: int, step: int = 0) -> DecodePlan:
     return DecodePlan(length, (DecodeStep(SEQUENCE, a=word(first), b=word(step)),))
 
 
-def plain(length: int, data: pa.Buffer, dtype: np.dtype[Any], start: int = 0) -> DecodePlan:
+def plain(length: int, data: pa.Buffer, dtype: np.dtype, start: int = 0) -> DecodePlan:
     _require_bytes(data, (start + length) * dtype.itemsize)
     return DecodePlan(
         length, (DecodeStep(PLAIN, dtype.itemsize, 0, start, sign_bit(dtype), 0, data),)
     )
 
 
-def from_array(values: Any) -> DecodePlan:
+def from_array(values: Array) -> DecodePlan:
     return plain(values.size, pa.py_buffer(np.ascontiguousarray(values)), values.dtype)
 
 
@@ -123,9 +140,7 @@ def bits(length: int, data: pa.Buffer, start: int) -> DecodePlan:
     return DecodePlan(length, (DecodeStep(BITS, start=start, data=data),))
 
 
-def bit_packed(
-    length: int, data: pa.Buffer, dtype: np.dtype[Any], width: int, start: int
-) -> DecodePlan:
+def bit_packed(length: int, data: pa.Buffer, dtype: np.dtype, width: int, start: int) -> DecodePlan:
     if width > 8 * dtype.itemsize or start >= BLOCK:
         raise DamagedError(f"{dtype} cannot be packed to {width} bits from row {start}")
     if width == 0:
@@ -136,9 +151,9 @@ def bit_packed(
     return added(unpacked, 0, dtype) if fills_the_sign else unpacked
 
 
-def added(plan: DecodePlan, reference: int, dtype: np.dtype[Any]) -> DecodePlan:
+def added(plan: DecodePlan, reference: int, dtype: np.dtype) -> DecodePlan:
     """Plus a reference, wrapping as `dtype` does. An unpack takes it in, also under patches."""
-    last, sign, span = plan.steps[-1], sign_bit(dtype), 1 << 8 * dtype.itemsize
+    last, sign, span = plan.steps[-1], sign_bit(dtype), 2 ** (8 * dtype.itemsize)
     before = DecodePlan(plan.length, plan.steps[:-1], plan.registers)
     if last.op == PATCH and last.table is not None:
         patches = last._replace(table=added(last.table, reference, dtype))

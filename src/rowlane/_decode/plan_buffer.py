@@ -59,7 +59,7 @@ class PlanBuffer:
         tiles, counts = _tiles(chunks, np.array(self._levels))
         self._index = np.concatenate([np.array(self._steps, np.int64), chunks, tiles], axis=None)
         self.steps = self._size // 8
-        self.chunks = self.steps + len(self._steps) * len(plan.STEP_FIELDS)
+        self.chunks = self.steps + len(self._steps) * len(plan.Step._fields)
         self.words = self.steps + len(self._index)
         firsts = self.chunks + chunks.size + np.cumsum(counts) - counts
         self.output, *self.tables = map(TileRange, firsts.tolist(), counts.tolist())
@@ -70,12 +70,8 @@ class PlanBuffer:
         cpu_copy.copy_ranges(np.array(self._copies, np.int64).reshape(-1, 3), address(words))
 
     def _add_piece(self, column: int, output: OutputColumn, piece: ChunkPlan) -> None:
-        start, stop, rows, span = (
-            piece.start,
-            piece.start + piece.values.length,
-            self._rows,
-            self._span,
-        )
+        start, stop = piece.start, piece.start + piece.values.length
+        rows, span = self._rows, self._span
         if output.is_gathered or isinstance(rows, range):
             origin = 0 if output.is_gathered else rows[0] * span
             first, last = max(start - origin, 0), min(stop - origin, len(rows) * span) - 1

@@ -7,13 +7,14 @@ import struct
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rowlane._decode import cpu, plan
-from rowlane._decode.cpu_steps import SLACK, STEP
-from rowlane._decode.plan import STEP_FIELDS, DamagedError, DecodePlan, DecodeStep
+from rowlane._decode.cpu_steps import SLACK
+from rowlane._decode.plan import DamagedError, DecodePlan, DecodeStep
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
 from rowlane._system.memory import ALIGNMENT, Array, address, frozen
@@ -26,8 +27,8 @@ RowNumbers: TypeAlias = range | Array
 VALUES_A_THREAD = 1 << 18  # fewer take less time than waking one
 PICK_COST = 16  # in values of a scan
 
-_STEP_BYTES = STEP.itemsize
-_pack_step = struct.Struct(f"{len(STEP_FIELDS)}q").pack
+_STEP_BYTES = cpu.STEP.itemsize
+_pack_step = struct.Struct(f"{len(plan.Step._fields)}q").pack
 _local = threading.local()
 
 
@@ -55,7 +56,8 @@ class _HostProgram:
     def __init__(self) -> None:
         self.code = bytearray()
         self.tables: list[tuple[int, int, int, int]] = []
-        self._made: dict[tuple[DecodePlan, str], Any] = {}
+        self._codes: dict[DecodePlan, tuple[bytes, list[Array]]] = {}
+        self._values: dict[DecodePlan, Array] = {}
 
     def add(self, code: bytes) -> int:
         """Returns the number of steps so far."""
@@ -63,11 +65,11 @@ class _HostProgram:
         return len(self.code) // _STEP_BYTES
 
     def lowered(self, source: DecodePlan) -> bytes:
-        found = source.prepared.get("cpu") or self._made.get((source, "cpu"))
+        found = source.code or self._codes.get(source)
         if found is None:
             tables: list[Array] = []
             code = b"".join([self._lower(step, tables) for step in source.steps])
-            found = self._made[source, "cpu"] = code, tables
+            found = self._codes[source] = code, tables
         return found[0]
 
     def add_chunks(self, pieces: Sequence[ChunkPlan], chunks: list[int]) -> None:
@@ -89,18 +91,20 @@ class _HostProgram:
         return _pack_step(*step[:6], data, keys, self._table(step.table, tables), step.table.length)
 
     def _table(self, source: DecodePlan, tables: list[Array]) -> int:
-        found = source.prepared.get("cpu table", self._made.get((source, "cpu table")))
+        found = self._values.get(source, source.table)
         if found is None:
             code = self.lowered(source)
-            found = self._made[source, "cpu table"] = np.empty(source.length + SLACK, np.int64)
+            found = self._values[source] = np.empty(source.length + SLACK, np.int64)
             self.tables.append((self.add(b""), self.add(code), source.length, address(found)))
         tables.append(found)
         return address(found)
 
     def publish(self) -> None:
         """Once the tables are filled, other calls may use them. So none is ever replaced."""
-        for (source, name), made in self._made.items():
-            source.prepared.setdefault(name, made)
+        for source, code in self._codes.items():
+            source.code = source.code or code
+        for source, values in self._values.items():
+            source.table = values if source.table is None else source.table
 
 
 def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Array, span: int = 1) -> bool:
@@ -121,7 +125,7 @@ def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Array, span: 
         first = 8 * len(chunks) // cpu.CHUNK.itemsize
         columns.append((first, casts, end, fill, output.fill is not None, output.is_gathered))
         program.add_chunks(output.pieces, chunks)
-    steps, tables = np.frombuffer(program.code, STEP), np.array(program.tables, cpu.TABLE)
+    steps, tables = np.frombuffer(program.code, cpu.STEP), np.array(program.tables, cpu.TABLE)
     if isinstance(rows, range):
         starts, run, cost = np.array([rows.start * span]), total, 1
     else:
@@ -153,7 +157,7 @@ def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Array, span: 
 
 
 def evaluate(
-    pieces: Sequence[ChunkPlan], rows: RowNumbers, dtype: Any = np.int64, span: int = 1
+    pieces: Sequence[ChunkPlan], rows: RowNumbers, dtype: DTypeLike = np.int64, span: int = 1
 ) -> Array:
     """The values of one column, with zeros for nulls."""
     out = pooled((len(rows) * span,), np.dtype(dtype))
@@ -173,6 +177,6 @@ def _scratch() -> int:
     return -(-address(_local.scratch) // ALIGNMENT) * ALIGNMENT
 
 
-def _describe(outputs: Sequence[OutputColumn], steps: Array, rows: int) -> dict[str, Any]:
+def _describe(outputs: Sequence[OutputColumn], steps: Array, rows: int) -> dict[str, object]:
     names = (plan.NAMES[op] for op in np.flatnonzero(np.bincount(steps["op"])))
     return {"rows": rows, "columns": len(outputs), "steps": " ".join(names)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -21,7 +20,7 @@ class DeviceRun:
     """A buffer on its way to the device, on the current stream."""
 
     def __init__(
-        self, outputs: Sequence[OutputColumn], rows: RowNumbers, span: int, device: Any
+        self, outputs: Sequence[OutputColumn], rows: RowNumbers, span: int, device: torch.device
     ) -> None:
         with stage("stage"):
             self._buffer = buffer = PlanBuffer(outputs, rows, span)
@@ -31,13 +30,13 @@ class DeviceRun:
         self._tables = torch.empty(buffer.table_words + 1, dtype=torch.int64, device=device)
         self._columns, self._span = len(outputs), span
 
-    def decode_into(self, out: Any) -> None:
+    def decode_into(self, out: torch.Tensor) -> None:
         with device_span("decode", out.device, {"values": out.numel(), "columns": self._columns}):
             for tiles in self._buffer.tables:
                 self._launch(tiles, self._tables, 1)
             self._launch(self._buffer.output, out, self._columns)
 
-    def _launch(self, tiles: TileRange, out: Any, stride: int) -> None:
+    def _launch(self, tiles: TileRange, out: torch.Tensor, stride: int) -> None:
         memory = self._words, self._tables, as_bytes(out)
         places = self._buffer.steps, self._buffer.chunks, tiles.first
         shape = stride, out.element_size(), self._span
@@ -49,7 +48,9 @@ class DeviceRun:
             return bool(self._words[0])
 
 
-def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Any, span: int = 1) -> bool:
+def decode(
+    outputs: Sequence[OutputColumn], rows: RowNumbers, out: torch.Tensor, span: int = 1
+) -> bool:
     """As `run.decode`, into a contiguous tensor. The work is done when it returns."""
     assert math.prod(out.shape) == len(rows) * span * len(outputs)
     if out.numel() == 0:

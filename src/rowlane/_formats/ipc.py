@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import pyarrow as pa
 
@@ -24,7 +23,9 @@ class IpcReader(FileReader):
         self._runs = runs(counts, BATCH_ROWS) if seekable else [range(len(counts))]
         self.part_rows = [sum(counts[run.start : run.stop]) for run in self._runs]
 
-    def _open(self, stream: pa.NativeFile, fields: list[int], threads: bool = False) -> Any:
+    def _open(
+        self, stream: pa.NativeFile, fields: list[int], threads: bool = False
+    ) -> pa.ipc.RecordBatchFileReader | pa.RecordBatchReader:
         stream.seek(0)
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=threads)
         return (pa.ipc.open_file if self._seekable else pa.ipc.open_stream)(stream, options=options)

@@ -1,4 +1,8 @@
-"""Rides out an object store's restart, which outlasts the retries of its client."""
+"""Rides out an object store's restart, which outlasts the retries of its client.
+
+pyarrow gives up within 3 s. It can be told to go on for longer, but not through a URL or on a file
+system that exists already, and Ctrl-C then waits for the last attempt.
+"""
 
 from __future__ import annotations
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -17,16 +18,19 @@ from rowlane._decode import plan
 from rowlane._decode.columns import TEXTS, Planned, checked_text, indices
 from rowlane._decode.run import ChunkPlan, RowNumbers, evaluate, unfused
 from rowlane._errors import MissingPackageError
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.reader import Ranges, SourceFile
 from rowlane._formats.vortex.kinds import VortexType, integer_ptype, primitive
 from rowlane._formats.vortex.planner import EncodingRule, TypedNode
 from rowlane._formats.vortex.wire import Message, UnsupportedError
 from rowlane.trace._spans import stage
 
+if TYPE_CHECKING:
+    import vortex
+
 _LONGEST_SYMBOL, _LONGEST_TOKEN = 8, 16
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     try:
         import vortex.serde
     except ImportError as error:
@@ -35,17 +39,15 @@ def _library() -> Any:
 
 
 @functools.lru_cache(64)
-def _reading_as(ids: tuple[str, ...], kind: pa.DataType) -> tuple[Any, Any]:
+def _reading_as(ids: tuple[str, ...], kind: pa.DataType) -> tuple[object, vortex.DType]:
     vortex = _library()
     return vortex._lib.serde.ReadContext(list(ids)), vortex.DType.from_arrow(kind)
 
 
-def _handed_over(node: TypedNode, kind: VortexType) -> Any:
+def _handed_over(node: TypedNode, kind: VortexType) -> vortex.Array:
     """The node as one of vortex-data's arrays, which has decoded nothing yet."""
     vortex, planner = _library(), node.planner
-    if not hasattr(
-        vortex._lib.serde, "ReadContext"
-    ):  # it is private, and a later release may drop it
+    if not hasattr(vortex._lib.serde, "ReadContext"):  # private, so a later release may drop it
         raise UnsupportedError(node.stored.id)
     if planner.foreign_root is None:
         planner.foreign_root = vortex.serde.SerializedArray.parse(planner.segment.data.to_pybytes())
@@ -135,7 +137,7 @@ class ForeignFile:
     def __init__(self, file: SourceFile) -> None:
         self._file, self._footer = file, None
 
-    def _open(self, ranges: Any) -> Any:
+    def _open(self, ranges: Ranges) -> vortex.VortexFile:
         opened = _library().open_readable(
             ranges,
             footer=self._footer,

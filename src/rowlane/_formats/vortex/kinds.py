@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ MAX_FIXED_SIZE = 1 << 24
 
 class VortexType(NamedTuple):
     arrow: pa.DataType
-    dtype: np.dtype[Any] | None = None
+    dtype: np.dtype | None = None
     """What a lane holds, if the values are numbers."""
     children: tuple[VortexType | None, ...] = ()
     """None stands for a type that only vortex-data knows."""

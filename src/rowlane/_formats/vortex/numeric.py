@@ -97,7 +97,7 @@ def _alp_rd(node: TypedNode) -> Planned:
     if right_width >= 8 * size or len(entries) > 8 or max(entries, default=0) >> 16:
         raise node.fault("has a malformed dictionary")
     left, right = node.operand(0, left_kind), node.operand(1, primitive("u", size))
-    table = sum(entry << 16 * code for code, entry in enumerate(entries))
+    table = sum(entry << (16 * code) for code, entry in enumerate(entries))
     parts = left.values.then(DecodeStep(plan.SELECT, a=plan.word(table), b=plan.word(table >> 64)))
     parts = _patched(parts, node.patches(metadata.blob(5), 2, left_kind))
     return node.numbers(plan.combined(parts, 1 << right_width, right.values), left.valid)
@@ -147,7 +147,7 @@ def _decimal(node: TypedNode) -> Planned:
         raise node.fault("has too few bytes for its values")
     if storage <= 3:
         return node.numbers(plan.plain(node.length, data, np.dtype(f"i{1 << storage}")), valid)
-    count = 1 << storage - 3
+    count = 1 << (storage - 3)
     words = np.frombuffer(data, np.int64, node.length * count).reshape(-1, count)
     wide = pa.py_buffer(sign_extended(words, node.kind.arrow.byte_width))
     node.planner.held_bytes += wide.size

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from rowlane._formats.vortex.layout import PlanOutcome, StoredChunk
+from rowlane._lock import Lock
 
 _ENTRY_BYTES = 4096  # a plan's own objects
 
@@ -44,7 +45,7 @@ class PlanCache:
 
     def clear(self) -> None:
         self._entries: OrderedDict[StoredChunk, CacheEntry] = OrderedDict()
-        self._lock, self._size = threading.Lock(), 0
+        self._lock, self._size = Lock(), 0
         self._closed: list[Iterable[StoredChunk]] = []
 
     def entries(self, chunks: Iterable[StoredChunk]) -> dict[StoredChunk, CacheEntry]:
@@ -67,20 +68,21 @@ class PlanCache:
         with self._lock:
             if (entry := self._entries.get(chunk)) is not None:
                 self._resize(entry, _ENTRY_BYTES + size)
-            while self._size > self._capacity:
-                self._size -= self._entries.popitem(last=False)[1].size
-        self.drop(())
+            self._trim()
 
     def drop(self, chunks: Iterable[StoredChunk]) -> None:
         """A garbage collection may call this under the lock. Then the next call does the work."""
         self._closed.append(chunks)
-        if self._lock.acquire(blocking=False):
-            try:
-                while self._closed:
-                    for chunk in self._closed.pop():
-                        self._size -= self._entries.pop(chunk, CacheEntry()).size
-            finally:
-                self._lock.release()
+        if not self._lock.is_held():
+            with self._lock:
+                self._trim()
+
+    def _trim(self) -> None:
+        while self._closed:
+            for chunk in self._closed.pop():
+                self._size -= self._entries.pop(chunk, CacheEntry()).size
+        while self._size > self._capacity and self._entries:
+            self._size -= self._entries.popitem(last=False)[1].size
 
     def _resize(self, entry: CacheEntry, size: int) -> None:
         self._size += size - entry.size

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,9 @@ from rowlane._decode.plan import DamagedError, DecodePlan
 from rowlane._formats.vortex.kinds import FLAG, VortexType, integer_ptype
 from rowlane._formats.vortex.segment import EncodingNode, SerializedArray
 from rowlane._formats.vortex.wire import Allowance, Message, UnsupportedError
+
+if TYPE_CHECKING:
+    import vortex
 
 # What a segment may expand to, beyond one value a row. Runs and constants make it large for real.
 FREE_VALUES, VALUES_A_BYTE = 1 << 26, 1 << 10
@@ -32,7 +35,7 @@ class SegmentPlanner:
         """About what the plans hold on to, besides the segment."""
         self.on_host: set[str] = set()
         """What decodes the encodings that our kernels do not, in words."""
-        self.foreign_root: Any = None
+        self.foreign_root: vortex.serde.SerializedArray | None = None
         self.has_decompressed = False
 
     def plan(self, node: EncodingNode, kind: VortexType, length: int) -> Planned:
@@ -63,7 +66,7 @@ class TypedNode(NamedTuple):
     def metadata(self) -> Message:
         return Message(self.stored.metadata())
 
-    def dtype(self, letters: str = "biuf") -> np.dtype[Any]:
+    def dtype(self, letters: str = "biuf") -> np.dtype:
         """The type of the values, which must be of one of NumPy's kinds."""
         if (dtype := self.kind.dtype) is None or dtype.kind not in letters:
             raise self.fault(f"cannot hold {self.kind.arrow}")

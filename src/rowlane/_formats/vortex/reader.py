@@ -144,7 +144,7 @@ def _part_rows(footer: Footer, file: SourceFile) -> int:
         len(footer.kinds) * CHUNK_BYTES / decoded,
         FEWEST_PART_ROWS,
     )
-    return min(most_rows, 1 << int(rows).bit_length() - 1)
+    return min(most_rows, 2 ** (int(rows).bit_length() - 1))
 
 
 def _touched(layouts: dict[str, ColumnLayout], rows: RowNumbers) -> Touched:

@@ -144,6 +144,6 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     for byte in data[at : at + 10]:
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
-            return value & 2**64 - 1, at + shift // 7 + 1
+            return value % 2**64, at + shift // 7 + 1
         shift += 7
     raise DamagedError("an encoding's metadata is malformed")

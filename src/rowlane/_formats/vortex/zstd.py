@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,9 @@ from rowlane._queue.parallel import map_parts
 from rowlane._system.memory import frozen
 from rowlane._system.recycling import pooled
 from rowlane.trace._spans import stage
+
+if TYPE_CHECKING:
+    from zstandard import ZstdDecompressor
 
 MAX_BYTES = 2**31 - 1
 _BEST_RATIO = 1 << 15  # four bytes for a block of 128 KiB
@@ -91,7 +94,7 @@ class _Frames(Planned):
                 raise DamagedError("a zstd frame is shorter than it claims")
 
 
-def _decompressor(dictionary: bytes | None) -> Any:
+def _decompressor(dictionary: bytes | None) -> ZstdDecompressor:
     import zstandard
 
     if dictionary:

@@ -1,0 +1,58 @@
+import random
+import signal
+
+import pytest
+from support import run_python
+
+import rowlane as rl
+from rowlane._lock import Lock
+
+
+def test_ctrl_c_never_leaves_a_lock_held():
+    def take_over_and_over(lock):
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-4))
+        while True:
+            with lock:
+                pass
+
+    rng, handler = random.Random(0), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(500):
+            with pytest.raises(KeyboardInterrupt):
+                take_over_and_over(lock := Lock())
+            assert not lock.is_held()
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+
+
+def test_a_child_forked_at_any_moment_of_a_first_batch_makes_its_own(tmp_path):
+    code = """
+        import os, signal, sys, threading, time, rowlane as rl
+
+        def first_batch():
+            return sorted(next(iter(rl.Loader(rl.open_packed(sys.argv[1]), 3)))["a"])
+
+        (thread := threading.Thread(target=first_batch)).start()
+        children = []
+        while thread.is_alive() and len(children) < 12:
+            if (child := os.fork()) == 0:
+                signal.alarm(150)
+                os._exit(first_batch() != [5, 6, 7])
+            children.append(child)
+            time.sleep(0.01)
+        print({os.waitpid(child, 0)[1] for child in children})
+    """
+    rl.open({"a": [5, 6, 7]}).pack(["a"], path=tmp_path / "rows")
+    assert run_python(code, tmp_path / "rows") == "{0}\n"
+
+
+def test_a_system_without_fcntl_is_told_which_systems_work():
+    code = """
+        import sys
+        sys.modules["fcntl"] = None
+        try:
+            import rowlane
+        except ImportError as error:
+            print(error)
+    """
+    assert run_python(code) == "rowlane runs on Linux and macOS. On Windows, use WSL.\n"
