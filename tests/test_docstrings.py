@@ -13,7 +13,7 @@ import pytest
 import rowlane as rl
 import rowlane.nixl
 
-PENDING = """Agent Dataset Descriptors Error Event Features Loader Peer Queue Ragged Rows column
+PENDING = """Agent Dataset Descriptors Error Features Loader Peer Ragged Rows column
 concat hashed open open_packed ragged row_index stack valid vocab trace distributed nixl""".split()  # noqa: SIM905
 
 NEVER_MADE_BY_CALLERS = {"Dataset", "Event", "Peer", "Rows"}

@@ -10,7 +10,8 @@ import pytest
 from support import refused, run_python
 
 import rowlane as rl
-from rowlane._queue import run_parts
+from rowlane._queue import WorkerPool, run_parts
+from rowlane._queue.event import lock
 
 LONG = 60
 
@@ -275,23 +276,28 @@ def test_a_forked_child_has_working_queues_and_repeats_nothing():
 
 def test_ctrl_c_at_any_moment_leaves_queues_usable():
     code = """
-        import random, signal, rowlane as rl
+        import faulthandler, random, signal, rowlane as rl
 
         def interrupt(*details):
             global armed
             armed = False  # Python itself drops an interrupt that strikes a weakref callback
             raise KeyboardInterrupt
 
+        def submit_until_interrupted(queue):
+            global armed
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+            while armed:  # from this line, Python 3.13 passes over the handlers of its own function
+                first = queue.submit(int)
+                kept.submit(int, after=[first]), queue.submit(int, after=[first]).wait()
+
+        faulthandler.dump_traceback_later(40, exit=True)
         signal.signal(signal.SIGALRM, interrupt)
         rng, kept = random.Random(0), rl.Queue()
         for _ in range(3000):
             try:
                 with rl.Queue(in_order=rng.random() < 0.5) as queue:
-                    armed = True
-                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
-                    while armed:
-                        first = queue.submit(int)
-                        kept.submit(int, after=[first]), queue.submit(int, after=[first]).wait()
+                    submit_until_interrupted(queue)
             except KeyboardInterrupt:
                 pass
         kept.submit(print, "usable").wait(60)
@@ -301,6 +307,56 @@ def test_ctrl_c_at_any_moment_leaves_queues_usable():
             pass
     """
     assert run_python(code) == "usable\n"
+
+
+def test_interrupted_passes_leave_no_threads():
+    code = """
+        import gc, random, signal, threading, time, numpy as np, rowlane as rl
+        from rowlane._queue import workers
+
+        def interrupt(*details):
+            global armed
+            armed = False
+            raise KeyboardInterrupt
+
+        def load_until_interrupted():
+            global armed
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3))
+            while armed:
+                list(rl.Loader(rows, 1000, shuffle="block"))
+
+        workers.IDLE_SECONDS = 0.1
+        rng, rows = random.Random(0), rl.open({"i": np.arange(50_000)}).pack(["i"])
+        list(rl.Loader(rows, 1000, shuffle="block"))
+        signal.signal(signal.SIGALRM, interrupt)
+        for _ in range(800):
+            try:
+                load_until_interrupted()
+            except KeyboardInterrupt:
+                pass
+        gc.collect()
+        deadline = time.monotonic() + 20
+        while threading.active_count() > 1 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        print([thread.name for thread in threading.enumerate()])
+    """
+    assert run_python(code) == "['MainThread']\n"
+
+
+@pytest.mark.parametrize("closer", ["the lock's holder", "another thread"])
+def test_a_pool_that_is_closed_while_the_graph_is_locked_stops(closer):
+    gate, pool = Gate(), WorkerPool("closing", workers=1)
+    running, waiting = pool.submit(gate), pool.submit(fail)
+    assert gate.started.wait(LONG)
+    with concurrent.futures.ThreadPoolExecutor(1) as other, lock:
+        other.submit(
+            pool.close_later
+        ).result() if closer == "another thread" else pool.close_later()
+    with refused(concurrent.futures.CancelledError, "cancelled"):
+        waiting.wait(10)
+    gate.open()
+    running.wait(LONG)
 
 
 def test_parts_all_stop_before_an_error_is_raised():

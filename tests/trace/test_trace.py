@@ -1,6 +1,9 @@
+import io
 import json
 import logging
+import logging.handlers
 import os
+import queue
 import shutil
 import subprocess
 import sys
@@ -121,11 +124,11 @@ def test_with_tracing_off_no_argument_is_touched(path):
 
 
 def test_log_records_come_with_their_arguments(path, caplog):
-    factory = logging.getLogRecordFactory()
+    plain_format = logging.Handler.format
     with rl.trace.record(path):
         logging.getLogger("train").warning("loss %f at %s", 0.5, "step")
         logging.getLogger("train").debug("below the level")
-    assert (logging.getLogRecordFactory(), caplog.messages) == (factory, ["loss 0.500000 at step"])
+    assert (logging.Handler.format, caplog.messages) == (plain_format, ["loss 0.500000 at step"])
     fields = ", ".join(
         f"extract_arg(arg_set_id, 'debug.{key}') c{at}"
         for at, key in enumerate(["level", "logger", "args[0]", "args[1]"])
@@ -133,6 +136,40 @@ def test_log_records_come_with_their_arguments(path, caplog):
     assert query(path, f"select name, {fields} from slice") == [
         [("loss %f at %s", "WARNING", "train", 0.5, "step")]
     ]
+
+
+class Redacting(logging.Formatter):
+    def format(self, record):
+        return super().format(record).replace("hunter2", "***")
+
+
+def redact(record):
+    record.msg, record.args = record.getMessage().replace("hunter2", "***"), ()
+    return True
+
+
+@pytest.mark.parametrize("by", ["logger", "handler", "formatter", "listener", "pattern", "key"])
+def test_a_trace_holds_no_more_of_a_log_than_its_handler_prints(path, by):
+    logger, handler = logging.Logger("train"), logging.StreamHandler(io.StringIO())
+    listener = logging.handlers.QueueListener(queue.Queue(), handler)
+    logger.addHandler(
+        logging.handlers.QueueHandler(listener.queue) if by == "listener" else handler
+    )
+    if by == "formatter":
+        handler.setFormatter(Redacting())
+    elif by in ("logger", "handler", "listener"):
+        (logger if by == "logger" else handler).addFilter(redact)
+    call = {
+        "pattern": ("token %.3s", "***hunter2"),
+        "key": ("token %(shown)s", {"shown": "***", "token": "hunter2"}),
+    }.get(by, ("token %s", "hunter2"))
+    with rl.trace.record(path):
+        listener.start()
+        logger.warning(*call)
+        listener.stop()
+    assert handler.stream.getvalue() == "token ***\n"
+    assert b"token ***" in path.read_bytes()
+    assert b"hunter2" not in path.read_bytes()
 
 
 def test_arrows_lead_from_an_event_to_each_dependant(path):
@@ -206,9 +243,10 @@ def write_ipc(file, table):
 
 @pytest.mark.parametrize("transform", [None, lambda batch, rng: batch])
 def test_a_loaders_spans_and_counters(path, transform):
-    rows = numbered(4_000_000)
+    loader = rl.Loader(numbered(4_000_000), 400_000, transform=transform)
+    loader.state_dict()  # which takes a sample of the rows, once
     with rl.trace.record(path):
-        assert len(list(rl.Loader(rows, 400_000, transform=transform))) == 10
+        assert len(list(loader)) == 10
     counts = stage_counts(path)
     assert (counts["order"], counts["fetch"], counts["unpack"]) == (10, 10, 10)
     assert (counts["wait"] >= 10, counts.get("transform", 0)) == (True, 10 if transform else 0)

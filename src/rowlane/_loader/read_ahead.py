@@ -83,7 +83,7 @@ class ReadAhead:
         ahead = 2 * BYTES_AHEAD // max(_two_windows(store), 1)
         self._ahead = max(1, min(MAX_WINDOWS_AHEAD, ahead))
         self._lock = threading.Lock()
-        self._planned: dict[int, Event] = {}
+        self._planned: dict[int, Event[_Held]] = {}
         self._oldest = self._next = windows.number_at(start)
         self._loaded: set[int] = set()
         # Only the planner's commands use these three, one command at a time.
@@ -140,7 +140,7 @@ class ReadAhead:
         self._page_holders.update(page for piece in new for page in piece.huge_pages)
         return _Held(wanted, {self._reads[piece] for piece in wanted})
 
-    def _give_up(self, plan: Event) -> None:
+    def _give_up(self, plan: Event[_Held]) -> None:
         free: list[tuple[int, int]] = []
         for piece in _release(self._holders, plan.result().pieces):
             del self._reads[piece]

@@ -9,19 +9,28 @@ from __future__ import annotations
 import numbers
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Generic, Protocol, TypeAlias
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, CancelledError, WaitTimeoutError
+from rowlane._lock import Lock
 from rowlane._queue.tracing import CommandTrace
 from rowlane.trace._spans import span
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
     from rowlane._queue.queue import Queue
+
+    Result = TypeVar("Result", covariant=True, default=object)
+else:
+    from typing import TypeVar
+
+    Result = TypeVar("Result", covariant=True)  # a default needs Python 3.13
 
 BLOCKED, READY, RUNNING, FAILED, SUCCEEDED = range(5)
 
-lock = threading.Lock()
+lock = Lock()
 queues: weakref.WeakSet[Queue] = weakref.WeakSet()
 
 
@@ -42,8 +51,19 @@ class Failure:
         return self.error.with_traceback(self.traceback)
 
 
-class Event:
-    """The outcome of a command. `Queue.submit` makes them."""
+class DeviceEvent(Protocol):
+    """Such as a `torch.cuda.Event`."""
+
+    def synchronize(self) -> None: ...
+
+
+class Event(Generic[Result]):
+    """The outcome of a command, as `Queue.submit` and a `Peer`'s transfers return it.
+
+    Example:
+        >>> queue = rl.Queue()
+        >>> event = queue.submit(pow, 2, 10)
+    """
 
     __slots__ = (
         "__weakref__",
@@ -51,8 +71,9 @@ class Event:
         "_blockers",
         "_command",
         "_dependants",
-        "_outcome",
+        "_failure",
         "_queue",
+        "_result",
         "_runner",
         "_sleepers",
         "_state",
@@ -61,45 +82,70 @@ class Event:
 
     _after: Sequence[Event]
     _blockers: int
-    _command: Any
+    _command: tuple[Callable[..., Result], tuple[object, ...]] | None
     _dependants: list[Event] | None
-    _outcome: Any
+    _failure: Failure
     _queue: Queue
+    _result: Result
     _runner: int
     _sleepers: list[threading.Lock] | None
     _state: int
     _trace: CommandTrace
 
     def done(self) -> bool:
-        """Whether the command has succeeded, failed or been cancelled."""
+        """Whether the command has succeeded, failed or been cancelled.
+
+        Example:
+            >>> queue.close()
+            >>> event.done()
+            True
+        """
         return self._state >= FAILED
 
     def wait(self, timeout: float | None = None) -> None:
-        """Waits for the command, and raises its error. With no timeout it may run right here."""
+        """Waits for the command, and raises its error.
+
+        Args:
+            timeout: Seconds until a `TimeoutError`. Without one, the command may run right here.
+
+        Example:
+            >>> event.wait(timeout=60)
+        """
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout == timeout):
             raise ArgumentTypeError(f"timeout must be a number of seconds, not {timeout!r}")
         if self._state < FAILED and not (timeout is None and self._run_if_ready()):
             self._sleep(timeout)
         if self._state == FAILED:
-            raise self._outcome.collect()
+            raise self._failure.collect()
 
-    def result(self) -> Any:
-        """Waits like `wait()`, and returns what the command returned."""
+    def result(self) -> Result:
+        """Waits like `wait()`, and returns what the command returned.
+
+        Example:
+            >>> event.result()
+            1024
+        """
         self.wait()
-        return self._outcome
+        return self._result
 
     def cancel(self) -> bool:
-        """Stops a command that has not started, and its dependants. True if it is cancelled."""
+        """Stops a command that has not started, and its dependants. True if it is cancelled.
+
+        Example:
+            >>> event.wait()
+            >>> event.cancel()  # too late
+            False
+        """
         failure = Failure(CancelledError("the command was cancelled"), collected=True)
-        released: list[Any] = []
+        released: list[object] = []
         with lock:
             try:
                 if self._state < RUNNING:
-                    self._finish(FAILED, failure, released)
+                    self._finish(failure, released)
             except BaseException:
                 repair()
                 raise
-        return self._state == FAILED and isinstance(self._outcome.error, CancelledError)
+        return self._state == FAILED and isinstance(self._failure.error, CancelledError)
 
     def __repr__(self) -> str:
         state = ("waiting", "ready", "running", "failed", "succeeded")[self._state]
@@ -138,17 +184,17 @@ class Event:
 
     def _run_if_ready(self) -> bool:
         runner, command = threading.get_ident(), None
-        released: list[Any] = []
+        released: list[object] = []
         try:
             with lock:
                 if self._state != READY:
                     return False
                 command, self._state, self._runner = self._command, RUNNING, runner
                 del self._queue._ready[self]
-            result = command[0](*command[1])
+            self._result = command[0](*command[1])  # type: ignore[index]
             with lock:
                 try:
-                    self._finish(SUCCEEDED, result, released)
+                    self._finish(None, released)
                 except BaseException:
                     repair()
                     raise
@@ -164,7 +210,7 @@ class Event:
             if command is not None:
                 failure = Failure(error, collected=was_interrupted)
                 with lock:
-                    self._finish(FAILED, failure, released)
+                    self._finish(failure, released)
             if was_interrupted:
                 raise
         return True
@@ -174,7 +220,7 @@ class Event:
         self._blockers = 0
         for earlier in self._after:
             if earlier._state == FAILED:
-                self._finish(FAILED, earlier._outcome, [])
+                self._finish(earlier._failure, [])
                 return
             if earlier._state != SUCCEEDED:
                 if earlier._dependants is None:
@@ -194,12 +240,13 @@ class Event:
             if not queue._workers.is_waking:
                 queue._workers.wake()
 
-    def _finish(self, state: int, outcome: Any, released: list[Any]) -> None:
+    def _finish(self, failure: Failure | None, released: list[object]) -> None:
         """Ends this event, and on failure all that depend on it. The caller holds the lock.
 
         What they held goes to `released`: dropping it can run any code, so not under the lock.
         """
-        ending = [self]
+        state = SUCCEEDED if failure is None else FAILED
+        ending: list[Event] = [self]
         while ending:
             event = ending.pop()
             if event._state >= FAILED:
@@ -207,7 +254,9 @@ class Event:
             if event._state == READY:
                 del event._queue._ready[event]
             released.append((event._command, event._after))
-            event._outcome, event._command, event._after, event._state = outcome, None, (), state
+            if failure is not None:
+                event._failure = failure
+            event._command, event._after, event._state = None, (), state
             if event._dependants is not None:
                 for dependant in event._dependants:
                     if state == FAILED:
@@ -221,9 +270,9 @@ class Event:
     def _retire(self) -> None:
         """Leaves its queue, once it is done. This can be repeated until it has."""
         queue = self._queue
-        if self._state == FAILED and self._outcome.uncollected_in is not None:
-            self._outcome.uncollected_in.add(queue)
-            queue._failures[self._outcome] = None
+        if self._state == FAILED and self._failure.uncollected_in is not None:
+            self._failure.uncollected_in.add(queue)
+            queue._failures[self._failure] = None
         if self._sleepers is not None:
             for sleeper in self._sleepers:
                 if sleeper.locked():
@@ -232,6 +281,9 @@ class Event:
         del queue._unfinished[self]
         if queue._in_order and queue._unfinished:
             next(iter(queue._unfinished))._offer()
+
+
+Dependency: TypeAlias = Event | DeviceEvent
 
 
 def repair() -> None:

@@ -6,9 +6,10 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from rowlane._progress import progress
+from rowlane._queue.event import FAILED
 from rowlane._queue.pool import WorkerPool
 from rowlane._system.threads import MAX_THREADS, thread_count
 
@@ -22,7 +23,7 @@ os.register_at_fork(after_in_child=_busy.clear)
 
 
 @functools.cache
-def _shared_queue() -> WorkerPool:
+def _shared_pool() -> WorkerPool:
     return WorkerPool("kernels", workers=MAX_THREADS)  # each job limits itself
 
 
@@ -68,7 +69,7 @@ def run_parts(
         helpers = []
         try:
             for _ in range(min(idle_threads(), len(parts) - 1)):
-                helpers.append(_shared_queue().submit(take_turns))
+                helpers.append(_shared_pool().submit(take_turns))
             take_turns()
             for helper in helpers:
                 helper.wait()
@@ -77,8 +78,8 @@ def run_parts(
             for helper in helpers:
                 helper.cancel()
                 helper._settle()
-                if helper._outcome is not None:
-                    helper._outcome.collect()
+                if helper._state == FAILED:
+                    helper._failure.collect()
             raise
 
 
@@ -86,7 +87,7 @@ def map_parts(function: Callable[[Part], Result], parts: Sequence[Part]) -> list
     """`list(map(function, parts))`, with the help of idle threads."""
     if len(parts) < 2 or not idle_threads():
         return list(map(function, parts))
-    results: list[Any] = [None] * len(parts)
+    results: dict[int, Result] = {}
 
     def work(number: int) -> Steps:
         results[number] = function(parts[number])
@@ -94,4 +95,4 @@ def map_parts(function: Callable[[Part], Result], parts: Sequence[Part]) -> list
 
     work.__name__ = function.__name__
     run_parts(work, range(len(parts)), label=None)
-    return results
+    return [results[number] for number in range(len(parts))]

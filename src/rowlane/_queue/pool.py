@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
+
 from rowlane._queue.event import Event, lock
 from rowlane._queue.queue import Queue
 
@@ -24,5 +27,6 @@ class WorkerPool(Queue):
 
     def close_later(self) -> None:
         """Cancels what has not started, and does not wait: a garbage collection may call this."""
-        if not lock.locked():
-            self._cancel_all()
+        # This thread may hold the lock, or one that waits for this one. A bare thread needs none.
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            _thread.start_new_thread(self._cancel_all, ())

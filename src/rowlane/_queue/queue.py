@@ -8,7 +8,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Self, TypeVar, TypeVarTuple
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, CancelledError, DeviceError
 from rowlane._queue.event import (
@@ -16,6 +16,8 @@ from rowlane._queue.event import (
     FAILED,
     RUNNING,
     SUCCEEDED,
+    Dependency,
+    DeviceEvent,
     Event,
     Failure,
     lock,
@@ -26,11 +28,15 @@ from rowlane._queue.tracing import CommandTrace
 from rowlane._queue.workers import Workers
 from rowlane._system.threads import thread_count
 from rowlane._torch.tensors import resolve_device
+from rowlane._types import Device
 from rowlane.trace import _recorder
 from rowlane.trace._device import has_streams
 
 MIN_WORKERS = 4  # commands may block, so even one core gets a few
 NO_EVENTS = ()
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 _numbers = itertools.count(1)
 
@@ -38,14 +44,28 @@ _numbers = itertools.count(1)
 class Queue:
     """Runs commands on worker threads, each after the events that it names.
 
-    An in-order queue runs one command at a time, in the order of submission. Otherwise every
-    command whose dependencies are done may run. With a CUDA `device`, a command runs with one of
-    the queue's streams as its current one, and is done once its work on that stream is.
+    Leaving `with` waits for every command. If the block raised, those that have not started are
+    cancelled.
+
+    Args:
+        device: With a CUDA device, a command runs with one of the queue's streams as its current
+            one, and is done once its work on that stream is.
+        in_order: Whether commands run one at a time, in the order of submission. Otherwise every
+            command whose dependencies are done may run.
+
+    Example:
+        >>> with rl.Queue(in_order=False) as queue:
+        ...     parts = [queue.submit(pow, number, 2) for number in range(4)]
+        ...     total = queue.submit(lambda: sum(part.result() for part in parts), after=parts)
+        >>> total.result()
+        14
     """
 
-    _event_type = Event
+    _event_type: type[Event] = Event
 
-    def __new__(cls, *arguments: Any, device: Any = None, **options: Any) -> Self:
+    def __new__(
+        cls, *_: object, device: Device | None = None, in_order: bool = True, **__: object
+    ) -> Self:
         if has_streams(resolved := resolve_device(device)):
             from rowlane._queue.streams import StreamQueue
 
@@ -54,7 +74,7 @@ class Queue:
             raise DeviceError(f"queues run on the CPU or on CUDA, not on {device!r}")
         return object.__new__(cls)
 
-    def __init__(self, *, device: Any = None, in_order: bool = True) -> None:
+    def __init__(self, *, device: Device | None = None, in_order: bool = True) -> None:
         self._in_order, self._is_closed = in_order, False
         self._start(f"queue {next(_numbers)}", 1 if in_order else max(thread_count(), MIN_WORKERS))
         with lock:
@@ -67,12 +87,27 @@ class Queue:
         self._workers = Workers(name, workers, self._ready)
 
     def submit(
-        self, function: Callable[..., Any], *args: Any, after: Iterable[Any] = NO_EVENTS
-    ) -> Event:
-        """Queues `function(*args)`, to start once every event in `after` has succeeded."""
+        self,
+        function: Callable[[*Arguments], Result],
+        *args: *Arguments,
+        after: Iterable[Dependency] = NO_EVENTS,
+    ) -> Event[Result]:
+        """Queues `function(*args)`, and returns its event.
+
+        Args:
+            function: The command.
+            *args: Its arguments.
+            after: Events of any queue, or `torch.cuda.Event`s, that must succeed before it starts.
+
+        Example:
+            >>> with rl.Queue() as reads, rl.Queue() as prints:
+            ...     read = reads.submit(int, "7")
+            ...     printed = prints.submit(lambda: print(read.result()), after=[read])
+            7
+        """
         if not callable(function) or (after is not NO_EVENTS and not hasattr(after, "__iter__")):
             check_command(function, after)  # which words the error
-        event = self._event_type()
+        event: Event[Result] = self._event_type()  # type: ignore[assignment]
         event._queue, event._command, event._state = self, (function, args), BLOCKED
         event._after, event._dependants, event._sleepers = NO_EVENTS, None, None
         if (recorder := _recorder.active) is not None:
@@ -93,7 +128,15 @@ class Queue:
         return event
 
     def close(self) -> None:
-        """Waits for every command, and raises the first failure that nobody collected."""
+        """Waits for every command, and raises the first failure that nobody collected.
+
+        Example:
+            >>> queue = rl.Queue()
+            >>> event = queue.submit(pow, 2, 3)
+            >>> queue.close()
+            >>> event.done()
+            True
+        """
         try:
             self._drain()
         except BaseException:
@@ -134,13 +177,13 @@ class Queue:
     def _fail_waiting(self, error: BaseException) -> None:
         """Fails every command that has not started, and lets idle workers go."""
         failure = Failure(error)
-        released: list[Any] = []
+        released: list[object] = []
         with lock:
             try:
                 self._workers.stop()
                 for event in reversed(list(self._unfinished)):
                     if event._state < RUNNING:
-                        event._finish(FAILED, failure, released)
+                        event._finish(failure, released)
             except BaseException:
                 repair()
                 raise
@@ -155,27 +198,29 @@ class Queue:
         return events
 
 
-def check_command(function: Any, after: Any) -> None:
+def check_command(function: object, after: object) -> None:
     if not callable(function):
         raise ArgumentTypeError(f"a command must be callable, not {function!r}")
     if not hasattr(after, "__iter__"):
         raise ArgumentTypeError(f"`after` takes a list, as in after=[event]; not {after!r}")
 
 
-def _depend(event: Event, after: Iterable[Any]) -> None:
+def _depend(event: Event, after: Iterable[Dependency]) -> None:
     """One pass, which keeps only the events that have not succeeded yet."""
     event._after = awaited = []
     for earlier in after:
-        try:
+        if isinstance(earlier, Event):
             if earlier._state != SUCCEEDED:
                 awaited.append(earlier)
-        except AttributeError:
-            if not hasattr(earlier, "synchronize"):
-                raise ArgumentTypeError(f"`after` takes events, not {earlier!r}") from None
+        elif not hasattr(earlier, "synchronize"):
+            raise ArgumentTypeError(f"`after` takes events, not {earlier!r}")
+        elif event._command is not None:
             event._command = _after_device_event, (earlier, *event._command)
 
 
-def _after_device_event(earlier: Any, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _after_device_event(
+    earlier: DeviceEvent, function: Callable[..., Result], args: tuple[object, ...]
+) -> Result:
     earlier.synchronize()
     return function(*args)
 
@@ -194,7 +239,7 @@ def _reset_in_child() -> None:
     failure = Failure(CancelledError("the command belongs to the parent process"), collected=True)
     for queue in queues:
         for event in queue._unfinished:
-            event._state, event._outcome = FAILED, failure
+            event._state, event._failure = FAILED, failure
         queue._start(queue._workers.name, queue._workers.limit)
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from rowlane._queue.parallel import Steps, run_parts
+
+Value = TypeVar("Value")
 
 
 class Ranks:
@@ -20,22 +22,22 @@ class Ranks:
     rank = 0
     size = 1
 
-    def exchange(self, values: Sequence[Any]) -> list[Any]:
+    def exchange(self, values: Sequence[Value]) -> list[Value]:
         """Gives each rank its own of `values`, and returns what each has for this one."""
         return list(values)
 
     def check(self) -> None:
         """Raises if a rank has failed."""
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Value) -> list[Value]:
         """Every rank's value, by rank."""
         return self.exchange([value] * self.size)
 
-    def others(self, value: Any) -> list[Any]:
+    def others(self, value: Value) -> list[Value]:
         """As `gather`, without this rank's own."""
         return [one for rank, one in enumerate(self.gather(value)) if rank != self.rank]
 
-    def join(self, results: Sequence[Any], own: range) -> list[Any]:
+    def join(self, results: Sequence[Value], own: range) -> list[Value]:
         """A result for every part, where each rank has filled in those of its own."""
         return [one for theirs in self.gather(results[own.start : own.stop]) for one in theirs]
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 from rowlane.trace._events import Kind, Mark, Track, now, text
 from rowlane.trace._recorder import Recorder
 
+Result = TypeVar("Result")
+
 _arrow_numbers = itertools.count(1)
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., object]) -> str:
     return text(getattr(function, "__name__", type(function).__name__))
 
 
@@ -22,7 +24,11 @@ class CommandTrace:
     __slots__ = ("_arrows_in", "_arrows_out", "_ended", "_name", "_queue", "_recorder", "_track")
 
     def __init__(
-        self, recorder: Recorder, queue: str, function: Callable[..., Any], after: Iterable[Any]
+        self,
+        recorder: Recorder,
+        queue: str,
+        function: Callable[..., object],
+        after: Iterable[object],
     ) -> None:
         self._recorder, self._queue = recorder, queue
         self._name = name_of(function)
@@ -41,7 +47,7 @@ class CommandTrace:
             )
         return arrow
 
-    def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def run(self, function: Callable[..., Result], args: tuple[object, ...]) -> Result:
         recorder, thread = self._recorder, self._recorder.thread()
         self._track = Track(self._queue, thread.thread, is_queue=True)
         arguments = {"thread": thread.name}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import threading
 from collections import OrderedDict
-from typing import Any
 
 from rowlane._queue.event import Event, lock
 
@@ -12,7 +12,7 @@ IDLE_SECONDS = 5.0
 
 
 class Workers:
-    """Every method but `_work` is called under the graph's lock."""
+    """The public methods are called under the graph's lock."""
 
     def __init__(self, name: str, limit: int, ready: OrderedDict[Event, None]) -> None:
         self.name, self.limit, self._ready = name, limit, ready
@@ -31,15 +31,12 @@ class Workers:
             self.is_waking = True
             self._parked.pop().release()
         elif self.count < self.limit:
-            thread: Any = threading.Thread(target=self._work, name=self.name, daemon=True)
-            thread.workers = self
             self.is_waking, self.count = True, self.count + 1
             try:
-                thread.start()
-            except RuntimeError as error:  # the interpreter is exiting, so waiters run the commands
-                self.is_waking, self.count = False, self.count - 1
-                if isinstance(error.__context__, KeyboardInterrupt):
-                    raise error.__context__ from None
+                # Ctrl-C within `Thread.start` can leave the module `threading` locked for good.
+                _thread.start_new_thread(self._start_worker, ())
+            except RuntimeError:  # the interpreter is exiting, so waiters run the commands
+                self.recover()
 
     def stop(self) -> None:
         self.is_stopped = True
@@ -47,9 +44,18 @@ class Workers:
             self._parked.pop().release()
 
     def recover(self) -> None:
-        """After an interrupted `wake`, whose worker may never come. One too many is harmless."""
+        """After a `wake` whose worker may never come. One too many is harmless."""
         if self.is_waking:
             self.is_waking, self.count = False, self.count - 1
+
+    def _start_worker(self) -> None:
+        thread = threading.Thread(target=self._work, name=self.name, daemon=True)
+        vars(thread)["workers"] = self
+        try:
+            thread.start()
+        except RuntimeError:
+            with lock:
+                self.recover()
 
     def _work(self) -> None:
         parking = threading.Lock()

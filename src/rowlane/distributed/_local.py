@@ -78,7 +78,7 @@ def pack_locally(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
 @contextlib.contextmanager
 def _shared_draft(site: Site, folder: Path, *, keeps_name: bool) -> Iterator[tuple[int, Path]]:
     with contextlib.ExitStack() as stack:
-        name = None
+        name = ""
         if site.rank == 0:
             _, path = stack.enter_context(drafting(folder, 0o666 if keeps_name else 0o600))
             name = path.name

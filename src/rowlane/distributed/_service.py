@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import threading
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from rowlane._errors import ArgumentError
 from rowlane._queue import Event
@@ -82,7 +82,7 @@ def _watch_exits() -> None:
     exit_program = sys.exit
 
     @functools.wraps(exit_program)
-    def note_and_exit(status: Any = None, /) -> NoReturn:
+    def note_and_exit(status: str | int | None = None, /) -> NoReturn:
         global _exit_request
         if threading.current_thread() is threading.main_thread():
             _exit_request = SystemExit(status)

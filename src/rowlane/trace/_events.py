@@ -8,7 +8,10 @@ import itertools
 import numbers
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 MAX_TEXT, MAX_ITEMS, MAX_DEPTH = 4096, 32, 3
 
@@ -35,33 +38,35 @@ class Mark(NamedTuple):
     time: int
     track: Track
     name: str = ""
-    arguments: Any = None
-    """A dict from `snapshot`, or a counter's value."""
+    arguments: Mapping[str, object] | None = None
+    """Each from `snapshot`."""
     arrows_out: Sequence[int] = ()
     arrows_in: Sequence[int] = ()
+    value: int = 0
+    """A counter's."""
 
 
 class Series(NamedTuple):
-    """Many marks that differ only in time and, for a counter, value. Both are int64 arrays."""
+    """Many marks that differ only in time and, for a counter, value."""
 
     kind: Kind
-    times: Any
+    times: NDArray[np.int64]
     track: Track
     name: str = ""
-    values: Any = None
+    values: NDArray[np.int64] | None = None
 
 
 TraceEvent: TypeAlias = Mark | Series
 
 
-def snapshot(value: Any, depth: int = 0) -> Any:
+def snapshot(value: object, depth: int = 0) -> object:
     """A bounded, immutable copy of an argument, in the types that a trace has."""
     if type(value) in (bool, float) or (type(value) is int and -(2**63) <= value < 2**64):
         return value
     try:
         shape = getattr(value, "shape", None)
         if shape is not None and hasattr(value, "dtype"):
-            if len(shape) == 0 and depth <= MAX_DEPTH:
+            if len(shape) == 0 and depth <= MAX_DEPTH and hasattr(value, "item"):
                 return snapshot(value.item(), MAX_DEPTH + 1)
             return text(f"{value.dtype}{list(shape)}")  # formatting the values would be slow
         if isinstance(value, numbers.Real) and not isinstance(value, numbers.Rational):

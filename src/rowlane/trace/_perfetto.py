@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import random
 import sys
 import time
-from typing import Any
 
 import numpy as np
-from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
+from numpy.typing import NDArray
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import DebugAnnotation, Trace, TracePacket
 
 from rowlane.trace._events import Kind, Mark, Series, TraceEvent, Track, now, text
 
-MAX_REMEMBERED = 4096  # tracks and templates; a job may make any number of queues and names
-_VARINT_BYTES = 9
+MAX_TRACKS = 4096  # that are remembered; a job may make any number of queues
 _PLACEHOLDER = 0x7A7B7C7D7E7F7172  # its varint is not UTF-8, so no name can contain it
 
 
@@ -25,7 +23,6 @@ class Encoder:
         self._process = random.Random().getrandbits(62) | 1
         self._sequence = self._process % (2**31 - 2) + 2
         self._tracks: dict[Track, int] = {}
-        self._templates: dict[tuple[Kind, Track, str], list[bytes]] = {}
         # The wall clock lines up processes and hosts, and the monotonic one never jumps.
         self._to_wall_clock = time.time_ns() - now()
 
@@ -39,62 +36,42 @@ class Encoder:
         return trace.SerializeToString()
 
     def encode(self, events: list[TraceEvent]) -> bytes:
-        """Most packets differ from an earlier one only in numbers, and are made from a template."""
-        marks = [event for event in events if isinstance(event, Mark)]
-        times = self._stamps(np.array([mark.time for mark in marks], np.int64)).tobytes()
-        pieces: list[bytes] = []
-        for at, mark in zip(range(0, len(times), _VARINT_BYTES), marks, strict=True):
-            if mark.kind is Kind.COUNTER:
-                head, middle, tail = self._template(mark.kind, mark.track, "", pieces)
-                pieces += (
-                    head,
-                    times[at : at + _VARINT_BYTES],
-                    middle,
-                    _varint(mark.arguments),
-                    tail,
-                )
-            elif mark.arguments or mark.arrows_out or mark.arrows_in:
-                pieces.append(self._serialize(mark, mark.time + self._to_wall_clock, pieces))
+        trace, series = Trace(), []
+        for event in events:
+            if event.track not in self._tracks:
+                self._describe(trace, event.track)
+            if isinstance(event, Mark):
+                self._add(trace, event, event.time + self._to_wall_clock)
             else:
-                head, tail = self._template(mark.kind, mark.track, mark.name, pieces)
-                pieces += head, times[at : at + _VARINT_BYTES], tail
-        for series in (event for event in events if isinstance(event, Series)):
-            fixed = self._template(series.kind, series.track, series.name, pieces)
-            numbers = [
-                self._stamps(series.times),
-                *([] if series.values is None else [_varints(series.values)]),
-            ]
-            columns = [
-                np.tile(np.frombuffer(one, np.uint8), (len(series.times), 1)) for one in fixed
-            ]
-            for at, varints in enumerate(numbers):
-                columns.insert(2 * at + 1, varints)
-            pieces.append(np.hstack(columns).tobytes())
-        return b"".join(pieces)
+                series.append(self._encode_series(event))
+        return b"".join([trace.SerializeToString(), *series])
 
-    def _stamps(self, times: Any) -> Any:
-        return _varints(times + self._to_wall_clock)
+    def _encode_series(self, series: Series) -> bytes:
+        """Copies of one packet, with each time and value spliced in.
 
-    def _template(self, kind: Kind, track: Track, name: str, pieces: list[bytes]) -> list[bytes]:
-        """A packet, cut where its time and a counter's value go. A varint may be padded."""
-        if (template := self._templates.get((kind, track, name))) is None:
-            if len(self._templates) >= MAX_REMEMBERED:
-                self._templates.clear()
-            value = _PLACEHOLDER if kind is Kind.COUNTER else None
-            packet = self._serialize(Mark(kind, 0, track, name, value), _PLACEHOLDER, pieces)
-            template = self._templates[kind, track, name] = packet.split(_varint(_PLACEHOLDER))
-        return template
+        Building every packet takes 14 times as long, which adds a quarter to a Loader's epoch.
+        """
+        trace, mark = Trace(), Mark(series.kind, 0, series.track, series.name, value=_PLACEHOLDER)
+        self._add(trace, mark, _PLACEHOLDER)
+        first, *rest = (
+            np.broadcast_to(np.frombuffer(part, np.uint8), (len(series.times), len(part)))
+            for part in trace.SerializeToString().split(_PLACEHOLDER_VARINT)
+        )
+        columns = [first, _varints(series.times + self._to_wall_clock), rest[0]]
+        if series.values is not None:
+            columns += _varints(series.values), rest[1]
+        return np.hstack(columns).tobytes()
 
-    def _packet(self, trace: Any) -> Any:
+    def _packet(self, trace: Trace) -> TracePacket:
         return trace.packet.add(trusted_packet_sequence_id=self._sequence)  # else it is dropped
 
     def _unique(self, number: object) -> int:
         return (self._process + hash(number)) % 2**64
 
-    def _describe(self, track: Track, pieces: list[bytes]) -> int:
-        trace, is_thread = Trace(), track.thread and not track.is_queue
-        if len(self._tracks) >= MAX_REMEMBERED:
+    def _describe(self, trace: Trace, track: Track) -> None:
+        if len(self._tracks) >= MAX_TRACKS:
             self._tracks.clear()
+        is_thread = track.thread and not track.is_queue
         descriptor = self._packet(trace).track_descriptor
         descriptor.uuid = self._tracks[track] = self._unique(track.thread if is_thread else track)
         if is_thread:
@@ -104,40 +81,34 @@ class Encoder:
             descriptor.name, descriptor.parent_uuid = track.name, self._process
             if not track.is_queue:
                 descriptor.counter.SetInParent()
-        pieces.append(trace.SerializeToString())
-        return descriptor.uuid
 
-    def _serialize(self, mark: Mark, timestamp: int, pieces: list[bytes]) -> bytes:
-        """One packet. If its track is new, that one's description first goes to `pieces`."""
-        trace, track = Trace(), self._tracks.get(mark.track) or self._describe(mark.track, pieces)
+    def _add(self, trace: Trace, mark: Mark, timestamp: int) -> None:
         packet = self._packet(trace)
         packet.timestamp, event = timestamp, packet.track_event
-        event.type, event.track_uuid = mark.kind, track
+        event.type, event.track_uuid = mark.kind, self._tracks[mark.track]
         if mark.name:
             event.name = mark.name
         if mark.kind is Kind.COUNTER:
-            event.counter_value = mark.arguments
+            event.counter_value = mark.value
         elif mark.arguments:
             for name, value in mark.arguments.items():
                 _annotate(event.debug_annotations.add(name=name), value)
         if mark.arrows_out or mark.arrows_in:
             event.flow_ids.extend(map(self._unique, mark.arrows_out))
             event.terminating_flow_ids.extend(map(self._unique, mark.arrows_in))
-        return trace.SerializeToString()
 
 
-@functools.lru_cache(maxsize=256)
-def _varint(number: int) -> bytes:
-    return bytes([*(number >> shift & 0x7F | 0x80 for shift in range(0, 56, 7)), number >> 56])
-
-
-def _varints(numbers: Any) -> Any:
-    digits = (numbers[:, None] >> np.arange(0, 7 * _VARINT_BYTES, 7)).astype(np.uint8) | 0x80
-    digits[:, -1] &= 0x7F
+def _varints(numbers: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """Each padded to nine bytes, which protobuf allows."""
+    digits = ((numbers[:, None] >> np.arange(0, 63, 7)) & 0x7F).astype(np.uint8)
+    digits[:, :-1] |= 0x80
     return digits
 
 
-def _annotate(annotation: Any, value: Any) -> None:
+_PLACEHOLDER_VARINT = _varints(np.array([_PLACEHOLDER])).tobytes()
+
+
+def _annotate(annotation: DebugAnnotation, value: object) -> None:
     if isinstance(value, bool):
         annotation.bool_value = value
     elif isinstance(value, int):

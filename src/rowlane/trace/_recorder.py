@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
-from rowlane.trace._events import Kind, Mark, TraceEvent, Track, now, snapshot, text
+from rowlane._lock import Lock
+from rowlane.trace._events import Kind, Mark, TraceEvent, Track, now, text
+from rowlane.trace._logs import watch_logs
 
 FLUSH_SECONDS = 0.2
 MAX_PENDING = 4096
@@ -20,7 +21,7 @@ active: Recorder | None = None
 on_switch: set[Callable[[], None]] = set()
 """Called after tracing has started or stopped."""
 
-_switching = threading.Lock()
+_switching, _undo = Lock(), contextlib.ExitStack()
 
 
 class Sink(Protocol):
@@ -36,7 +37,7 @@ class Recorder:
         """Called before a sink's last flush, to wait for what a device has yet to do."""
         self._pending: collections.deque[TraceEvent] = collections.deque()
         self._totals: collections.Counter[str] = collections.Counter()
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._threads = threading.local()
         self._has_flusher = self._is_flushing = False
 
@@ -66,7 +67,7 @@ class Recorder:
         self.gauge(counter, self.add(counter, amount) + amount)
 
     def gauge(self, counter: str, value: int) -> None:
-        self.emit(Mark(Kind.COUNTER, now(), Track(counter), "", value))
+        self.emit(Mark(Kind.COUNTER, now(), Track(counter), value=value))
 
     def flush(self) -> None:
         with self._lock:
@@ -112,13 +113,14 @@ class Recorder:
 def attach(sink: Sink) -> None:
     global active
     with _switching:
+        if active is None:
+            _undo.close()  # what a forked child has inherited
+            _undo.callback(watch_logs(_mark_log))
         recorder = active or Recorder()
         with recorder._lock:
             recorder.flush()
             recorder.sinks = [*recorder.sinks, sink]
         active = recorder
-        if not isinstance(logging.getLogRecordFactory(), _LogTap):
-            logging.setLogRecordFactory(_LogTap(logging.getLogRecordFactory()))
         _announce_switch()
 
 
@@ -132,8 +134,7 @@ def detach(sink: Sink) -> None:
             active.sinks = [other for other in active.sinks if other is not sink]
         if not active.sinks:
             active = None
-            if isinstance(tap := logging.getLogRecordFactory(), _LogTap):
-                logging.setLogRecordFactory(tap.make_record)
+            _undo.close()
             _announce_switch()
 
 
@@ -154,30 +155,14 @@ def attached(sink: Sink) -> Iterator[None]:
 def restart_in_child(sinks: list[Sink]) -> None:
     """Forgets the parent's events, locks and thread."""
     global active, _switching
-    active, _switching = Recorder() if sinks else None, threading.Lock()
+    active, _switching = Recorder() if sinks else None, Lock()
     on_switch.clear()
     if active is not None:
         active.sinks = sinks
 
 
-class _LogTap:
-    """Sees every log record. A handler would too, but would change where the others go."""
-
-    def __init__(self, make_record: Callable[..., logging.LogRecord]) -> None:
-        self.make_record = make_record
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> logging.LogRecord:
-        record = self.make_record(*arguments, **keywords)
-        if (recorder := active) is not None:
-            details = {"level": record.levelname, "logger": record.name}
-            details |= {"args": record.args} if record.args else {}  # type: ignore[dict-item]
-            recorder.emit(
-                Mark(
-                    Kind.INSTANT,
-                    now(),
-                    recorder.thread(),
-                    str(snapshot(record.msg)),
-                    snapshot(details),
-                )
-            )
-        return record
+def _mark_log(name: str, arguments: dict[str, object]) -> None:
+    """It never flushes: its handler's lock is held, which a failing sink's warning needs."""
+    if (recorder := active) is not None:
+        recorder._pending.append(Mark(Kind.INSTANT, now(), recorder.thread(), name, arguments))
+        recorder.ensure_flusher()

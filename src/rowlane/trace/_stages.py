@@ -32,4 +32,4 @@ class StageTimes:
                 if begin.name == "unfused":
                     named = (mark.arguments or {} for mark in [begin, *reversed(begins)])
                     if column := next((one["column"] for one in named if "column" in one), None):
-                        self.unfused[column] += seconds
+                        self.unfused[str(column)] += seconds
