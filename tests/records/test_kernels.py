@@ -154,7 +154,7 @@ def test_unpacking_rows_of_several_layouts(shape, seed):
     indices = rng.integers(0, counts.sum(), rng.choice([1, 9, 900]))
     outputs = [guarded(group, len(indices)) for group in groups]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "MAX_WIDE_MEMBERS", 3)
+        patch.setattr(reader, "MAX_WIDE_VARIANTS", 3)
         patch.setattr(generator, "WARM_TABLE_BYTES", 100)
         unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), shape=shape)
     directory = unpacker.place([address(memory) for _, memory in packs])

@@ -15,7 +15,7 @@ MEMBER_SHIFT = 44
 FIELD_CODES = np.dtype(
     [(name, np.int64) for name in ("address", "item_size", "base", "count", "bit", "width")]
 )
-"""Where a field's `Codes` lie, and where in a record they go."""
+"""Where a field's encoded integers lie, and where in a record they go."""
 
 
 @inline

@@ -2,12 +2,13 @@
 
 Every shift, mask and shuffle that the layouts share is a constant, which makes this over twice as
 fast as a loop driven by a table. LLVM's time grows much faster than a function's length, and it
-cannot be interrupted, so a wide layout becomes many short functions.
+cannot be interrupted, so a wide layout becomes many short functions, and small groups share code.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ from rowlane._compile.vector import (
     Value,
     VectorShape,
 )
+from rowlane._records.codecs.field import Field
+from rowlane._records.directory import PackDirectory
 from rowlane._records.layout import FieldGroup, Record
-from rowlane._records.members import Members
 from rowlane._records.reader import PlacedField, RecordReader, Variants
 from rowlane._records.tables import Tables
 
@@ -36,9 +38,9 @@ WARM_TABLE_BYTES = 64 << 10
 MAX_COLD_TABLES = 64
 PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
 
-VECTORS_A_FUNCTION = 16
+VECTORS_A_LOOP, VECTORS_A_FUNCTION = 16, 48
 FEW_GROUPS = 64  # beyond these, groups that are alike share their code
-MAX_SHARING_VALUES = 2  # a row of more is slower without its constant shuffles
+MAX_SHARING_VALUES = 2  # a group of more is slower without its constant shuffles
 
 
 class _Tile(NamedTuple):
@@ -56,23 +58,16 @@ class _Tile(NamedTuple):
     """Among several packs: the address of each row's record, and of its pack's block."""
 
 
-class _Sweep(NamedTuple):
-    """A loop over a tile's rows, for some fields of each of these groups in turn."""
-
-    groups: list[int]
-    fields: range
-
-
 class Generator:
     def __init__(
         self,
         layouts: Sequence[Record],
         tables: Tables,
-        members: Members | None,
+        packs: PackDirectory | None,
         shape: VectorShape,
         by_address: bool,
     ) -> None:
-        self._layouts, self._tables, self._members, self._shape = layouts, tables, members, shape
+        self._layouts, self._tables, self._packs, self._shape = layouts, tables, packs, shape
         self._stride = 1 if by_address else layouts[0].size
         self._groups = layouts[0].groups
         self._bulk = {
@@ -88,8 +83,7 @@ class Generator:
 
         The first function is the entry, and it calls the others.
         """
-        own_sweeps, *other_sweeps = self._by_function(self._sweeps())
-        others = [self._function_of(sweeps) for sweeps in other_sweeps]
+        functions = list(self._unpacking_functions())
         code = Program(6, self._shape)
         records, tables, indices, count, outputs, timed = code.arguments
         size = max(1, *(layout.size for layout in self._layouts))
@@ -102,17 +96,14 @@ class Generator:
             tile = _Tile(records, tables, indices, outputs, first, stop, fetched, found)
             with stopwatch.running():
                 self._fetch(code, tile, count, size)
-            for sweep in own_sweeps:
-                self._sweep(code, tile, sweep)
-            if others:
-                with code.each([function.address for function in others]) as (_, function):
-                    code.call(function, *tile)
-        return [code.compile(stopwatch.total()), *others]
+            with code.each([function.address for function in functions]) as (_, function):
+                code.call(function, *tile)
+        return [code.compile(stopwatch.total()), *functions]
 
     def lists(self) -> list[Compiled]:
         code = Program(6, self._shape)
         records, tables, spans, count, offsets, out = code.arguments
-        (group,), (variants,) = self._groups, self._lanes([0], range(1))
+        (group,), (variants,) = self._groups, self._lanes([0])
         with code.loop(0, count) as row:
             later = spans + (row + LISTS_AHEAD).at_most(count - 1) * 16
             code.prefetch(self._find(code, records, tables, code.load(later)).record, 128)
@@ -128,13 +119,14 @@ class Generator:
                     _unpack_row(own, group, [variants], target + item * group.row_bytes)
         return [code.compile()]
 
-    def _lanes(self, groups: Sequence[int], fields: range) -> list[Variants]:
+    def _lanes(self, groups: Sequence[int]) -> list[Variants]:
+        """One for each field of some groups that are alike."""
         each = [
-            (one.groups[at].fields, one.starts[one.groups[at].feature])
-            for one in self._layouts
+            map(PlacedField, layout.groups[at].fields, layout.starts[self._groups[at].feature])
+            for layout in self._layouts
             for at in groups
         ]
-        return [tuple(PlacedField(own[at], bits[at]) for own, bits in each) for at in fields]
+        return list(zip(*each, strict=True))
 
     def _unpacked_bytes(self, layout: Record) -> int:
         """Where the last field ends that is unpacked, and not copied."""
@@ -145,69 +137,53 @@ class Generator:
         ]
         return -(-max(ends, default=0) // 8)
 
-    def _sweeps(self) -> list[_Sweep]:
-        alike: dict[Hashable, list[int]] = {}
-        for at in range(len(self._groups)):
-            if at not in self._copied_in_fetch:
-                alike.setdefault(self._likeness(at), []).append(at)
-        sweeps, most = [], VECTORS_A_FUNCTION * self._shape.lanes
-        for groups in alike.values():
-            is_copied = groups[0] in self._bulk
-            fields = range(1 if is_copied else len(self._groups[groups[0]].fields))
-            sweeps += [_Sweep(groups, fields[first : first + most]) for first in fields[::most]]
-        return sweeps
-
     def _likeness(self, at: int) -> Hashable:
         """Equal for groups that can share their code, and lose little speed by it."""
         group = self._groups[at]
         if at in self._bulk:
-            return "copied", group.row_bytes
-        is_small = len(group.fields) * group.count <= MAX_SHARING_VALUES
-        if len(self._groups) <= FEW_GROUPS or not is_small:
+            return "copied", group.row_bytes, len(group.fields)
+        if len(self._groups) <= FEW_GROUPS or math.prod(group.shape) > MAX_SHARING_VALUES:
             return at
-        needs = tuple(
-            frozenset(
-                (type(field), min(field.exceptions, 2), self._tables.places[field].entry_size)
-                for field, _ in variants
-            )
-            for variants in self._lanes([at], range(len(group.fields)))
-        )
-        return group.item_size, group.count, needs
 
-    def _by_function(self, sweeps: list[_Sweep]) -> Iterator[list[_Sweep]]:
-        """At least one list of sweeps, each short enough for one function."""
-        taken: list[_Sweep] = []
-        room = VECTORS_A_FUNCTION
-        for sweep in sweeps:
-            is_array = self._groups[sweep.groups[0]].count > 1
-            vectors = -(-(2 * PERIOD if is_array else len(sweep.fields)) // self._shape.lanes)
-            if taken and vectors > room:
-                yield taken
-                taken, room = [], VECTORS_A_FUNCTION
-            taken.append(sweep)
-            room -= vectors
-        yield taken
+        def needs(field: Field) -> Hashable:
+            entry_size = self._tables.places[field].entry_size
+            return field.codec, field.step == 1, min(field.exceptions, 2), entry_size
 
-    def _function_of(self, sweeps: list[_Sweep]) -> Compiled:
-        code = Program(len(_Tile._fields), self._shape)
-        for sweep in sweeps:
-            self._sweep(code, _Tile(*code.arguments), sweep)
-        return code.compile()
+        lanes = (frozenset(needs(field) for field, _ in lane) for lane in self._lanes([at]))
+        return group.item_size, group.count, *lanes
+
+    def _unpacking_functions(self) -> Iterator[Compiled]:
+        alike: dict[Hashable, list[int]] = {}
+        for at in range(len(self._groups)):
+            if at not in self._copied_in_fetch:
+                alike.setdefault(self._likeness(at), []).append(at)
+        code, vectors = Program(len(_Tile._fields), self._shape), 0
+        most = VECTORS_A_LOOP * self._shape.lanes
+        for groups in alike.values():
+            lanes = self._lanes(groups)[: 1 if groups[0] in self._bulk else None]
+            for first in range(0, len(lanes), most):
+                if vectors >= VECTORS_A_FUNCTION:
+                    yield code.compile()
+                    code, vectors = Program(len(_Tile._fields), self._shape), 0
+                self._unpack(code, groups, own := lanes[first : first + most], first)
+                values = len(own) * min(self._groups[groups[0]].count, 2 * PERIOD)
+                vectors += 1 + values // self._shape.lanes
+        yield code.compile()
 
     def _find(self, code: Program, records: Value, tables: Value, index: Value) -> RecordReader:
-        if self._members is None:
+        if self._packs is None:
             record, block = records + index * self._stride, tables
         else:
-            record, block = self._members.find(code, records, index)
-        return RecordReader(code, self._tables, tables, self._members, record, block)
+            record, block = self._packs.find(code, records, index)
+        return RecordReader(code, self._tables, tables, self._packs, record, block)
 
     def _found(self, code: Program, tile: _Tile, row: Value) -> RecordReader:
         """The record of one of the tile's rows, where it lies in its pack."""
-        if self._members is None:
+        if self._packs is None:
             return self._find(code, tile.records, tile.tables, code.load(tile.indices + row * 8))
         noted = tile.found + (row - tile.first) * 16
         record, block = code.load(noted), code.load(noted + 8)
-        return RecordReader(code, self._tables, tile.tables, self._members, record, block)
+        return RecordReader(code, self._tables, tile.tables, self._packs, record, block)
 
     def _fetch(self, code: Program, tile: _Tile, count: Value, size: int) -> None:
         """This loop does little else, so that the most cache misses are in flight at once."""
@@ -217,13 +193,13 @@ class Generator:
             """Among several packs, a row is searched for once: while the fetch waits for memory."""
             index = code.load(tile.indices + row.at_most(count - 1) * 8)
             reader = self._find(code, tile.records, tile.tables, index)
-            if self._members is not None:
+            if self._packs is not None:
                 noted = tile.found + (row - tile.first) * 16
                 code.store(noted, reader.record)
                 code.store(noted + 8, reader.block)
             return reader.record
 
-        if self._members is not None:
+        if self._packs is not None:
             with code.loop(tile.first, tile.first + ahead) as row:
                 find(row)
         outputs = {at: code.load(tile.outputs + 8 * at) for at in self._copied_in_fetch}
@@ -235,15 +211,16 @@ class Generator:
             if self._fetched_stride:
                 self._copy_record(reader, tile.fetched + (row - tile.first) * self._fetched_stride)
             for at, output in outputs.items():
-                self._copy_row(reader, [at], output + row * self._groups[at].row_bytes)
+                size = self._groups[at].row_bytes
+                reader.copy(self._lanes([at])[0], size, output + row * size)
 
     def _cold_lanes(self) -> list[Variants]:
         """Values from tables that differ between packs, and together outgrow the cache."""
-        if self._members is None:
+        if self._packs is None:
             return []
         cold = []
         for at, group in enumerate(self._groups):
-            for variants in self._lanes([at], range(len(group.fields))) if group.count == 1 else ():
+            for variants in self._lanes([at]) if group.count == 1 else ():
                 looked_up = {
                     self._tables.places[field]: len(field.table)
                     for field, _ in variants
@@ -263,25 +240,21 @@ class Generator:
             start = reader.number([min(offset, size) for size in sizes])
             reader.code.copy(target + offset, reader.record + start, 32)
 
-    def _copy_row(self, reader: RecordReader, groups: list[int], target: Value) -> None:
-        (variants,) = self._lanes(groups, range(1))
-        start = reader.number([bit // 8 for _, bit in variants])
-        reader.code.copy(target, reader.record + start, self._groups[groups[0]].row_bytes)
-
-    def _sweep(self, code: Program, tile: _Tile, sweep: _Sweep) -> None:
-        group = self._groups[sweep.groups[0]]
-        with code.each(sweep.groups) as (turn, number):
-            first_row = code.load(tile.outputs + number * 8) + sweep.fields.start * group.item_size
+    def _unpack(self, code: Program, groups: list[int], lanes: list[Variants], first: int) -> None:
+        """A loop over a tile's rows, for the fields from `first` on of each group in turn."""
+        group, tile = self._groups[groups[0]], _Tile(*code.arguments)
+        with code.each(groups) as (turn, number):
+            first_row = code.load(tile.outputs + number * 8) + first * group.item_size
             with code.loop(tile.first, tile.stop) as row:
                 reader = dataclasses.replace(self._found(code, tile, row), turn=turn)
                 target = first_row + row * group.row_bytes
-                if sweep.groups[0] in self._bulk:
-                    self._copy_row(reader, sweep.groups, target)
+                if groups[0] in self._bulk:
+                    reader.copy(lanes[0], group.row_bytes, target)
                 else:
                     if self._fetched_stride:
                         reader = reader.at(tile.fetched + (row - tile.first) * self._fetched_stride)
-                    _prefetch_output(code, group, len(sweep.fields), target)
-                    _unpack_row(reader, group, self._lanes(*sweep), target)
+                    _prefetch_output(code, group, len(lanes), target)
+                    _unpack_row(reader, group, lanes, target)
 
 
 def _prefetch_output(code: Program, group: FieldGroup, field_count: int, target: Value) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 from rowlane._errors import FormatError
 from rowlane._features.specs import DTYPES, Feature, Lists, Stack
 from rowlane._records.codecs import CODECS
-from rowlane._records.codecs.field import NO_TABLE, Field, require
+from rowlane._records.codecs.field import Field, require
+from rowlane._records.codecs.tallies import NO_TABLE
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import storage_dtype
 

@@ -23,7 +23,6 @@ class MisfitError(DataError):
 class Packer:
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._encoders = {field: field.encoder() for field in record.fields}
 
     def pack(self, values: Mapping[str, list[Array]], rows: int) -> Array:
         """`[rows, size]` bytes, from an array for each field of each feature."""
@@ -40,7 +39,7 @@ class Packer:
                 if is_bulk:
                     bulk.append((bit // 8, column))
                 elif column.size:
-                    codes, base = self._encoders[field](frozen(column).reshape(-1))
+                    codes, base = field.encode(frozen(column).reshape(-1))
                     encoded.append(
                         (address(codes), codes.itemsize, base, group.count, bit, field.width)
                     )

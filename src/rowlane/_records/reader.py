@@ -15,11 +15,11 @@ import numpy as np
 
 from rowlane._compile.vector import Program, Value
 from rowlane._records.codecs.field import Field
-from rowlane._records.members import Members
+from rowlane._records.directory import PackDirectory
 from rowlane._records.tables import Tables
 from rowlane._system.memory import Array
 
-MAX_WIDE_MEMBERS = 48  # narrow numbers cost an instruction, but more blocks fit in the cache
+MAX_WIDE_VARIANTS = 48  # narrow numbers cost an instruction, but more blocks fit in the cache
 ALL_ONES = 2**64 - 1
 
 OwnField = TypeVar("OwnField", bound=Field)
@@ -39,7 +39,7 @@ class RecordReader:
     code: Program
     tables: Tables
     tables_address: Value
-    members: Members | None
+    packs: PackDirectory | None
     record: Value
     block: Value
     """The address of the numbers that are the pack's own."""
@@ -60,7 +60,7 @@ class RecordReader:
         if all(len(set(values)) == 1 for values in lanes):
             return [values[0] for values in lanes]
         table = np.array(lanes, np.uint64).T
-        if len(table) > MAX_WIDE_MEMBERS:
+        if len(table) > MAX_WIDE_VARIANTS:
             table = _narrowed(table)
         return self._load(table, lambda at, size: self.code.load_lanes(at, len(lanes), size))
 
@@ -68,9 +68,9 @@ class RecordReader:
         def load_turn(first: Value) -> Value:
             return load(first + self.turn * by_variant[0].nbytes, by_variant.itemsize)
 
-        by_pack = by_variant.reshape(self.members.count if self.members else 1, -1)
-        if self.members and (by_pack != by_pack[0]).any():
-            return load_turn(self.block + self.members.hold(by_pack))
+        by_pack = by_variant.reshape(self.packs.count if self.packs else 1, -1)
+        if self.packs and (by_pack != by_pack[0]).any():
+            return load_turn(self.block + self.packs.hold(by_pack))
         with self.code.before_loop():
             return load_turn(self.code.constant(by_pack[0].tobytes()))
 
@@ -89,6 +89,9 @@ class RecordReader:
     def entry(self, variants: Variants, index: Value) -> Value:
         size = self.tables.places[variants[0].field].entry_size
         return self.code.load(self.entry_address(variants, index), size)
+
+    def copy(self, variants: Variants, size: int, target: Value) -> None:
+        self.code.copy(target, self.record + self.number([bit // 8 for _, bit in variants]), size)
 
     def unpack(self, lanes: Sequence[Variants], item_size: int, target: Value) -> None:
         """Stores adjacent values, a vector at a time. The last may overlap the one before."""

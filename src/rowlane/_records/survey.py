@@ -7,16 +7,11 @@ only bits.
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Sequence
-
-import numpy as np
-
 from rowlane._records.codecs import CODECS
-from rowlane._records.codecs.field import MAX_WIDTH, Candidate, Field, Proposal
-from rowlane._records.codecs.frame import spanning
+from rowlane._records.codecs.field import MAX_WIDTH, Candidate, Field, Proposal, Sample
+from rowlane._records.codecs.frame import FrameOfReference
 from rowlane._records.codecs.raw import Raw
-from rowlane._records.codecs.values import Extremes, Sample
+from rowlane._records.codecs.tallies import Extremes, Range, width_for
 from rowlane._system.memory import Array
 
 # An array is faster to copy than to unpack, so it must shrink to this share of its size.
@@ -25,8 +20,7 @@ ARRAY_SHARE = 3 / 4
 
 def field_for_ids(size: int) -> Field:
     """For int64 values that are known to lie in `range(size)`."""
-    ids = Extremes(0, size - 1)
-    return spanning(ids) if ids.width <= MAX_WIDTH else Raw(64)
+    return FrameOfReference(width_for(size)) if width_for(size) <= MAX_WIDTH else Raw(64)
 
 
 class Survey:
@@ -35,15 +29,13 @@ class Survey:
     def __init__(self, sample: Sample, values_a_row: int) -> None:
         self._raw, self._sampled = Raw(8 * sample.values.itemsize), sample.extremes
         worthwhile = int(self._raw.width * ARRAY_SHARE) if values_a_row > 1 else self._raw.width - 1
-        self._max_width = min(MAX_WIDTH, worthwhile)
-        self._count, self._lock = 0, threading.Lock()
-        self.extremes: Extremes | None = None
-
+        self._max_width, self.seen = min(MAX_WIDTH, worthwhile), Range()
         proposals: list[Proposal] = []
         for codec in CODECS.values():
             proposals = codec.propose(sample, proposals)
         # What gains nothing on the sample is not worth testing on everything.
         self._proposals = [one for one in proposals if one.width <= self._max_width]
+        self.tallies = [self.seen, *(tally for one in self._proposals for tally in one.tallies)]
         self.is_settled = not self._proposals
         """Whether no other values could change the choice."""
         narrowest = min(one.width for one in proposals)
@@ -55,47 +47,22 @@ class Survey:
         claimed = self._sampled.including(low, high)
         if fill is not None:
             claimed = claimed.including(fill, fill)
-        is_tight = claimed.width == self._sampled.width <= self._max_width
-        return spanning(claimed) if is_tight and claimed.high < 2**63 else None
+        is_tight = claimed.width == self._sampled.width <= self._max_width and claimed.high < 2**63
+        return FrameOfReference(claimed.width, claimed.low) if is_tight else None
 
-    def note_range(self, values: Array) -> Extremes:
-        self._note(len(values), extremes := Extremes.of(values))
-        return extremes
-
-    def _note(self, count: int, extremes: Extremes) -> None:
-        if count:
-            with self._lock:
-                self._count += count
-                self.extremes = extremes.including(*(self.extremes or extremes))
-
-    def observe(self, values: Array) -> None:
-        if len(values):
-            extremes = self.note_range(values)
+    def observe(self, values: Array, *, range_only: bool = False) -> None:
+        self.seen.add(len(values), extremes := Extremes.of(values))
+        if len(values) and not range_only:
             for proposal in self._proposals:
                 proposal.observe(values, extremes)
 
-    def findings(self) -> list[list[Array]]:
-        """What has been observed, for a survey that began with the same sample."""
-        numbers = np.array([self._count, *(self.extremes or self._sampled)], np.int64)
-        return [[numbers], *(one.findings() for one in self._proposals)]
-
-    def absorb(self, findings: Sequence[Sequence[Array]]) -> None:
-        """As if this had observed the other survey's values too."""
-        (numbers,), *by_proposal = findings
-        count, low, high = numbers.tolist()
-        self._note(count, Extremes(low, high))
-        for proposal, theirs in zip(self._proposals, by_proposal, strict=True):
-            proposal.absorb(theirs)
-
     def choose(self) -> Field:
         """The cheapest field that restores every observed value."""
-        candidates = [Candidate(self._raw)]
-        for proposal in self._proposals:
-            found = proposal.candidates(self._count, self.extremes or self._sampled)
-            candidates += [one for one in found if one.field.width <= self._max_width]
-        return min(candidates, key=self._bits_a_value).field
+        found = [one for proposal in self._proposals for one in proposal.candidates(self.seen)]
+        narrow = [one for one in found if one.field.width <= self._max_width]
+        return min([Candidate(self._raw), *narrow], key=self._bits_a_value).field
 
     def _bits_a_value(self, candidate: Candidate) -> float:
         """With its table, and with a penalty that it outweighs only by saving `least_gain`."""
         field, penalty = candidate.field, max(candidate.least_gain - 1, 0)
-        return field.width + penalty + 8 * field.table.nbytes / max(self._count, 1)
+        return field.width + penalty + 8 * field.table.nbytes / max(self.seen.count, 1)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rowlane._compile.vector import VectorShape, host_shape
+from rowlane._records.directory import PackDirectory
 from rowlane._records.generator import Generator
 from rowlane._records.layout import Record
-from rowlane._records.members import Members
 from rowlane._records.tables import Tables
 from rowlane._system.memory import Array, address
 from rowlane.trace._spans import stage
@@ -31,16 +31,16 @@ class Unpacker:
         self._tables = Tables(*records)
         self._tables_address = address(self._tables.bytes)
         sizes = [record.size for record in records]
-        self._members = Members(firsts, sizes) if firsts is not None and len(records) > 1 else None
-        generator = Generator(
-            records, self._tables, self._members, shape or host_shape(), by_address
+        self._packs = (
+            PackDirectory(firsts, sizes) if firsts is not None and len(records) > 1 else None
         )
+        generator = Generator(records, self._tables, self._packs, shape or host_shape(), by_address)
         with stage("compile"):
             self._program, *self._called = generator.lists() if lists else generator.rows()
 
     def place(self, addresses: Sequence[int]) -> int:
         """What to pass as `records`, given where each pack's lie. Call it once."""
-        return addresses[0] if self._members is None else self._members.directory(addresses)
+        return addresses[0] if self._packs is None else self._packs.place(addresses)
 
     @property
     def entry(self) -> tuple[int, int]:

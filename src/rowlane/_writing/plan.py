@@ -17,8 +17,7 @@ from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Vocab,
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._records import layout
-from rowlane._records.codecs.field import Field
-from rowlane._records.codecs.values import Sample
+from rowlane._records.codecs.field import Field, Sample
 from rowlane._records.layout import RECORDS, FieldGroup, Record
 from rowlane._records.survey import Survey, field_for_ids
 from rowlane._system.memory import Array, bits
@@ -101,20 +100,20 @@ class PackPlan:
     def observe_claimed(self, feature: str, columns: list[Array]) -> None:
         """Sizes come from the rows that are packed, never from statistics."""
         for number in self.claimed.get(feature, ()):
-            self._surveys[feature, number].note_range(columns[number])
+            self._surveys[feature, number].observe(columns[number], range_only=True)
 
     def fitted_features(self) -> dict[str, Feature]:
         """Once every row has been observed."""
         self._merge([(name, at) for name, numbers in self.claimed.items() for at in numbers])
-        ranges = {place: one.extremes for place, one in self._surveys.items() if one.extremes}
+        ranges = {at: one.seen.extremes for at, one in self._surveys.items() if one.seen.count}
         return with_sizes(self.features, ranges)
 
     def _merge(self, places: Sequence[Place]) -> None:
         if self._ranks.size > 1:
-            surveys = [self._surveys[place] for place in sorted(places)]
-            for theirs in self._ranks.others([survey.findings() for survey in surveys]):
-                for survey, findings in zip(surveys, theirs, strict=True):
-                    survey.absorb(findings)
+            tallies = [one for place in sorted(places) for one in self._surveys[place].tallies]
+            for theirs in self._ranks.others([tally.findings() for tally in tallies]):
+                for tally, findings in zip(tallies, theirs, strict=True):
+                    tally.absorb(findings)
 
     def _chunks(self, part: Part, places: Sequence[Place], **hints: int) -> Iterator[Chunk]:
         wanted = {str(place): self._sources[place] for place in places}

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from rowlane._compile.vector import Value
 from rowlane._features.keys import ABSENT, IntegerIndex
-from rowlane._records.codecs.field import (
-    Candidate,
-    Codes,
-    Encoder,
-    Field,
-    Proposal,
-    require,
-    width_for,
-)
-from rowlane._records.codecs.values import MAX_TABLE, DistinctBits, Extremes, Sample
+from rowlane._records.codecs.field import Candidate, Field, Proposal, Sample, require
+from rowlane._records.codecs.tallies import MAX_TABLE, DistinctBits, Extremes, Range, width_for
 from rowlane._system.memory import Array, bits
 
 if TYPE_CHECKING:
     import triton.language as tl
+    from triton.language import tensor
 
     from rowlane._records.reader import FieldVector
 
@@ -54,9 +45,8 @@ class Dictionary(Field):
             return proposals
         return [*proposals, _DictionaryProposal(sample.distinct_bits, width_for(entries))]
 
-    def encoder(self) -> Encoder:
-        index = IntegerIndex(self.table)
-        return lambda values: Codes(index.find(bits(values)))  # ABSENT is too wide
+    def encode(self, values: Array) -> tuple[Array, int]:
+        return self.table_index.find(bits(values)), 0  # ABSENT is too wide
 
     @classmethod
     def unpack(cls, vector: FieldVector[Self], values: Value) -> Value:
@@ -69,9 +59,7 @@ class Dictionary(Field):
         return np.append(np.uint64(len(self.table) - 1), self.table)
 
     @staticmethod
-    def unpack_on_gpu(
-        point: tl.tensor, words: tl.tensor, is_own: tl.tensor, size: tl.tensor
-    ) -> tl.tensor:
+    def unpack_on_gpu(point: tensor, words: tensor, is_own: tensor, size: tensor) -> tensor:
         last = tl.load(words, mask=is_own, other=0)
         return tl.load(words + 1 + tl.minimum(point, last), mask=is_own, other=0)
 
@@ -82,26 +70,17 @@ def _least_gain(entries: int) -> int:
 
 class _DictionaryProposal(Proposal):
     def __init__(self, sampled: Array, width: int) -> None:
-        self.width, self._lock = width, threading.Lock()
-        self._entries, self._known = DistinctBits(), IntegerIndex(sampled)
+        self.width, self._known, self._entries = width, IntegerIndex(sampled), DistinctBits()
+        self.tallies = [self._entries]
         self._entries.add(sampled)
 
     def observe(self, values: Array, extremes: Extremes) -> None:
-        if self._entries.overflowed:
-            return
-        unseen = values[self._known.find(bits(values)) == ABSENT]
-        with self._lock:
-            self._entries.add(unseen)
+        if not self._entries.overflowed:
+            self._entries.add(unseen := values[self._known.find(bits(values)) == ABSENT])
             if len(unseen) > len(values) // 16:  # else the misses cost less than a new index
                 self._known = IntegerIndex(self._entries.sorted())
 
-    def findings(self) -> list[Array]:
-        return [self._entries.findings()]
-
-    def absorb(self, findings: Sequence[Array]) -> None:
-        self._entries.absorb(*findings)
-
-    def candidates(self, count: int, extremes: Extremes) -> list[Candidate]:
+    def candidates(self, seen: Range) -> list[Candidate]:
         table = self._entries.sorted()
         if self._entries.overflowed:
             return []

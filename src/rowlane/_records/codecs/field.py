@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from rowlane._compile.vector import Value
-from rowlane._system.memory import Array
+from rowlane._features.keys import IntegerIndex
+from rowlane._lazy import cached_property
+from rowlane._records.codecs.tallies import NO_TABLE, DistinctBits, Extremes, Range
+from rowlane._system.memory import Array, bits
 
 if TYPE_CHECKING:
-    import triton.language as tl
+    from triton.language import tensor
 
-    from rowlane._records.codecs.values import Extremes, Sample
     from rowlane._records.reader import FieldVector
 
 MAX_WIDTH = 57  # a wider code could span nine bytes
-NO_TABLE = np.empty(0, np.uint64)
 
 
-class Codes(NamedTuple):
-    """The codes are `integers - base`, wrapped to the size of `integers`."""
+class Sample:
+    """Some of a column's values, or none. `fill` has the bits of what a null becomes."""
 
-    integers: Array
-    base: int = 0
-
-
-Encoder: TypeAlias = Callable[[Array], Codes]
+    def __init__(self, values: Array, fill: int | None) -> None:
+        self.values, self.fill, self.extremes = values, fill, Extremes.of(values)
+        self.distinct_bits, self.counts = np.unique(bits(values), return_counts=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,6 +62,10 @@ class Field(abc.ABC):
     def first_exception(self) -> int:
         return 2**self.width - self.exceptions
 
+    @cached_property
+    def table_index(self) -> IntegerIndex:
+        return IntegerIndex(self.table)
+
     def plus(self, amount: int) -> Self:
         """For a list's start: the field whose codes stand for integers greater by `amount`."""
         table = self.table + np.uint64(amount)
@@ -81,8 +84,11 @@ class Field(abc.ABC):
         return proposals
 
     @abc.abstractmethod
-    def encoder(self) -> Encoder:
-        """Encodes flat, read-only arrays. A value without a code gets one that is too wide."""
+    def encode(self, values: Array) -> tuple[Array, int]:
+        """Integers and a base, whose wrapping difference is the codes of flat, read-only values.
+
+        A value that has no code must get one that is too wide.
+        """
 
     @classmethod
     def unpack(cls, vector: FieldVector[Self], values: Value) -> Value:
@@ -94,9 +100,7 @@ class Field(abc.ABC):
         return NO_TABLE
 
     @staticmethod
-    def unpack_on_gpu(
-        point: tl.tensor, words: tl.tensor, is_own: tl.tensor, size: tl.tensor
-    ) -> tl.tensor:
+    def unpack_on_gpu(point: tensor, words: tensor, is_own: tensor, size: tensor) -> tensor:
         """A Triton function, which is given `tl`: the bits of values of `size` bytes, as int64.
 
         `words` points at each lane's `gpu_words`, and may be read only where `is_own`.
@@ -111,33 +115,19 @@ class Candidate(NamedTuple):
 
 
 class Proposal(abc.ABC):
-    """What a sample suggests, and what a survey of all values then finds out about it.
-
-    Findings may depend on the set of values, but not on their order or on who observed which.
-    """
+    """What a sample suggests, and what a survey of all values then finds out about it."""
 
     width: int
     """What the sample needs."""
+    tallies: Sequence[Range | DistinctBits] = ()
+    """All that `observe` finds, so that no result depends on who observed what, or when."""
 
-    @abc.abstractmethod
-    def observe(self, values: Array, extremes: Extremes) -> None:
+    def observe(self, values: Array, extremes: Extremes) -> None:  # noqa: B027
         """Takes note of some values, which are flat and not empty. Threads may call it at once."""
 
     @abc.abstractmethod
-    def findings(self) -> list[Array]:
-        """What it has observed, as flat arrays."""
-
-    @abc.abstractmethod
-    def absorb(self, findings: Sequence[Array]) -> None:
-        """Adds the findings of another rank, which began with the same sample."""
-
-    @abc.abstractmethod
-    def candidates(self, count: int, extremes: Extremes) -> list[Candidate]:
-        """Fields that restore every bit of all `count` values."""
-
-
-def width_for(codes: int) -> int:
-    return max(codes - 1, 0).bit_length()
+    def candidates(self, seen: Range) -> list[Candidate]:
+        """Fields that restore every bit of all the values."""
 
 
 def require(is_valid: bool, member: str) -> None:

@@ -2,50 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import numpy as np
 
-from rowlane._records.codecs.field import Candidate, Codes, Encoder, Field, Proposal
-from rowlane._records.codecs.grid import Grid, GridProposal, encoder_on, proposals_on
-from rowlane._records.codecs.values import Extremes, Sample
+from rowlane._records.codecs.field import Candidate, Proposal, Sample
+from rowlane._records.codecs.grid import TOO_WIDE, GridField, with_narrowest_grid
+from rowlane._records.codecs.tallies import Range
 from rowlane._system.memory import Array
 
 
-class FrameOfReference(Field):
+class FrameOfReference(GridField):
     codec = "for"
     saved_numbers = "reference", "step"
 
     @classmethod
     def propose(cls, sample: Sample, proposals: list[Proposal]) -> list[Proposal]:
         """The whole range of the values, and a grid that may leave some of them out."""
-        grids = proposals_on(lambda values: Grid(cls), sample)
-        narrowest = sorted(grids, key=GridProposal.rank)[:1]
-        return [*proposals, _WholeRange(sample.extremes.width), *narrowest]
+        return with_narrowest_grid([*proposals, _WholeRange(sample)], sample, lambda values: cls(0))
 
-    def encoder(self) -> Encoder:
-        if self.step == 1 and not self.exceptions:
-            return lambda values: Codes(values, self.reference)
-        return encoder_on(Grid(FrameOfReference, self.reference, self.step), self)
+    def codes(self, values: Array) -> Array:
+        """Unlike points, they count only upwards: they may span more than half of all integers."""
+        if self.step == 1:
+            return self.points(values)
+        distances = self.distances(values).view(np.uint64)
+        codes = distances // self.step
+        return np.where(codes * self.step == distances, codes, TOO_WIDE)
 
-
-def spanning(extremes: Extremes) -> Field:
-    """The plainest field for a range of integers."""
-    return FrameOfReference(extremes.width, extremes.low)
+    def encode(self, values: Array) -> tuple[Array, int]:
+        is_plain = self.step == 1 and not self.exceptions
+        return (values, self.reference) if is_plain else super().encode(values)
 
 
 class _WholeRange(Proposal):
-    """It needs only the extremes, which every survey finds."""
+    def __init__(self, sample: Sample) -> None:
+        self.width = sample.extremes.width
 
-    def __init__(self, width: int) -> None:
-        self.width = width
-
-    def observe(self, values: Array, extremes: Extremes) -> None:
-        pass
-
-    def findings(self) -> list[Array]:
-        return []
-
-    def absorb(self, findings: Sequence[Array]) -> None:
-        pass
-
-    def candidates(self, count: int, extremes: Extremes) -> list[Candidate]:
-        return [Candidate(spanning(extremes))]
+    def candidates(self, seen: Range) -> list[Candidate]:
+        return [Candidate(FrameOfReference(seen.extremes.width, seen.extremes.low))]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rowlane._records.codecs.field import Codes, Encoder, Field, require
+from rowlane._records.codecs.field import Field, require
+from rowlane._system.memory import Array
 
 
 class Raw(Field):
@@ -15,5 +16,5 @@ class Raw(Field):
         require(self.width == 8 * dtype.itemsize, "width")
         require(len(self.table) == 0, "table")
 
-    def encoder(self) -> Encoder:
-        return Codes
+    def encode(self, values: Array) -> tuple[Array, int]:
+        return values, 0

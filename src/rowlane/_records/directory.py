@@ -19,7 +19,7 @@ ENTRY = np.dtype([(name, np.int64) for name in ("first", "origin", "size", "bloc
 FIRST_AT, ORIGIN_AT, SIZE_AT, BLOCK_AT = range(0, ENTRY.itemsize, 8)
 
 
-class Members:
+class PackDirectory:
     """Pack m holds the rows from `firsts[m]` to `firsts[m + 1]`, in records of `sizes[m]` bytes."""
 
     def __init__(self, firsts: Array, sizes: Sequence[int]) -> None:
@@ -51,7 +51,7 @@ class Members:
             self._places[key], self._block_size = place, place + size
         return self._places[key]
 
-    def directory(self, addresses: Sequence[int]) -> int:
+    def place(self, addresses: Sequence[int]) -> int:
         """What `find` takes, for records at these addresses. It lasts as long as this object."""
         count, stride = self.count, _rounded_up(self._block_size, CACHE_LINE)
         memory = np.zeros(count * stride + CACHE_LINE, np.uint8)
