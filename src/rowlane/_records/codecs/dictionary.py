@@ -14,7 +14,6 @@ from rowlane._system.memory import Array, bits
 
 if TYPE_CHECKING:
     import triton.language as tl
-    from triton.language import tensor
 
     from rowlane._records.reader import FieldVector
 
@@ -59,7 +58,9 @@ class Dictionary(Field):
         return np.append(np.uint64(len(self.table) - 1), self.table)
 
     @staticmethod
-    def unpack_on_gpu(point: tensor, words: tensor, is_own: tensor, size: tensor) -> tensor:
+    def unpack_on_gpu(
+        point: tl.tensor, words: tl.tensor, is_own: tl.tensor, size: tl.tensor
+    ) -> tl.tensor:
         last = tl.load(words, mask=is_own, other=0)
         return tl.load(words + 1 + tl.minimum(point, last), mask=is_own, other=0)
 

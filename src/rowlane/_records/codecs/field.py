@@ -16,7 +16,7 @@ from rowlane._records.codecs.tallies import NO_TABLE, DistinctBits, Extremes, Ra
 from rowlane._system.memory import Array, bits
 
 if TYPE_CHECKING:
-    from triton.language import tensor
+    import triton.language as tl
 
     from rowlane._records.reader import FieldVector
 
@@ -100,7 +100,9 @@ class Field(abc.ABC):
         return NO_TABLE
 
     @staticmethod
-    def unpack_on_gpu(point: tensor, words: tensor, is_own: tensor, size: tensor) -> tensor:
+    def unpack_on_gpu(
+        point: tl.tensor, words: tl.tensor, is_own: tl.tensor, size: tl.tensor
+    ) -> tl.tensor:
         """A Triton function, which is given `tl`: the bits of values of `size` bytes, as int64.
 
         `words` points at each lane's `gpu_words`, and may be read only where `is_own`.

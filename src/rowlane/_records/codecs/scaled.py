@@ -15,7 +15,6 @@ from rowlane._system.memory import Array, frozen
 
 if TYPE_CHECKING:
     import triton.language as tl
-    from triton.language import tensor
 
     from rowlane._records.reader import FieldVector
 
@@ -55,7 +54,9 @@ class Scaled(GridField):
         return np.array([_divisor(self.exponent)], np.uint64)
 
     @staticmethod
-    def unpack_on_gpu(point: tensor, words: tensor, is_own: tensor, size: tensor) -> tensor:
+    def unpack_on_gpu(
+        point: tl.tensor, words: tl.tensor, is_own: tl.tensor, size: tl.tensor
+    ) -> tl.tensor:
         divisor = tl.load(words, mask=is_own, other=0).to(tl.float64, bitcast=True)
         double = point.to(tl.float64) / divisor
         single = double.to(tl.float32).to(tl.int32, bitcast=True).to(tl.int64)
