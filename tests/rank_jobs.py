@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch.distributed as dist
 from gpu_checks import assert_same_on
-from support import assert_same, refused
+from support import assert_same, fresh, refused
 
 import rowlane as rl
 from benchmarks.launcher import join_group
@@ -72,11 +72,11 @@ def table(rows, day):
 
 def datasets(folder):
     whole = rl.open(folder)
-    yield "files", whole, FEATURES
+    yield "files", whole, fresh(FEATURES)
     few = {name: FEATURES[name] for name in ("sparse", "history", "item", "row")}
-    yield "narrowed", whole.filter(pc.field("day") != 1).split([0.7, 0.3])[0], few
+    yield "narrowed", whole.filter(pc.field("day") != 1).split([0.7, 0.3])[0], fresh(few)
     yield "one row group", rl.open(Path(folder, "0.parquet")), ["plain", "vector"]
-    yield "no rows", whole.filter(pc.field("day") < 0), few
+    yield "no rows", whole.filter(pc.field("day") < 0), fresh(few)
     yield "no bytes", rl.open({"same": np.full(70_000, 7)}), ["same"]
     yield "memory", rl.open({"i": np.arange(190_000)}), ["i"]
 
@@ -84,7 +84,7 @@ def datasets(folder):
 def prepare():
     """Loads the kernels once for all ranks."""
     rl.Agent().close()
-    assert list(rl.Loader(rl.open(table(5000, 2)).pack(FEATURES), 100))
+    assert list(rl.Loader(rl.open(table(5000, 2)).pack(fresh(FEATURES)), 100))
     gc.freeze()  # or each rank that exits would walk all of torch's objects
 
 

@@ -1,6 +1,7 @@
 """What tests of several packages share."""
 
 import contextlib
+import copy
 import subprocess
 import sys
 import textwrap
@@ -38,6 +39,11 @@ def assert_same(got, expected):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
         bits = f"u{expected.itemsize}"
         np.testing.assert_array_equal(got.view(bits), expected.view(bits))
+
+
+def fresh(features):
+    """A copy that has not been fitted yet, since a feature object is packed to one result only."""
+    return copy.deepcopy(features)
 
 
 def lists_of(ragged):

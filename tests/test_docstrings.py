@@ -13,8 +13,8 @@ import pytest
 import rowlane as rl
 import rowlane.nixl
 
-PENDING = """Agent Dataset Descriptors Error Features Loader Peer Ragged Rows column
-concat hashed open open_packed ragged row_index stack valid vocab trace distributed nixl""".split()  # noqa: SIM905
+PENDING = """Agent Dataset Descriptors Error Loader Peer
+Ragged Rows concat open open_packed trace nixl""".split()  # noqa: SIM905
 
 NEVER_MADE_BY_CALLERS = {"Dataset", "Event", "Peer", "Rows"}
 NEVER_MADE_BY_CALLERS |= {"nixl.nixl_prepped_dlist_handle", "nixl.nixl_xfer_handle"}

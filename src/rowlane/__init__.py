@@ -7,8 +7,14 @@ from rowlane import _posix, trace  # noqa: F401
 from rowlane._dataset.dataset import Dataset, open
 from rowlane._errors import Error
 from rowlane._features.fitted import Features
+from rowlane._features.kinds.column import column
+from rowlane._features.kinds.hashed import hashed
+from rowlane._features.kinds.lists import ragged
+from rowlane._features.kinds.row_index import row_index
+from rowlane._features.kinds.stack import stack
+from rowlane._features.kinds.valid import valid
+from rowlane._features.kinds.vocab import vocab
 from rowlane._features.ragged import Ragged
-from rowlane._features.specs import column, hashed, ragged, row_index, stack, valid, vocab
 from rowlane._index import gather, scatter_add
 from rowlane._loader.loader import Loader
 from rowlane._queue import Event, Queue

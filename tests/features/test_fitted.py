@@ -29,7 +29,8 @@ def test_fitted_features_stay_as_they_are_on_later_data():
     later = rl.open({"i2": [1, 1]} | dict(reversed(TABLE.items())) | {"i1": np.array([4, 0], "u1")})
     assert_same(later.read(fitted), rl.open(TABLE).read(fitted))
     larger = rl.open(TABLE | {"i1": [99, 0], "s": ["z", "z"]})
-    assert larger.fit(fitted) == larger.pack(fitted).features == fitted
+    assert larger.fit(fitted) == fitted
+    assert larger.pack(fitted).features["ids"].sizes == (100, *fitted["ids"].sizes[1:])
 
 
 def test_a_time_unit_is_frozen():

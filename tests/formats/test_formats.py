@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import vortex
-from support import OUTSIDE_DATA, assert_same, refused, run_python, write_parquet
+from support import OUTSIDE_DATA, assert_same, fresh, refused, run_python, write_parquet
 
 import rowlane as rl
 
@@ -86,7 +86,7 @@ def test_every_writer_gives_the_same_whatever_the_name(tmp_path, writer):
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_file_without_rows(tmp_path, writer):
     WRITERS[writer](TABLE[:0], str(tmp_path / "1"))
-    assert len(rl.open(tmp_path).pack(FEATURES)) == 0
+    assert len(rl.open(tmp_path).pack(fresh(FEATURES))) == 0
     pq.write_table(TABLE, tmp_path / "2")
     assert_holds_the_table(rl.open(tmp_path))
 
@@ -273,7 +273,7 @@ def test_a_large_file_is_scanned_and_packed_a_few_row_groups_at_a_time(tmp_path)
     code = """
         import re, sys, pathlib, rowlane as rl
         features = {"m": rl.stack("c*")}
-        rl.open({"c": [1, 2]}).pack(features)
+        rl.open({"c": [1, 2]}).pack({"m": rl.stack("c*")})
         def peak():
             status = pathlib.Path("/proc/self/status").read_text()
             return int(re.search(r"VmHWM:\\s*(\\d+)", status)[1])

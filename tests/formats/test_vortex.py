@@ -16,14 +16,14 @@ import pytest
 import vortex
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, python, refused, run_python
+from support import assert_same, fresh, python, refused, run_python
 from vortex_cases import made
 from vortex_checks import assert_reads_as, assert_same_outcome, by_vortex_data
 from vortex_files import bools, one_column, primitive
 
 import rowlane as rl
 from rowlane._features import keys
-from rowlane._features.specs import DTYPES
+from rowlane._features.cast import DTYPES
 from rowlane._formats.vortex import load, reader
 from rowlane._formats.vortex.survey import survey
 from rowlane.trace._events import Kind, Mark
@@ -216,7 +216,7 @@ def test_a_file_of_many_chunks_on_every_path(tmp_path, monkeypatch, writer, thre
             *(one.scan(fitted, batch_rows=50_001) for one in (dataset, twin)), strict=True
         ):
             assert_same(ours, theirs)
-    assert_same(dataset.pack(FEATURES).take(range(len(twin))), expected)
+    assert_same(dataset.pack(fresh(FEATURES)).take(range(len(twin))), expected)
 
 
 def test_files_with_other_types_or_columns_unite(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from rowlane._features.specs import stack
+from rowlane._features.kinds.stack import stack
 
 ZIPF_EXPONENT = 1.1
 FEATURES = {

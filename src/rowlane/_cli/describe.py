@@ -11,7 +11,6 @@ from rowlane._bench.scan import ScanReport
 from rowlane._cli.display import say, size, table
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import FileError
-from rowlane._features.specs import leaves
 from rowlane._formats import FileReader
 from rowlane._formats.vortex import VortexReader
 from rowlane._formats.vortex.survey import survey
@@ -67,8 +66,8 @@ def _fields(store: MappedStore) -> Iterator[list[object]]:
     for section, record in store.layout.items():
         for group in record.groups:
             sources = [
-                getattr(leaf, "column", "(row index)")
-                for leaf in leaves(store.features[group.feature])
+                ", ".join(leaf.sources) or "(row index)"
+                for leaf in store.features[group.feature].leaves
             ]
             if section == RECORDS and group.feature in store.heaps:
                 sources = ["(start)", "(length)"]

@@ -17,18 +17,19 @@ from rowlane._dataset.selection import Selection
 from rowlane._dataset.union import Union
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
 from rowlane._features.arrow import Columns
-from rowlane._features.encode import Part
-from rowlane._features.fit import fit_sizes, fit_vocabularies
+from rowlane._features.chunks import Part
+from rowlane._features.fit import detached, fit_sizes, learn, note_fit, refuse_second_fit
 from rowlane._features.fitted import Features, describe
+from rowlane._features.kinds.base import Feature
 from rowlane._features.output import Batch, output_device
 from rowlane._features.resolve import resolve
-from rowlane._features.specs import Feature, Vocab, leaves
 from rowlane._formats import FileReader, open_file
 from rowlane._formats.memory import open_memory
 from rowlane._lazy import cached_property
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._stores.rows import PackedRows
+from rowlane._system.files import local_path
 from rowlane._torch.gpu import runs_triton
 from rowlane._torch.tensors import row_indices
 from rowlane._writing.plan import PackInput
@@ -139,7 +140,7 @@ class Dataset:
     def _scanner(self, features: Any, device: Any, *, on_host: bool = False) -> Scanner:
         resolved = self._resolved(features)
         for name, feature in resolved.items():
-            if any(isinstance(leaf, Vocab) and leaf.vocabulary is None for leaf in leaves(feature)):
+            if any(leaf.learner() is not None for leaf in feature.leaves):
                 raise DataError(
                     f"feature {name!r} has a vocabulary that is not fitted. "
                     "Pass dataset.fit(features), or the features of a pack."
@@ -192,26 +193,34 @@ class Dataset:
     def fit(self, features: Any) -> Features:
         """Learns vocabularies and sizes, and freezes columns and types. Fitted features stay."""
         resolved, parts = resolve(features, self._names), self._selection.parts()
-        return Features(
-            fit_sizes(fit_vocabularies(resolved, parts, self._names), parts, self._names)
-        )
+        fitted = fit_sizes(learn(resolved, parts, self._names), parts, self._names)
+        note_fit(resolved, fitted)
+        return Features({name: detached(feature) for name, feature in fitted.items()})
 
     def pack(self, features: Any, *, path: str | os.PathLike[str] | None = None) -> PackedRows:
         """Fits the features and packs the rows, in the cache or at `path`. A pack is reused."""
-        if not isinstance(path, str | os.PathLike | None):
-            raise ArgumentTypeError(f"path must be a path, not {path!r}")
+        target = None if path is None else local_path(path, "Dataset.pack")
         resolved = resolve(features, self._names)
         key = self._key(resolved)
 
         def write(descriptor: int) -> None:
-            write_pack(descriptor, resolved, self._source(ALONE), key)
+            write_pack(descriptor, *self._prepared(resolved, ALONE), key)
 
         with stage("pack", lambda: {"features": list(resolved)}):
-            return cache.find_or_write(key, path, write)
+            rows = cache.find_or_write(key, target, write)
+        refuse_second_fit(resolved, rows.features)  # it may come from the cache
+        note_fit(resolved, rows.features)
+        return rows
 
     def _key(self, resolved: Mapping[str, Feature]) -> str | None:
         files, steps = self._union.identity(), [step.key for step in self._steps]
         return None if files is None else cache.key_of(files, steps, describe(resolved))
 
-    def _source(self, ranks: Ranks) -> PackInput:
-        return PackInput(self._select(ranks).parts(), self._names, self._union.bounds, ranks)
+    def _prepared(
+        self, resolved: Mapping[str, Feature], ranks: Ranks
+    ) -> tuple[dict[str, Feature], PackInput]:
+        """What a writer takes."""
+        parts = self._select(ranks).parts()
+        fitted = learn(resolved, parts, self._names, ranks)
+        refuse_second_fit(resolved, fitted)
+        return fitted, PackInput(parts, self._names, self._union.bounds, ranks)

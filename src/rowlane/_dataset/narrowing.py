@@ -16,7 +16,7 @@ import pyarrow as pa
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
 from rowlane._features import arrow, keys
 from rowlane._features.arrow import Columns
-from rowlane._features.encode import Chunk
+from rowlane._features.chunks import Chunk
 from rowlane._system.memory import Array
 
 # Hashing the seed with this keeps a split independent of `hashed`, which uses seed 0.

@@ -10,11 +10,12 @@ import numpy as np
 from rowlane._dataset.selection import Selection
 from rowlane._decode.batch import PlannedBatch
 from rowlane._features.arrow import Columns
-from rowlane._features.encode import Chunk, Part, encode, encode_into, source_columns
-from rowlane._features.fit import row_count
+from rowlane._features.chunks import Chunk, Part, row_count
+from rowlane._features.encode import encode, encode_into
+from rowlane._features.kinds.base import Feature
 from rowlane._features.output import Batch, Output, deliver, slice_rows
 from rowlane._features.ragged import Ragged, offsets_of
-from rowlane._features.specs import Feature, Lists
+from rowlane._features.resolve import source_columns
 from rowlane._formats.reader import BATCH_ROWS
 from rowlane._queue import Steps, WorkerPool, run_parts
 from rowlane._system.memory import Array
@@ -28,13 +29,13 @@ class Scanner:
 
     def __init__(self, features: Mapping[str, Feature], names: Columns, device: Any) -> None:
         self._features, self._names, self._device = features, names, device
-        self._columns = source_columns(features, names)
+        self._columns = source_columns(features.values(), names)
 
     def _write(self, output: Output, start: int, chunk: Chunk) -> None:
         rows = len(chunk.positions)
         with stage("batch", lambda: {"first": int(chunk.positions[0]), "rows": rows}):
             for name, feature in self._features.items():
-                if isinstance(chunk.batch, PlannedBatch) and not isinstance(feature, Lists):
+                if isinstance(chunk.batch, PlannedBatch) and not feature.is_ragged:
                     encode_into(
                         output.arrays[name][start : start + rows], feature, chunk, self._names
                     )

@@ -7,11 +7,11 @@ from typing import Any
 
 from rowlane._dataset.scan import READ_ROWS, Scanner
 from rowlane._features.arrow import Columns
+from rowlane._features.chunks import Chunk, Part
 from rowlane._features.device_output import DeviceOutput
-from rowlane._features.encode import Chunk, Part
+from rowlane._features.kinds.base import Feature
 from rowlane._features.output import Batch, Output
 from rowlane._features.ragged import Ragged
-from rowlane._features.specs import Feature
 from rowlane._system.memory import Array
 from rowlane._torch.streams import SideStream
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from rowlane._dataset.narrowing import Step
 from rowlane._dataset.union import Piece, Union
-from rowlane._features.encode import Chunk, Part
+from rowlane._features.chunks import Chunk, Part
 from rowlane._formats.reader import BATCH_ROWS, Request
 from rowlane._queue import Steps
 from rowlane._queue.ranks import Ranks

@@ -7,7 +7,7 @@ first batch.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,10 @@ from pyarrow import types
 
 from rowlane._decode.batch import AnyBatch
 from rowlane._errors import DataError, unknown_name
-from rowlane._system.memory import Array
+from rowlane._system.memory import Array, bits
+
+_SETS = frozenset([set, frozenset])
+PANDAS_INDEX = "__index_level_"  # a frame gains such a column merely by being shuffled
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -75,6 +78,11 @@ def time_unit(kind: pa.DataType) -> str:
     return ""
 
 
+def has_zone(kind: pa.DataType) -> bool | None:
+    """None for all but timestamps."""
+    return kind.tz is not None if types.is_timestamp(kind) else None
+
+
 def time_type(unit: str, like: pa.DataType) -> pa.DataType:
     """The type that counts in `unit`, in the time zone of `like`."""
     name, _, step = unit.removesuffix("]").partition("[")
@@ -101,7 +109,9 @@ def in_unit(array: pa.Array, unit: str, column: str) -> pa.Array:
 class Columns:
     """Finds columns by name. "a.b" is a struct's field, unless a column has that very name."""
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, unmatched: Collection[str] = ()) -> None:
+        """No glob matches the `unmatched` columns."""
+        self._unmatched = unmatched
         self._found: dict[str, tuple[tuple[str, ...], pa.DataType]] = {}
         for field in schema:
             for path, kind in _nested((field.name,), field.type):
@@ -114,6 +124,11 @@ class Columns:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._found)
+
+    def for_globs(self) -> Iterator[str]:
+        for name in self._found:
+            if name not in self._unmatched and not name.startswith(PANDAS_INDEX):
+                yield name
 
     def path(self, name: str) -> tuple[str, ...]:
         if name not in self._found:
@@ -181,6 +196,11 @@ def validity(array: pa.Array) -> Array | None:
     return _unpack_bits(array.buffers()[0], array.offset, len(array))
 
 
+def zero_nulls(values: Array, present: Array | None) -> Array:
+    """Arithmetic on the bits: scattered nulls would make a branch for each value mispredict."""
+    return values if present is None else (bits(values) * present).view(values.dtype)
+
+
 def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
     """The type of a fixed-width Arrow type's buffer."""
     if types.is_boolean(kind):
@@ -219,6 +239,35 @@ def from_numpy(values: Array, present: Array | None = None) -> pa.Array:
     )
     buffers = [None if present is None else _pack_bits(present), data]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def from_python(values: object) -> pa.Array:
+    """`pa.array`, which by itself reads 3 of `timedelta64[10s]` as 3 s, and a set in any order."""
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return pa.array(_unambiguous(values))
+    values = list(values) if isinstance(values, Iterator) else values
+    array = pa.array(values)
+    if isinstance(values, list | tuple | np.ndarray) and (
+        types.is_temporal(array.type) or types.is_nested(array.type)
+    ):
+        holds_times = "[" in str(array.type)
+        if holds_times or not _SETS.isdisjoint(map(type, values)):
+            return pa.array([_unambiguous(value) for value in values])
+    return array
+
+
+def _unambiguous(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM":
+        unit, multiple = np.datetime_data(value.dtype.str)
+        plain = value if multiple == 1 else value.astype(f"{value.dtype.kind}8[{unit}]")
+        if multiple > 1 and not np.array_equal(plain.astype(value.dtype), value, equal_nan=True):
+            raise OverflowError(f"its times of {value.dtype} do not fit {plain.dtype}")
+        return plain
+    if isinstance(value, dict):
+        return {key: _unambiguous(inner) for key, inner in value.items()}
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=lambda item: (item is None, item))
+    return [_unambiguous(item) for item in value] if isinstance(value, list) else value
 
 
 def _pack_bits(flags: Array) -> pa.Buffer:

@@ -2,15 +2,44 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+import functools
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
-from rowlane._errors import DataError
+from rowlane._decode import plan
+from rowlane._decode.plan import DecodeStep
+from rowlane._errors import ArgumentTypeError, DataError
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import BFLOAT16
 
+if TYPE_CHECKING:
+    import torch
+
+DTypeLike: TypeAlias = "str | type | np.dtype[np.generic] | torch.dtype | pa.DataType | None"
+DTYPES = (
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "bfloat16", "float32", "float64"),
+)
 _BFLOAT16_INFINITY = 0x7F80
+_SIGNIFICAND_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+
+
+def dtype_name(dtype: DTypeLike) -> str | None:
+    if dtype is None:
+        return None
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        try:
+            is_arrow = isinstance(dtype, pa.DataType)
+            name = np.dtype(dtype.to_pandas_dtype() if is_arrow else dtype).name  # type: ignore[union-attr]
+        except (TypeError, ValueError, NotImplementedError):
+            name = ""
+    if name not in DTYPES:
+        raise ArgumentTypeError(f"dtype must be one of {', '.join(DTYPES)}; not {dtype!r}")
+    return name
 
 
 def is_float(dtype: str) -> bool:
@@ -37,7 +66,7 @@ def cast(values: Array, dtype: str, subject: str) -> Array:
         return rounded
     if np.can_cast(values.dtype, target) or values.size == 0:
         return values.astype(target, copy=False)
-    low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
+    low, high = _bounds(target)
     for extreme in (values.min().item(), values.max().item()):
         if not low <= extreme <= high:  # Python compares ints with floats exactly
             _does_not_fit(extreme, dtype, subject)
@@ -45,6 +74,40 @@ def cast(values: Array, dtype: str, subject: str) -> Array:
     if values.dtype.kind == "f":
         _refuse(values, converted != values, dtype, subject)
     return converted
+
+
+@functools.cache
+def cast_steps(source: np.dtype[np.generic], dtype: str) -> tuple[DecodeStep, ...] | None:
+    """`cast` as steps of a decoding plan, or None where the kernel has none for it."""
+    if source.name == dtype:
+        return ()
+    if dtype in ("float16", BFLOAT16) or source.name == "float16":
+        return None
+    target = np.dtype(dtype)
+    if source.kind == "f":
+        return (DecodeStep(plan.RESIZE, target.itemsize),) if target.kind == "f" else None
+    is_huge = source.name == "uint64"  # a lane shows its upper half as negative
+    if target.kind == "f":
+        return (DecodeStep(plan.TO_FLOAT, target.itemsize, a=is_huge),)
+    if np.can_cast(source, target):
+        return ()
+    low, high = _bounds(target)
+    return (DecodeStep(plan.CHECK, a=0 if is_huge else low, b=min(high, 2**63 - 1)),)
+
+
+def check_ids_fit(count: int, dtype: str, subject: str) -> None:
+    """Other numbers may round to a float, but ids would merge."""
+    if is_float(dtype) and count - 1 > (most := 2 ** _SIGNIFICAND_BITS[dtype]):
+        raise DataError(
+            f"{subject} has ids up to {count - 1:,}, and {dtype} would merge those over {most:,}. "
+            "Put it in a stack of integers, or make it a feature of its own."
+        )
+
+
+def _bounds(integers: np.dtype[np.generic]) -> tuple[int, int]:
+    if integers.kind == "b":
+        return 0, 1
+    return np.iinfo(integers.name).min, np.iinfo(integers.name).max
 
 
 def _refuse(values: Array, misfits: Array, dtype: str, subject: str) -> None:

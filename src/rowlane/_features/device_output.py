@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from rowlane._errors import NoMemoryError
-from rowlane._features.encode import Encoded
+from rowlane._features.chunks import Encoded
+from rowlane._features.kinds.base import Feature
 from rowlane._features.output import Output, write_fixed
-from rowlane._features.specs import Feature
 from rowlane._torch import tensors
 from rowlane._torch.streams import as_bytes, staging
 from rowlane.trace._device import device_span

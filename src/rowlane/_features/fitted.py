@@ -2,57 +2,47 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import json
-import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from rowlane._errors import FormatError, file_error, unknown_name
+from rowlane._errors import DataError, FileError, FormatError, file_error, unknown_name
 from rowlane._features import arrow
 from rowlane._features.keys import Vocabulary
-from rowlane._features.specs import (
-    Column,
-    Feature,
-    Hashed,
-    Lists,
-    RowIndex,
-    Stack,
-    Valid,
-    Vocab,
-    leaves,
-    with_leaves,
-)
-from rowlane._system.files import replacing, write_at
+from rowlane._features.kinds.base import KINDS, Feature
+from rowlane._system.files import local_path, refuse_other_kind, replacing, write_at
+from rowlane._types import PathName
 
 MAGIC = b"rowlane features"
-VERSION = 1
+VERSION = 2
 _DIGEST_BYTES = 32
 _PREFIX_BYTES = len(MAGIC) + 16 + _DIGEST_BYTES
-_KINDS = {
-    "column": Column,
-    "vocab": Vocab,
-    "hashed": Hashed,
-    "valid": Valid,
-    "row_index": RowIndex,
-    "stack": Stack,
-    "ragged": Lists,
-}
-_KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
-class Features(Mapping[str, Any]):
-    """Features with their columns, types and vocabularies frozen. `Dataset.fit` makes them."""
+class Features(Mapping[str, Feature]):
+    """A dict of features whose columns, types and vocabularies are frozen.
+
+    `Dataset.fit` and `Rows.features` give one. Each feature has a `dtype`, a `shape` and `sizes`;
+    one of ids has a `size`, and a vocabulary its `values`.
+
+    Args:
+        features: Fitted features by name.
+
+    Example:
+        >>> fitted = rl.open({"city": ["Rome", "Oslo", "Rome"]}).fit({"c": rl.vocab("city")})
+        >>> fitted["c"].values.to_pylist()
+        ['Rome', 'Oslo']
+    """
+
+    __module__ = "rowlane"  # checkpoints hold this name
 
     def __init__(self, features: Mapping[str, Feature]) -> None:
         self._features = dict(features)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Feature:
         if name not in self._features:
             raise unknown_name("feature", name, self._features)
         return self._features[name]
@@ -69,65 +59,123 @@ class Features(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"<rowlane.Features {list(self._features)}>"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file, which `Features.load` reads without the training data."""
+    def __reduce__(self) -> tuple[object, ...]:
+        return Features, ({},), to_bytes(self)
+
+    def __setstate__(self, saved: bytes) -> None:
+        self._features = from_bytes(saved, "a pickle")._features
+
+    def save(self, path: PathName) -> None:
+        """Writes one file, which `Features.load` reads without the training data.
+
+        Args:
+            path: A new file, or one that holds features. Any other is left alone.
+
+        Example:
+            >>> fitted.save("cities.features")
+        """
+        target = local_path(path, "Features.save")
         try:
-            with replacing(Path(path).resolve()) as descriptor:
+            refuse_other_kind(target, 0, MAGIC, "a file of features")
+            with replacing(target.resolve()) as descriptor:
                 write_at(descriptor, to_bytes(self), 0)
+        except FileError:
+            raise
         except OSError as error:
             raise file_error("save features to", path, error) from error
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Features:
-        """Reads what `save` wrote."""
+    def load(cls, path: PathName) -> Features:
+        """Reads what `save` wrote, in this release or an earlier one.
+
+        Args:
+            path: The file.
+
+        Example:
+            >>> fitted.save("cities.features")
+            >>> rl.Features.load("cities.features") == fitted
+            True
+        """
+        source = local_path(path, "Features.load")
         try:
-            with open(path, "rb") as file:
+            with source.open("rb") as file:
                 data = file.read(len(MAGIC))
                 if data == MAGIC:
                     data += file.read()
         except OSError as error:
             raise file_error("load features from", path, error) from error
-        return from_bytes(data, os.fspath(path))
+        return from_bytes(data, str(source))
 
 
-def describe(features: Mapping[str, Feature], found: dict[str, Vocabulary] | None = None) -> str:
-    """JSON that is equal for equal features. A vocabulary stands as its digest, and in `found`."""
+class _Description:
+    """JSON that is equal for equal features. A vocabulary stands in it as its digest."""
 
-    def plain(value: Any) -> Any:
+    def __init__(self, features: Mapping[str, Feature]) -> None:
+        self.vocabularies: dict[str, Vocabulary] = {}
+        self.version = 1
+        """The lowest that holds them, so that earlier releases read what they can."""
+        self.text = json.dumps(list(features.items()), default=self._plain)
+
+    def _plain(self, value: Feature | Vocabulary) -> object:
         if isinstance(value, Vocabulary):
-            if found is not None:
-                found[value.digest] = value
+            self.vocabularies[value.digest] = value
             return value.digest
-        members = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return {"kind": _KIND_NAMES[type(value)], **members}
+        later = [name for name in value.later_members if getattr(value, name) is not None]
+        self.version = VERSION if later else self.version
+        members = {name: getattr(value, name) for name in (*value.saved_members, *later)}
+        return {"kind": value.kind, **members}
 
-    return json.dumps(list(features.items()), default=plain)
+
+def describe(features: Mapping[str, Feature]) -> str:
+    return _Description(features).text
 
 
 def definition(feature: Feature) -> str:
-    """A digest of what decides a feature's values, which its fitted sizes do not."""
-    bare = (
-        dataclasses.replace(leaf, size=None) if isinstance(leaf, Column | RowIndex) else leaf
-        for leaf in leaves(feature)
+    """A digest of what decides a feature's values, which its measured sizes do not."""
+    bare = feature.with_leaves(leaf.without_measures() for leaf in feature.leaves)
+    return hashlib.sha256(describe({"": bare}).encode()).hexdigest()[:16]
+
+
+def covering(packs: Sequence[Features]) -> Features:
+    """Features whose sizes hold for several packs, which must otherwise agree."""
+    common, definitions = dict(packs[0]), {name: definition(one) for name, one in packs[0].items()}
+    for number, features in enumerate(packs[1:], 1):
+        if list(features) != list(common):
+            raise _mismatch(number, f"it has the features {list(features)}, and not {list(common)}")
+        for name, feature in features.items():
+            pairs = zip(common[name].leaves, feature.leaves, strict=True)
+            is_alike = definition(feature) == definitions[name]
+            leaves = [one.covering(other) for one, other in pairs] if is_alike else [None]
+            if not all(leaves):
+                raise _mismatch(
+                    number, f"{name!r} differs in its vocabulary, columns, type or options"
+                )
+            common[name] = feature.with_leaves(filter(None, leaves))
+    return Features(common)
+
+
+def _mismatch(number: int, difference: str) -> DataError:
+    return DataError(
+        f"pack {number} cannot follow pack 0, because {difference}. Pack it with the same "
+        "fitted features, as in dataset.pack(first.features)."
     )
-    return hashlib.sha256(describe({"": with_leaves(feature, bare)}).encode()).hexdigest()[:16]
 
 
 def to_bytes(features: Mapping[str, Feature]) -> bytes:
-    vocabularies: dict[str, Vocabulary] = {}
-    description = describe(features, vocabularies)
+    description = _Description(features)
     lists = {
         digest: pa.LargeListArray.from_arrays(
             arrow.from_numpy(np.array([0, len(one.values)])), one.values
         )
-        for digest, one in vocabularies.items()
+        for digest, one in description.vocabularies.items()
     }
-    table = pa.table(lists, metadata={"features": description})
+    table = pa.table(lists, metadata={"features": description.text})
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     body = sink.getvalue()
-    return b"".join([MAGIC, VERSION.to_bytes(16, "little"), hashlib.sha256(body).digest(), body])
+    version = description.version.to_bytes(16, "little")
+    return b"".join([MAGIC, version, hashlib.sha256(body).digest(), body])
 
 
 def from_bytes(data: bytes, origin: str) -> Features:
@@ -137,10 +185,10 @@ def from_bytes(data: bytes, origin: str) -> Features:
     if len(data) < _PREFIX_BYTES:
         raise damaged
     version = int.from_bytes(data[len(MAGIC) : len(MAGIC) + 16], "little")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise FormatError(
             f"the features in {origin!r} have format version {version}, and this release reads "
-            f"version {VERSION}. Upgrade rowlane."
+            f"versions up to {VERSION}. Upgrade rowlane."
         )
     body = memoryview(data)[_PREFIX_BYTES:]
     if hashlib.sha256(body).digest() != data[_PREFIX_BYTES - _DIGEST_BYTES : _PREFIX_BYTES]:
@@ -148,13 +196,17 @@ def from_bytes(data: bytes, origin: str) -> Features:
     try:
         table = pa.ipc.open_stream(pa.py_buffer(body)).read_all()
         table.validate(full=True)
-        known = {name: Vocabulary(table[name].chunk(0).flatten()) for name in table.column_names}
+        known = {
+            name: Vocabulary(table[name].chunk(0).flatten(), name) for name in table.column_names
+        }
 
-        def build(members: dict[str, Any]) -> Feature:
-            kind = _KINDS[members.pop("kind")]
+        def build(saved: dict[str, object]) -> Feature:
+            kind = KINDS[str(saved["kind"])]
+            members = {name: saved[name] for name in kind.saved_members}
+            members |= {name: saved.get(name) for name in kind.later_members}
             if members.get("vocabulary") is not None:
                 members["vocabulary"] = known[members["vocabulary"]]
-            return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in members.items()})
+            return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in members.items()})  # type: ignore[arg-type]
 
         return Features(dict(json.loads(table.schema.metadata[b"features"], object_hook=build)))
     except (

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 import pyarrow as pa
 
 from rowlane._features import arrow
 from rowlane._features.arrow import Columns
+from rowlane._features.kinds.base import Feature, Leaf
+from rowlane._features.kinds.column import Column
+from rowlane._features.kinds.hashed import Hashed
+from rowlane._features.kinds.stack import Stack
+from rowlane._features.kinds.vocab import Vocab
 from rowlane._features.resolve import resolve
-from rowlane._features.specs import Column, Feature, Hashed, Lists, Stack, Vocab
 
 BUCKETS = 2**20
 
@@ -30,7 +33,7 @@ def guess_features(
         inner, _ = arrow.element_type(kind.value_type if arrow.is_variable_list(kind) else kind)
         is_float = pa.types.is_floating(inner) or pa.types.is_decimal(inner)
         guess = (
-            (Hashed(name, BUCKETS) if hashes else Vocab(name))
+            (Hashed(name, size=BUCKETS) if hashes else Vocab(name))
             if arrow.is_text(inner)
             else Column(name, fill=None if is_float else fill)
         )
@@ -43,11 +46,11 @@ def guess_features(
 
 def as_matrices(features: dict[str, Feature], *, keep_lists: bool) -> dict[str, Feature]:
     """Stacks the scalar features of each type, as a model takes them."""
-    scalars: dict[str, list[Any]] = collections.defaultdict(list)
+    scalars: dict[str, list[Leaf]] = collections.defaultdict(list)
     arrays = {}
     for name, feature in features.items():
-        if feature.shape == () and not isinstance(feature, Lists):
-            scalars[f"{feature.dtype} columns"].append(feature)
-        elif keep_lists or not isinstance(feature, Lists):
+        if feature.shape == () and not feature.is_ragged:
+            scalars[f"{feature.dtype} columns"].extend(feature.leaves)
+        elif keep_lists or not feature.is_ragged:
             arrays[name] = feature
     return {**{name: Stack(tuple(leaves)) for name, leaves in scalars.items()}, **arrays}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -104,16 +103,18 @@ class IntegerIndex:
 class Vocabulary:
     """Distinct, non-null keys in the order of their ids."""
 
-    def __init__(self, values: pa.Array) -> None:
+    def __init__(self, values: pa.Array, digest: str | None = None) -> None:
         self.values = values
+        if digest is not None and not arrow.has_zone(values.type):  # version 1 left zones out
+            self.digest = digest
 
     @classmethod
-    def from_user(cls, given: Any, column: str) -> Vocabulary:
+    def from_user(cls, given: Iterable[object], column: str) -> Vocabulary:
         if isinstance(given, str | bytes | set | frozenset) or not isinstance(given, Iterable):
             raise ArgumentTypeError(f"the values of {column!r} must be a list or an array")
         try:
             is_arrow = isinstance(given, pa.Array | pa.ChunkedArray)
-            values = given if is_arrow else pa.array(on_host(given))
+            values = given if is_arrow else arrow.from_python(on_host(given))
         except (pa.ArrowException, OverflowError) as error:
             raise ArgumentTypeError(
                 f"the values of {column!r} are not of one type: {error}"
@@ -167,6 +168,7 @@ class Vocabulary:
         if len(self.values) == 0:
             return digest.hexdigest()
         digest.update(f"{key_family(kind, '')} {arrow.time_unit(kind)} {len(self.values)}".encode())
+        digest.update(b" zoned" if arrow.has_zone(kind) else b"")
         if arrow.is_text(kind):
             offsets, data = self._known_texts
             digest.update((offsets - offsets[0]).data)
@@ -183,7 +185,7 @@ class Vocabulary:
     def __hash__(self) -> int:
         return hash(self.digest)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Vocabulary, (self.values,)
 
     def __repr__(self) -> str:

@@ -9,9 +9,9 @@ import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, unknown_name
 from rowlane._features import cpu
-from rowlane._features.encode import Encoded
+from rowlane._features.chunks import Encoded
+from rowlane._features.kinds.base import Feature
 from rowlane._features.ragged import Ragged, offsets_of
-from rowlane._features.specs import Feature, Lists, Stack
 from rowlane._system.memory import Array, address, bits
 from rowlane._system.recycling import pooled
 from rowlane._torch import tensors
@@ -57,7 +57,7 @@ class Output:
         self._in_place: set[str] = set()
         self._lists: dict[str, dict[int, Encoded]] = {}
         for name, feature in features.items():
-            if isinstance(feature, Lists):
+            if feature.is_ragged:
                 self._lists[name] = {}
             else:
                 shape, given = (rows, *(feature.shape or ())), self._given.get(name)
@@ -128,7 +128,7 @@ def filled(
 
 
 def write_fixed(feature: Feature, rows: Array, encoded: Encoded) -> None:
-    if isinstance(feature, Stack):
+    if feature.is_stacked:
         cpu.interleave(np.array([address(column) for column in encoded.columns]), bits(rows))
     else:
         rows[...] = encoded.columns[0]
@@ -151,7 +151,7 @@ def _checked(
     places = {name: given for name, given in (out or {}).items() if given is not None}
     for name, given in places.items():
         dtype, shape = str(features[name].dtype), features[name].shape or ()
-        if not isinstance(features[name], Lists):
+        if not features[name].is_ragged:
             _check(name, given, dtype, (rows, *shape))
         elif isinstance(given, Ragged):
             _check(name, given.values, dtype, (len(given.values), *shape))

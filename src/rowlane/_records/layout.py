@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._errors import FormatError
-from rowlane._features.specs import DTYPES, Feature, Lists, Stack
+from rowlane._features.cast import DTYPES
+from rowlane._features.kinds.base import Feature
 from rowlane._records.codecs import CODECS
 from rowlane._records.codecs.field import Field, require
 from rowlane._records.codecs.tallies import NO_TABLE
@@ -81,9 +82,9 @@ def groups_of(features: Mapping[str, Feature]) -> dict[str, list[FieldGroup]]:
     sections: dict[str, list[FieldGroup]] = {RECORDS: []}
     for name, feature in features.items():
         shape = feature.shape or ()
-        count = 1 if isinstance(feature, Stack) else math.prod(shape)
+        count = 1 if feature.is_stacked else math.prod(shape)
         group = FieldGroup(name, str(feature.dtype), shape, count)
-        if isinstance(feature, Lists):
+        if feature.is_ragged:
             sections[f"heap.{len(sections) - 1}"] = [group]
             group = FieldGroup(name, "int64", (2,), 1)
         sections[RECORDS].append(group)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from rowlane._errors import ArgumentError, ArgumentTypeError, DataError
-from rowlane._features.fitted import Features, describe
-from rowlane._features.specs import Column, Feature, RowIndex, Vocab, leaves, with_leaves
+from rowlane._errors import ArgumentError, ArgumentTypeError
+from rowlane._features.fitted import covering
 from rowlane._lazy import cached_property
 from rowlane._records import cpu
 from rowlane._records.container import damaged
@@ -43,42 +41,8 @@ def concat(packs: Iterable[Rows[Any]]) -> ConcatRows:
     members = [member for store in stores for member in store.members]
     if not 0 < len(members) <= MAX_MEMBERS:
         raise ArgumentError(f"rl.concat takes 1 to {MAX_MEMBERS:,} packs, not {len(members):,}")
-    for number, store in enumerate(stores[1:], 1):
-        if difference := _difference(stores[0].features, store.features):
-            raise DataError(
-                f"pack {number} cannot follow pack 0, because {difference}. Pack it with the same "
-                "fitted features, as in dataset.pack(first.features)."
-            )
+    covering([store.features for store in stores])  # an error counts packs as the caller does
     return ConcatRows(ConcatStore([one for one in members if one.rows] or members[:1]))
-
-
-def _difference(first: Features, other: Features) -> str | None:
-    if list(first) != list(other):
-        return f"it has the features {list(other)}, and not {list(first)}"
-    for name in first:
-        pair = [_with_sizes(one[name], [None] * len(leaves(one[name]))) for one in (first, other)]
-        if describe({name: pair[0]}) != describe({name: pair[1]}):
-            has_vocab = any(isinstance(leaf, Vocab) for leaf in leaves(pair[0]))
-            return f"{name!r} differs in its {'vocabulary, ' * has_vocab}columns, type or options"
-    return None
-
-
-def _with_sizes(feature: Feature, sizes: Iterable[int | None]) -> Feature:
-    """Only a plain column's size is free to differ: it is a fact of the data alone."""
-    return with_leaves(
-        feature,
-        (
-            dataclasses.replace(leaf, size=size) if isinstance(leaf, Column | RowIndex) else leaf
-            for leaf, size in zip(leaves(feature), sizes, strict=True)
-        ),
-    )
-
-
-def _covering(members: Sequence[MappedStore], name: str) -> Feature:
-    """A feature whose sizes hold for every member."""
-    each = ([leaf.size for leaf in leaves(one.features[name])] for one in members)
-    sizes: Iterable[Any] = zip(*each, strict=True)
-    return _with_sizes(members[0].features[name], (None if None in s else max(s) for s in sizes))
 
 
 class ConcatStore(HostStore):
@@ -88,7 +52,7 @@ class ConcatStore(HostStore):
         self._members = members
         self.firsts = np.cumsum([0, *(one.rows for one in members)])
         self.rows, self.nbytes = int(self.firsts[-1]), sum(one.nbytes for one in members)
-        self.features = Features({name: _covering(members, name) for name in members[0].features})
+        self.features = covering([one.features for one in members])
         self.groups, self.heaps = members[0].groups, members[0].heaps
         self._sections = {
             name: [one.container.sections[name] for one in members] for name in members[0].layout

@@ -7,11 +7,17 @@ import fcntl
 import os
 import re
 import socket
+import sys
 import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from rowlane._errors import ArgumentError, ArgumentTypeError, ExistingFileError
+from rowlane._types import PathName
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://|(s3a?|gcs|gs|abfss?|az|hf|https?):/")
+_ACL = "system.posix_acl_access"
 _DRAFT = re.compile(r"\.rowlane-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.tmp")
 _UNLOCKED_GRACE_SECONDS = 60  # a writer locks its draft just after it creates it
 _ABANDONED_SECONDS = 24 * 3600
@@ -21,17 +27,66 @@ def _host() -> str:
     return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
 
 
+def local_path(path: PathName, user: str) -> Path:
+    """An absolute path, with `~` expanded. `user` names the function that it was given to."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"{user} takes a path, not {path!r}")
+    if url := _URL.match(os.fsdecode(path)):
+        raise ArgumentError(
+            f"{user} takes a local path, not a URL ({url[0]}...). Work on a local copy."
+        )
+    return Path(os.fsdecode(path)).expanduser().absolute()
+
+
+def refuse_other_kind(path: Path, offset: int, signature: bytes, kind: str) -> None:
+    """Only a file with this signature at this offset may be replaced, or an empty one."""
+    if not path.exists():
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(offset + len(signature))
+        if not head or head[offset:] == signature:
+            return
+    raise ExistingFileError(
+        f"{str(path)!r} exists and is not {kind}, so it is left alone. Choose another path."
+    )
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[int]:
-    """Yields the descriptor of a draft, which takes the place of `path` if the block succeeds."""
-    with drafting(path.parent) as (descriptor, draft):
-        yield descriptor
-        os.fsync(descriptor)
+def replacing(path: Path, *, is_private: bool = False) -> Iterator[int]:
+    """Yields the descriptor of a draft, which takes the place of `path` if the block succeeds.
+
+    It gets the permissions of the file that it replaces, unless it is for its owner alone.
+    """
+    with drafting(path.parent, 0o600 if is_private or path.exists() else 0o666) as (new, draft):
+        yield new
+        if not is_private:
+            with contextlib.suppress(FileNotFoundError):
+                _copy_permissions(path, new)
+        os.fsync(new)
         draft.replace(path)
 
 
+def _copy_permissions(path: Path, descriptor: int) -> None:
+    """What a file system cannot copy is withheld, never widened."""
+    old = path.stat()
+    mode = old.st_mode & 0o777
+    with contextlib.suppress(OSError):
+        os.fchown(descriptor, -1, old.st_gid)
+        os.fchown(descriptor, old.st_uid, -1)
+    if os.fstat(descriptor).st_gid != old.st_gid:
+        mode &= 0o700 | (mode >> 3 & 0o007)  # the old group's members now count as others
+    elif sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.removexattr(descriptor, _ACL)  # the folder's default
+        with contextlib.suppress(OSError):
+            os.setxattr(descriptor, _ACL, os.getxattr(path, _ACL))
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        os.fchmod(descriptor, mode)
+
+
 @contextlib.contextmanager
-def drafting(folder: Path, mode: int = 0o666) -> Iterator[tuple[int, Path]]:
+def drafting(folder: Path, mode: int) -> Iterator[tuple[int, Path]]:
     """Yields a new file's descriptor and path. It is removed unless the block renames it."""
     remove_dead_drafts(folder)
     draft = folder / f".rowlane-{_host()}-{os.urandom(8).hex()}.tmp"

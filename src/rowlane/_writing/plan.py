@@ -10,17 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._features.arrow import Columns
-from rowlane._features.cast import cast, is_float
-from rowlane._features.encode import Chunk, Part, encode, source_columns
-from rowlane._features.fit import Place, row_counts, with_sizes
-from rowlane._features.specs import Column, Feature, Hashed, Leaf, Lists, Vocab, leaves, with_leaves
+from rowlane._features.cast import is_float
+from rowlane._features.chunks import Chunk, Part, row_counts
+from rowlane._features.encode import encode
+from rowlane._features.fills import bits_of
+from rowlane._features.fit import with_sizes
+from rowlane._features.kinds.base import Feature
+from rowlane._features.resolve import LeafKey, keyed_leaves, source_columns
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._records import layout
 from rowlane._records.codecs.field import Field, Sample
 from rowlane._records.layout import RECORDS, FieldGroup, Record
 from rowlane._records.survey import Survey, field_for_ids
-from rowlane._system.memory import Array, bits
+from rowlane._system.memory import Array
 from rowlane._torch.tensors import storage_dtype
 from rowlane.trace._spans import stage
 
@@ -43,16 +46,16 @@ class PackPlan:
     def __init__(self, features: Mapping[str, Feature], source: PackInput) -> None:
         self.features, self._parts, self._columns = features, source.parts, source.columns
         self._ranks, self._part_rows = source.ranks, row_counts(source.parts)
-        self._fields: dict[Place, Field] = {}
-        self._sources: dict[Place, Feature] = {}
+        self._fields: dict[LeafKey, Field] = {}
+        self._sources: dict[LeafKey, Feature] = {}
         """A feature of just that leaf, for each leaf whose values must be seen."""
-        for name, feature in features.items():
-            for number, leaf in enumerate(leaves(feature)):
-                if (field := _known_field(feature, leaf)) is not None:
-                    self._fields[name, number] = field
-                if field is None or isinstance(feature, Lists):
-                    self._sources[name, number] = with_leaves(feature, [leaf])
-        lists = [name for name, feature in features.items() if isinstance(feature, Lists)]
+        for place, leaf in keyed_leaves(features):
+            feature = features[place[0]]
+            if leaf.id_count is not None and feature.dtype == "int64":
+                self._fields[place] = field_for_ids(leaf.id_count)
+            if place not in self._fields or feature.is_ragged:
+                self._sources[place] = feature.with_leaves([leaf])
+        lists = [name for name, feature in features.items() if feature.is_ragged]
         self._list_items = {name: [0] * len(self._parts) for name in lists}
         self._list_longest = {name: [0] * len(self._parts) for name in lists}
 
@@ -80,10 +83,11 @@ class PackPlan:
         claimed: dict[str, list[int]] = {}
         for (name, number), survey in self._surveys.items():
             feature = self.features[name]
-            leaf = leaves(feature)[number]
-            if isinstance(leaf, Column) and survey.is_plain and leaf.dtype == feature.dtype:
-                bounds = source.bounds(leaf.column) if "int" in str(leaf.dtype) else None
-                if bounds and (field := survey.field_within(*bounds, leaf.fill)):
+            leaf = feature.leaves[number]
+            if leaf.copied_column and survey.is_plain and leaf.dtype == feature.dtype:
+                bounds = source.bounds(leaf.copied_column)
+                fill = None if leaf.null_value is None else int(leaf.null_value)
+                if bounds and (field := survey.field_within(*bounds, fill)):
                     self._fields[name, number] = field
                     claimed.setdefault(name, []).append(number)
         return claimed
@@ -108,18 +112,18 @@ class PackPlan:
         ranges = {at: one.seen.extremes for at, one in self._surveys.items() if one.seen.count}
         return with_sizes(self.features, ranges)
 
-    def _merge(self, places: Sequence[Place]) -> None:
+    def _merge(self, places: Sequence[LeafKey]) -> None:
         if self._ranks.size > 1:
             tallies = [one for place in sorted(places) for one in self._surveys[place].tallies]
             for theirs in self._ranks.others([tally.findings() for tally in tallies]):
                 for tally, findings in zip(tallies, theirs, strict=True):
                     tally.absorb(findings)
 
-    def _chunks(self, part: Part, places: Sequence[Place], **hints: int) -> Iterator[Chunk]:
-        wanted = {str(place): self._sources[place] for place in places}
-        return part.read(source_columns(wanted, self._columns), **hints)
+    def _chunks(self, part: Part, places: Sequence[LeafKey], **hints: int) -> Iterator[Chunk]:
+        wanted = source_columns((self._sources[place] for place in places), self._columns)
+        return part.read(wanted, **hints)
 
-    def _propose(self) -> dict[Place, Survey]:
+    def _propose(self) -> dict[LeafKey, Survey]:
         """Starts a survey for each field, from the first rows of a few evenly spaced parts."""
         places = [place for place in self._sources if place not in self._fields]
         count = min(SAMPLED_PARTS, len(self._parts)) if places else 0
@@ -135,7 +139,7 @@ class PackPlan:
                 samples[number].append(values[:: len(values) // rows | 1].copy())
             yield 1
 
-        surveys: dict[Place, Survey] = {}
+        surveys: dict[LeafKey, Survey] = {}
 
         def start(at: int) -> Steps:
             source = self._sources[places[at]]
@@ -152,12 +156,12 @@ class PackPlan:
         run_parts(start, range(len(places)), label=label, total=len(places))
         return surveys
 
-    def _survey(self, surveys: Mapping[Place, Survey]) -> None:
+    def _survey(self, surveys: Mapping[LeafKey, Survey]) -> None:
         """One pass over the columns that the sample left open. Integers also need their sizes."""
         places = [
             place
             for place, source in self._sources.items()
-            if isinstance(source, Lists)
+            if source.is_ragged
             or (
                 place in surveys and not (surveys[place].is_settled and is_float(str(source.dtype)))
             )
@@ -184,19 +188,7 @@ class PackPlan:
                     by_feature[name] = self._ranks.join(by_part, own)
 
 
-def _known_field(feature: Feature, leaf: Leaf) -> Field | None:
-    """Ids fill a range that is known without reading them."""
-    if isinstance(leaf, Vocab | Hashed) and feature.dtype == "int64":
-        return field_for_ids(leaf.size)
-    return None
-
-
 def _fill_bits(source: Feature) -> int | None:
     """What a null becomes. The sample may have none, though later rows have many."""
-    (leaf,) = leaves(source)
-    if not isinstance(leaf, Column) or leaf.dtype != source.dtype:
-        return None
-    if leaf.fill is None and not is_float(str(leaf.dtype)):
-        return None
-    fill = np.array([math.nan if leaf.fill is None else leaf.fill])
-    return int(bits(cast(fill, str(leaf.dtype), "the fill"))[0])
+    (leaf,) = source.leaves
+    return bits_of(leaf.null_value, str(leaf.dtype)) if leaf.dtype == source.dtype else None

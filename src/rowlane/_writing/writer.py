@@ -1,4 +1,4 @@
-"""Packs a table in streaming passes: vocabularies, a plan, and the records."""
+"""Packs a table in streaming passes: a plan, and the records."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol, TypeVar
 
 from rowlane._features import fitted
-from rowlane._features.encode import encode, source_columns
-from rowlane._features.fit import fit_vocabularies, row_counts
-from rowlane._features.specs import Feature
+from rowlane._features.chunks import row_counts
+from rowlane._features.encode import encode
+from rowlane._features.kinds.base import Feature
+from rowlane._features.resolve import source_columns
 from rowlane._queue import Steps, WorkerPool
 from rowlane._records import layout
 from rowlane._records.container import Draft
@@ -42,7 +43,7 @@ Filled = TypeVar("Filled", bound=Destination)
 def write_pack(
     descriptor: int, features: Mapping[str, Feature], source: PackInput, key: str | None
 ) -> None:
-    """Fits what is unfitted of resolved features, and writes the whole file."""
+    """Writes the whole file. The features lack only their sizes."""
 
     def begin(plan: PackPlan) -> Draft:
         os.ftruncate(descriptor, 0)
@@ -86,8 +87,7 @@ def side_sections(plan: PackPlan) -> dict[str, bytes]:
 def write_records(
     features: Mapping[str, Feature], source: PackInput, begin: Callable[[PackPlan], Filled]
 ) -> tuple[PackPlan, Filled]:
-    """Fits, plans, and writes this member's parts to a destination. It may begin a second time."""
-    features = fit_vocabularies(features, source.parts, source.columns, source.ranks)
+    """Plans, and writes this member's parts to a destination. It may begin a second time."""
     while True:
         plan = PackPlan(features, source)
         destination, fits = begin(plan), True
@@ -111,7 +111,7 @@ def _write(destination: Destination, plan: PackPlan, source: PackInput) -> None:
         for section, record in plan.sections.items()
         if section != RECORDS
     }
-    wanted = source_columns(plan.features, columns)
+    wanted = source_columns(plan.features.values(), columns)
 
     def write(number: int) -> Steps:
         written = {section: firsts[number] for section, firsts in plan.firsts.items()}

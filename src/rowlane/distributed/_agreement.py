@@ -10,7 +10,7 @@ from rowlane._dataset.dataset import Dataset
 from rowlane._dataset.union import Union
 from rowlane._errors import ArgumentError
 from rowlane._features.fitted import describe
-from rowlane._features.specs import Feature
+from rowlane._features.kinds.base import Feature
 from rowlane._formats import FileReader
 from rowlane._formats.reader import Request
 from rowlane._records import container

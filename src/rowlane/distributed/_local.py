@@ -19,7 +19,7 @@ import numpy as np
 from rowlane._dataset import cache
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import DataError
-from rowlane._features.specs import Feature
+from rowlane._features.kinds.base import Feature
 from rowlane._queue import Steps
 from rowlane._queue.ranks import Ranks
 from rowlane._records.container import Container, Draft
@@ -105,7 +105,7 @@ def _fill(
         site.barrier()  # each has checked that the disk has room, before any of it is taken
         return draft
 
-    plan, draft = write_records(features, dataset._source(team), begin)
+    plan, draft = write_records(*dataset._prepared(features, team), begin)
     if site.size < team.size:
         team.agent.register(_DRAFT, MappedFile(descriptor).bytes)
         team.barrier()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import ArgumentError, ArgumentTypeError
-from rowlane._features.resolve import resolve
+from rowlane._features.fit import note_fit, refuse_second_fit
+from rowlane._features.resolve import FeatureSpecs, resolve
 from rowlane._stores.rows import Rows
 from rowlane.distributed._agreement import agree
 from rowlane.distributed._local import pack_locally
@@ -14,19 +15,29 @@ from rowlane.distributed._meeting import group_size, meet
 from rowlane.distributed._sharded import pack_sharded
 from rowlane.trace._spans import stage
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
 
 def pack(
     dataset: Dataset,
-    features: Any,
+    features: FeatureSpecs,
     *,
-    group: Any = None,
+    group: ProcessGroup | None = None,
     placement: Literal["local", "sharded"] = "local",
 ) -> Rows[Any]:
-    """As `dataset.pack(features)`, with the work shared out between the ranks of `group`.
+    """As `dataset.pack(features)`, with the work shared out. Every rank can then read all rows.
 
-    Every rank calls it with the same dataset and features, and can then read all rows. With
-    "local" each host keeps one whole pack in its cache. With "sharded" each rank keeps its share
-    in memory, and serves it to the others until all have closed their rows.
+    Args:
+        dataset: The same rows on every rank, wherever their files lie.
+        features: The same on every rank.
+        group: The ranks that call this; by default all. Without a group, one process packs.
+        placement: With "local" each host keeps one whole pack in its cache. With "sharded" each
+            rank keeps its share in memory, and serves it until all have closed their rows.
+
+    Example:
+        >>> len(rl.distributed.pack(rl.open({"x": np.arange(9)}), ["x"]))
+        9
     """
     if group_size(group) == 1:
         _check(dataset, placement)
@@ -37,13 +48,15 @@ def pack(
             _check(dataset, placement)
             resolved = resolve(features, dataset._names)
             agree(team, dataset, resolved, placement)
-            if placement == "sharded":
-                return pack_sharded(team, dataset, resolved)
-            rows = pack_locally(team, dataset, resolved)
+            packer = pack_sharded if placement == "sharded" else pack_locally
+            rows: Rows[Any] = packer(team, dataset, resolved)
+            refuse_second_fit(resolved, rows.features)  # it may come from the cache
         except BaseException as error:
             team.abandon(error)
             raise
-        team.close()
+        if placement == "local":
+            team.close()
+        note_fit(resolved, rows.features)
         return rows
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import ArgumentTypeError, DataError, NoMemoryError
 from rowlane._features.fitted import Features
+from rowlane._features.kinds.base import Feature
 from rowlane._features.ragged import Ragged
-from rowlane._features.specs import Feature
 from rowlane._lazy import cached_property
 from rowlane._records.cpu import list_offsets
 from rowlane._records.layout import RECORDS
@@ -49,7 +49,7 @@ def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
         )
         return begun[0]
 
-    plan, sections = write_records(features, dataset._source(team), begin)
+    plan, sections = write_records(*dataset._prepared(features, team), begin)
     for shards in sections.values():
         shards.map_neighbours()
     store = ShardedStore(plan, sections, team)

@@ -1,0 +1,47 @@
+"""Rows on their way from a source to features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from rowlane._decode.batch import AnyBatch
+from rowlane._system.memory import Array
+
+
+class Chunk(NamedTuple):
+    """Some rows of a dataset."""
+
+    batch: AnyBatch
+    positions: range | Array
+    origin: str
+    """Where they come from, for errors."""
+
+    def cut(self, rows: slice) -> Chunk:
+        is_whole = rows == slice(0, len(self.positions))
+        return self if is_whole else Chunk(self.batch[rows], self.positions[rows], self.origin)
+
+
+class Part(NamedTuple):
+    """Consecutive rows that can be read without any others."""
+
+    start: int
+    stop: int
+    read: Callable[..., Iterator[Chunk]]
+    """Takes the names of columns, and a hint `batch_rows=`."""
+
+
+class Encoded(NamedTuple):
+    """A feature's values in a chunk."""
+
+    columns: list[Array]
+    """A contiguous array for each leaf, whose first axis is rows, or the items of all lists."""
+    lengths: Array | None = None
+
+
+def row_count(parts: Sequence[Part]) -> int:
+    return parts[-1].stop if parts else 0
+
+
+def row_counts(parts: Sequence[Part]) -> list[int]:
+    return [part.stop - part.start for part in parts]

@@ -1,0 +1,208 @@
+"""What every kind of feature offers.
+
+A feature is an immutable value with three stages. A user writes one; `resolve` freezes its columns
+and types against a schema; fitting adds what only the data can tell.
+"""
+
+from __future__ import annotations
+
+import abc
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+
+import pyarrow as pa
+
+from rowlane._decode.batch import PlannedBatch
+from rowlane._decode.run import OutputColumn
+from rowlane._errors import ArgumentTypeError
+from rowlane._features.arrow import Columns
+from rowlane._features.chunks import Chunk, Encoded
+from rowlane._queue.ranks import Ranks
+from rowlane._system.memory import Array
+
+KINDS: dict[str, type[Feature]] = {}
+
+
+@dataclass(frozen=True)
+class Feature(abc.ABC):
+    """One entry of a batch. A subclass that gives `kind=` is registered under that name."""
+
+    kind: ClassVar[str]
+    saved_members: ClassVar[tuple[str, ...]]
+    """Its saved form, which is also its share of a cache key."""
+    later_members: ClassVar[tuple[str, ...]] = ()
+    """Saved too, unless they are None, and then only in version 2 of the format."""
+    is_ragged: ClassVar[bool] = False
+    is_stacked: ClassVar[bool] = False
+    """Then each leaf is one column of a matrix."""
+
+    first_fit: set[str] = field(default_factory=set, compare=False, repr=False, kw_only=True)
+    """The `meaning` that the user's object was first fitted to. Its copies share the set."""
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            cls.kind, KINDS[kind] = kind, cls
+
+    if TYPE_CHECKING:  # each kind has these as fields, constants or properties
+
+        @property
+        def dtype(self) -> str | None: ...
+        @property
+        def shape(self) -> tuple[int, ...] | None: ...
+        @property
+        def size(self) -> int | None: ...
+        @property
+        def values(self) -> pa.Array: ...
+
+    @property
+    @abc.abstractmethod
+    def leaves(self) -> tuple[Leaf, ...]: ...
+
+    @abc.abstractmethod
+    def with_leaves(self, leaves: Iterable[Leaf]) -> Feature: ...
+
+    @abc.abstractmethod
+    def resolve(self, columns: Columns) -> Feature:
+        """Freezes what the schema tells. What is frozen stays, if this schema can give it."""
+
+    @property
+    def sizes(self) -> tuple[int | None, ...]:
+        """For each column, how many rows an embedding table needs; None if it holds no ids."""
+        return tuple(leaf.size for leaf in self.leaves)
+
+    @property
+    def meaning(self) -> str:
+        """Equal for two fits of one feature if their values can stand in for one another."""
+        return repr([(leaf.sources, leaf.shape) for leaf in self.leaves])
+
+    def encode(self, chunk: Chunk, columns: Columns) -> Encoded:
+        return Encoded([leaf.compute(chunk, columns, str(self.dtype)) for leaf in self.leaves])
+
+    def source_type(self, leaf: Leaf, columns: Columns) -> pa.DataType:
+        """The type of `source_values`."""
+        return columns.type(leaf.sources[0])
+
+    def source_values(self, leaf: Leaf, chunk: Chunk, columns: Columns) -> pa.Array:
+        """What a leaf reads of its first column."""
+        return columns.select(chunk.batch, leaf.sources[0])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        from rowlane._features.fitted import Features
+
+        return operator.getitem, (Features({"": self}), "")
+
+
+class Learner(Protocol):
+    """Fits a leaf, or a group of them, in one pass over its column."""
+
+    def expect(self, leaf: Leaf, kind: pa.DataType) -> None:
+        """Once for each member, before any values."""
+
+    def add(self, values: pa.Array) -> None:
+        """From any thread."""
+
+    def fitted(self, leaf: Leaf, ranks: Ranks) -> Leaf:
+        """All ranks ask in the same order, and get the same."""
+
+
+@dataclass(frozen=True)
+class Leaf(Feature):
+    """A feature that can be a column of a stack, and is one field of a record."""
+
+    @property
+    @abc.abstractmethod
+    def sources(self) -> tuple[str, ...]:
+        """The columns that it reads."""
+
+    @abc.abstractmethod
+    def compute(self, chunk: Chunk, columns: Columns, dtype: str) -> Array:
+        """The values as `dtype`, which is its own or its stack's."""
+
+    def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
+        """The bits of `compute`, as further steps of the plan that decodes its column."""
+        return None
+
+    @property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return (self,)
+
+    def with_leaves(self, leaves: Iterable[Leaf]) -> Leaf:
+        (leaf,) = leaves
+        return leaf
+
+    def resolve(self, columns: Columns) -> Feature:
+        for name in self.sources:
+            columns.path(name)
+        return self
+
+    def resolve_in_stack(self, columns: Columns, dtype: str | None, fill: object) -> Iterator[Leaf]:
+        """As `resolve`, with the stack's defaults. A glob gives several."""
+        yield from self.resolve(columns).leaves
+
+    @property
+    def label(self) -> str:
+        """As errors call it."""
+        return " and ".join(map(repr, self.sources))
+
+    @property
+    def group(self) -> str | None:
+        """Leaves of one kind and group are fitted together."""
+        return None
+
+    @classmethod
+    def agree(cls, members: Sequence[Self]) -> Sequence[Self]:
+        """The members of a group, each with the options that any of them sets."""
+        return members
+
+    def learner(self) -> Learner | None:
+        """None if it can give values as it is."""
+        return None
+
+    @property
+    def id_count(self) -> int | None:
+        """If it gives ids, how many there are. They must not round, and need no survey."""
+        return None
+
+    @property
+    def copied_column(self) -> str | None:
+        """A column whose integers it gives unchanged, so that the files' statistics hold."""
+        return None
+
+    @property
+    def null_value(self) -> float | None:
+        """What a null becomes, if that may lie far from the other values."""
+        return None
+
+    @property
+    def needs_range(self) -> bool:
+        """Whether fitting must find its least and greatest value."""
+        return False
+
+    def with_range(self, extremes: tuple[int, int] | None) -> Leaf:
+        """Fitted, with a size that holds for integers between these. None if it gave none."""
+        return self
+
+    def without_measures(self) -> Leaf:
+        """Without what may differ between packs whose values mean the same."""
+        return self
+
+    def covering(self, other: Self) -> Leaf | None:
+        """A leaf whose measures hold for both packs, or None if they conflict."""
+        return self
+
+
+def column_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"a column's name must be a string, not {name!r}")
+    return str(name)
+
+
+def size_for(extremes: tuple[int, int] | None) -> int | None:
+    """The rows of an embedding table for integers between these, if they can be ids."""
+    return extremes[1] + 1 if extremes and extremes[0] >= 0 and extremes[1] < 2**63 else None
+
+
+def larger(*sizes: int | None) -> int | None:
+    return None if None in sizes else max(size or 0 for size in sizes)

@@ -1,0 +1,169 @@
+"""`rl.column`: a column's own numbers."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from rowlane._decode.batch import PlannedBatch
+from rowlane._decode.columns import Numbers
+from rowlane._decode.run import ChunkPlan, OutputColumn
+from rowlane._errors import DataError, UnknownNameError
+from rowlane._features import arrow, decimals, fills, fuse
+from rowlane._features.arrow import Columns
+from rowlane._features.cast import DTypeLike, cast, cast_steps, dtype_name, is_float
+from rowlane._features.kinds.base import Leaf, column_name, larger, size_for
+from rowlane._features.kinds.elementwise import Elementwise
+from rowlane._system.memory import Array, bits
+
+
+def column(name: str, *, dtype: DTypeLike = None, fill: fills.Fill = None) -> Column:
+    """One column's numbers. Times are int64 in the column's unit, and dates int32 days.
+
+    Args:
+        name: The column. `"a.b"` is a struct's field.
+        dtype: A NumPy, torch or Arrow type, or its name; by default the column's own. Floats
+            round, and any other value that does not fit is an error.
+        fill: What a null becomes. Without one it is NaN in floats, and elsewhere an error.
+
+    Example:
+        >>> rl.open({"age": [31, None]}).read({"age": rl.column("age", dtype="int8", fill=-1)})
+        {'age': array([31, -1], dtype=int8)}
+    """
+    return Column(column_name(name), dtype=dtype_name(dtype), fill=fills.plain(fill))
+
+
+@dataclass(frozen=True)
+class Column(Elementwise, kind="column"):
+    saved_members = ("column", "dtype", "fill", "shape", "unit", "fitted", "size")
+    later_members = ("zoned", "rounds")
+
+    dtype: str | None = None
+    fill: object = None
+    unit: str | None = None
+    """For times, such as "timestamp[ms]"; for other resolved columns, empty."""
+    fitted: bool = False
+    size: int | None = None
+    """The fitted maximum + 1, for non-negative integers."""
+    zoned: bool | None = field(default=None, compare=False)
+    """For timestamps, unless they were saved in version 1."""
+    rounds: bool | None = field(default=None, compare=False)
+    """True for decimals whose user asked for float64, so that even whole ones may round."""
+
+    def resolve_in_stack(self, columns: Columns, dtype: str | None, fill: object) -> Iterator[Leaf]:
+        leaf = replace(
+            self, dtype=self.dtype or dtype, fill=fill if self.fill is None else self.fill
+        )
+        is_glob = self.shape is None and self.column not in columns
+        for name in _matches(self.column, columns) if is_glob else [self.column]:
+            yield replace(leaf, column=name).for_rows(columns.type(name))
+
+    def for_type(self, kind: pa.DataType) -> Self:
+        own_dtype = _own_dtype(kind, self.column)
+        dtype, (unit, zoned) = (
+            self.dtype or own_dtype,
+            self.frozen_time(self.unit, self.zoned, kind),
+        )
+        asks = self.unit is None and self.dtype == "float64" and decimals.may_be_huge(kind)
+        fill = fills.resolved(self.fill, dtype, unit, kind, self.column)
+        return replace(
+            self, dtype=dtype, unit=unit, zoned=zoned, fill=fill, rounds=asks or self.rounds
+        )
+
+    def convert(self, flat: pa.Array) -> Array:
+        name, dtype, array = self.column, str(self.dtype), arrow.decoded(flat)
+        present = arrow.validity(array)
+        if present is not None and self.null_value is None:
+            raise DataError(
+                f"column {name!r} has nulls, which {dtype} cannot hold. Give it a fill, as in "
+                f"rl.column({name!r}, fill=0), or a float dtype."
+            )
+        if types.is_null(array.type):
+            source: Array = np.zeros(len(array), np.uint8)
+        elif types.is_decimal(array.type):
+            source = decimals.numbers(array, dtype, name, rounds=bool(self.rounds))
+        else:
+            source = arrow.numbers(arrow.in_unit(array, self.unit or "", name))
+        values = cast(arrow.zero_nulls(source, present), dtype, f"column {name!r}")
+        if present is None or not (fill := fills.bits_of(self.null_value, dtype)):
+            return values
+        return (bits(values) | bits(values).dtype.type(fill) * ~present).view(values.dtype)
+
+    def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
+        pieces = fuse.pieces(Numbers, batch, columns.path(self.column), self.shape or ())
+        if not pieces or self.dtype != dtype:
+            return None
+        kind = pieces[0][1].type
+        if self.unit and (self.unit != arrow.time_unit(kind) or types.is_date64(kind)):
+            return None
+        is_decimal = types.is_decimal(kind)
+        steps = decimals.steps(kind, dtype) if is_decimal else cast_steps(pieces[0][1].dtype, dtype)
+        plans = [ChunkPlan(start, one.values, one.valid) for start, one in pieces]
+        return fuse.output(plans, steps, fills.bits_of(self.null_value, dtype))
+
+    @property
+    def meaning(self) -> str:
+        return repr((self.column, self.shape, self.unit, self.zoned))
+
+    @property
+    def copied_column(self) -> str | None:
+        return self.column if "int" in str(self.dtype) else None
+
+    @property
+    def null_value(self) -> float | None:
+        if isinstance(self.fill, int | float):
+            return self.fill
+        return math.nan if is_float(str(self.dtype)) else None
+
+    @property
+    def needs_range(self) -> bool:
+        return not self.fitted and "int" in str(self.dtype) and not self.unit
+
+    def with_range(self, extremes: tuple[int, int] | None) -> Leaf:
+        if self.fitted:
+            return replace(self, size=larger(self.size, size_for(extremes))) if extremes else self
+        return replace(self, fitted=True, size=size_for(extremes) if self.needs_range else None)
+
+    def without_measures(self) -> Leaf:
+        return replace(self, size=None, zoned=None, rounds=None)
+
+    def covering(self, other: Self) -> Leaf | None:
+        zones = {self.zoned, other.zoned} - {None}
+        size = larger(self.size, other.size)
+        return None if len(zones) > 1 else replace(self, size=size, zoned=next(iter(zones), None))
+
+
+def _own_dtype(kind: pa.DataType, name: str) -> str:
+    if types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind):
+        return arrow.numpy_type(kind).name
+    if types.is_decimal(kind) or types.is_null(kind):
+        return "float64"
+    if unit := arrow.time_unit(kind):
+        return "int32" if unit == "date" else "int64"
+    if arrow.is_text(kind):
+        remedy = f"Use rl.vocab({name!r}) or rl.hashed({name!r}, buckets)."
+    elif types.is_struct(kind) and kind.num_fields:
+        remedy = f"Name one of its fields, such as {name + '.' + kind.field(0).name!r}."
+    elif arrow.is_variable_list(kind):
+        remedy = "A feature can have one level of lists, through rl.ragged and outside a stack."
+    else:
+        remedy = "Dataset.to_arrow gives it as it is."
+    raise DataError(f"column {name!r} holds {kind}, not numbers. {remedy}")
+
+
+def _matches(pattern: str, columns: Columns) -> list[str]:
+    matches = [
+        name
+        for name in columns.for_globs()
+        if fnmatch.fnmatchcase(name, pattern) and len(columns.path(name)) <= pattern.count(".") + 1
+    ]
+    if not matches and set(pattern) & set("*?["):
+        raise UnknownNameError(f"no column matches {pattern!r}. There are {list(columns)[:20]}.")
+    return matches or [pattern]

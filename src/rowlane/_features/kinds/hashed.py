@@ -1,0 +1,83 @@
+"""`rl.hashed`: ids from a hash, with nothing to fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._decode.batch import PlannedBatch
+from rowlane._decode.run import OutputColumn
+from rowlane._errors import DataError, whole_number
+from rowlane._features import arrow, fuse, keys
+from rowlane._features.arrow import Columns
+from rowlane._features.kinds.base import Leaf, column_name
+from rowlane._features.kinds.elementwise import REFIT, Elementwise
+from rowlane._system.memory import Array
+
+
+def hashed(name: str, buckets: int) -> Hashed:
+    """int64 ids from XXH64, and 0 for null. Values may collide, and nothing needs fitting.
+
+    Args:
+        name: A column of strings, integers or times.
+        buckets: How many ids there are, which is its `size`.
+
+    Example:
+        >>> rl.open({"user": ["ab", None, "ab"]}).read({"user": rl.hashed("user", 1000)})
+        {'user': array([633,   0, 633])}
+    """
+    return Hashed(column_name(name), size=whole_number("buckets", buckets, 1))
+
+
+@dataclass(frozen=True)
+class Hashed(Elementwise, kind="hashed"):
+    saved_members = ("column", "size", "shape", "unit", "family")
+    later_members = ("zoned",)
+    dtype = "int64"
+
+    size: int = 1
+    unit: str | None = None
+    family: str = ""
+    """Frozen, since "4" and 4 hash differently."""
+    zoned: bool | None = field(default=None, compare=False)
+
+    def for_type(self, kind: pa.DataType) -> Self:
+        family = keys.key_family(kind, self.column)
+        if len({family, self.family} - {""}) > 1:
+            raise DataError(
+                f"column {self.column!r} was fitted with {self.family} keys, but is {kind} here, "
+                f"which would hash differently. {REFIT}"
+            )
+        unit, zoned = self.frozen_time(self.unit, self.zoned, kind)
+        return replace(self, unit=unit, zoned=zoned, family=self.family or family)
+
+    def convert(self, flat: pa.Array) -> Array:
+        return keys.map_keys(flat, self._buckets, null=0)
+
+    def _buckets(self, present: pa.Array) -> Array:
+        hashes = keys.hash_keys(arrow.in_unit(present, self.unit or "", self.column))
+        buckets = np.uint64(self.size)
+        whole = hashes // buckets  # NumPy vectorises this division, but not `%`
+        whole *= buckets
+        return np.subtract(hashes, whole, out=hashes)
+
+    def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
+        return fuse.looked_up(self, batch, columns, dtype, null=0)
+
+    @property
+    def meaning(self) -> str:
+        return repr((self.column, self.shape, self.unit, self.zoned, self.family))
+
+    @property
+    def id_count(self) -> int:
+        return self.size
+
+    def without_measures(self) -> Leaf:
+        return replace(self, zoned=None)
+
+    def covering(self, other: Self) -> Leaf | None:
+        zones = {self.zoned, other.zoned} - {None}
+        return None if len(zones) > 1 else replace(self, zoned=next(iter(zones), None))

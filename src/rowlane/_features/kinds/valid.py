@@ -1,0 +1,52 @@
+"""`rl.valid`: where a column is not null."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rowlane._decode.batch import PlannedBatch
+from rowlane._decode.columns import Numbers, validity
+from rowlane._decode.run import ChunkPlan, OutputColumn
+from rowlane._features import arrow, fuse
+from rowlane._features.arrow import Columns
+from rowlane._features.cast import cast, cast_steps
+from rowlane._features.chunks import Chunk
+from rowlane._features.kinds.base import Leaf, column_name
+from rowlane._system.memory import Array
+
+
+def valid(name: str) -> Valid:
+    """True where a column is not null.
+
+    Args:
+        name: A column of any type.
+
+    Example:
+        >>> rl.open({"age": [31, None]}).read({"has_age": rl.valid("age")})
+        {'has_age': array([ True, False])}
+    """
+    return Valid(column_name(name))
+
+
+@dataclass(frozen=True)
+class Valid(Leaf, kind="valid"):
+    saved_members = ("column",)
+    dtype, shape, size = "bool", (), None
+
+    column: str
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def compute(self, chunk: Chunk, columns: Columns, dtype: str) -> Array:
+        array = arrow.decoded(columns.select(chunk.batch, self.column))
+        present = arrow.validity(array)
+        return cast(np.ones(len(array), bool) if present is None else present, dtype, self.label)
+
+    def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
+        pieces = fuse.pieces(Numbers, batch, columns.path(self.column), ())
+        plans = [ChunkPlan(start, validity(piece)) for start, piece in pieces]
+        return fuse.output(plans, cast_steps(np.dtype(bool), dtype), None)

@@ -1,0 +1,169 @@
+"""`rl.vocab`: dense ids for a column's values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import pyarrow as pa
+
+from rowlane._decode.batch import PlannedBatch
+from rowlane._decode.run import OutputColumn
+from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
+from rowlane._features import arrow, fuse
+from rowlane._features.arrow import Columns
+from rowlane._features.counts import KeyCounts
+from rowlane._features.keys import Vocabulary, key_family
+from rowlane._features.kinds.base import Leaf, Learner, column_name
+from rowlane._features.kinds.elementwise import REFIT, Elementwise
+from rowlane._queue.ranks import Ranks
+from rowlane._system.memory import Array
+
+RESERVED_IDS = 2  # null, then unknown
+
+
+def vocab(
+    name: str,
+    *,
+    min_count: int = 1,
+    max_size: int | None = None,
+    values: Iterable[object] | None = None,
+    reserve: bool = True,
+    shared: str | None = None,
+) -> Vocab:
+    """Dense int64 ids: 0 for null, 1 for unknown, then the values by falling count.
+
+    Once fitted it has `size`, which counts the reserved ids, and `values`, which leaves them out.
+
+    Args:
+        name: A column of strings, integers or times.
+        min_count: Rarer values are unknown.
+        max_size: Keeps only this many of the commonest values.
+        values: The values in the order of their ids, so that nothing is fitted.
+        reserve: If False, as for class labels, ids start at 0 and a null or unknown is an error.
+        shared: Features with the same name here get one vocabulary.
+
+    Example:
+        >>> rows = rl.open({"city": ["Oslo", "Rome", "Rome", None]}).pack({"c": rl.vocab("city")})
+        >>> rows.take(range(4))["c"], rows.features["c"].size
+        (array([3, 2, 2, 0]), 4)
+    """
+    if shared is not None and not isinstance(shared, str):
+        raise ArgumentTypeError(f"shared must be a name, not {shared!r}")
+    return Vocab(
+        column_name(name),
+        min_count=whole_number("min_count", min_count, 1),
+        max_size=None if max_size is None else whole_number("max_size", max_size, 0),
+        reserve=bool(reserve),
+        shared=shared,
+        vocabulary=None if values is None else Vocabulary.from_user(values, name),
+    )
+
+
+@dataclass(frozen=True)
+class Vocab(Elementwise, kind="vocab"):
+    saved_members = ("column", "min_count", "max_size", "reserve", "shared", "shape", "vocabulary")
+    dtype = "int64"
+
+    min_count: int = 1
+    max_size: int | None = None
+    reserve: bool = True
+    shared: str | None = None
+    vocabulary: Vocabulary | None = None
+
+    @property
+    def values(self) -> pa.Array:
+        """The known values in the order of their ids, without the reserved ones."""
+        return self._fitted.values
+
+    @property
+    def size(self) -> int:
+        """How many ids there are, with the reserved ones."""
+        return len(self.values) + RESERVED_IDS * self.reserve
+
+    @property
+    def _fitted(self) -> Vocabulary:
+        if self.vocabulary is None:
+            raise DataError(
+                f"the vocabulary of {self.column!r} is not fitted. Use the features that "
+                "dataset.fit(features) returns, or give it values=."
+            )
+        return self.vocabulary
+
+    def for_type(self, kind: pa.DataType) -> Self:
+        family = key_family(kind, self.column)
+        if self.vocabulary is not None and len(self.values):
+            if family not in ("", key_family(self.values.type, self.column)):
+                raise DataError(
+                    f"column {self.column!r} is {kind}, but its vocabulary holds "
+                    f"{self.values.type}. {REFIT}"
+                )
+            self.check_zone(arrow.has_zone(self.values.type), kind)
+        return self
+
+    def convert(self, flat: pa.Array) -> Array:
+        positions = self._fitted.positions(flat, self.column)
+        if self.reserve:
+            return positions + RESERVED_IDS  # NULL becomes 0, and ABSENT becomes 1
+        if positions.min(initial=0) < 0:
+            value = flat[int(positions.argmin())].as_py()
+            raise DataError(
+                f"column {self.column!r} holds {'a null' if value is None else repr(value)}, which "
+                "its vocabulary has no id for. Filter such rows out, or use reserve=True."
+            )
+        return positions
+
+    def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
+        return fuse.looked_up(self, batch, columns, dtype, null=0 if self.reserve else None)
+
+    @property
+    def meaning(self) -> str:
+        return repr((self.column, self.shape, self._fitted.digest))
+
+    @property
+    def id_count(self) -> int | None:
+        return None if self.vocabulary is None else self.size
+
+    @property
+    def group(self) -> str | None:
+        return self.shared
+
+    @classmethod
+    def agree(cls, members: Sequence[Self]) -> Sequence[Self]:
+        unset = {"reserve": None, "min_count": 1, "max_size": None, "vocabulary": None}
+        for option, default in unset.items():
+            if len(given := {getattr(one, option) for one in members} - {default}) > 1:
+                raise ArgumentError(
+                    f"the features that share the vocabulary {members[0].shared!r} disagree on "
+                    f"its {'values' if option == 'vocabulary' else option}"
+                )
+            for value in given:
+                members = [replace(one, **{option: value}) for one in members]
+        return members
+
+    def learner(self) -> Learner | None:
+        return _VocabLearner(self) if self.vocabulary is None else None
+
+
+class _VocabLearner:
+    def __init__(self, rules: Vocab) -> None:
+        self._rules, self._counts = rules, KeyCounts()
+        self._vocabulary: Vocabulary | None = None
+
+    def expect(self, leaf: Leaf, kind: pa.DataType) -> None:
+        if not self._counts.admit(kind, leaf.sources[0]):
+            raise DataError(
+                f"column {leaf.label} is {kind}, but the vocabulary {leaf.group!r} that it "
+                f"shares also holds {self._counts.type}. Cast the columns to one type."
+            )
+
+    def add(self, values: pa.Array) -> None:
+        self._counts.add(values)
+
+    def fitted(self, leaf: Leaf, ranks: Ranks) -> Leaf:
+        assert isinstance(leaf, Vocab)
+        if self._vocabulary is None:
+            ranked = self._counts.ranked(self._rules.min_count, self._rules.max_size, ranks)
+            self._vocabulary = Vocabulary(ranked)
+        return replace(leaf, vocabulary=self._vocabulary)
