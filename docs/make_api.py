@@ -10,12 +10,15 @@ HEAD = """\
 # API reference
 
 `make docs` generates this page from the docstrings, and the tests run its examples. They assume
-`import numpy as np, pyarrow as pa, pyarrow.compute as pc, rowlane as rl`. The example of a method
-continues that of its class.
+`import numpy as np, pyarrow as pa, pyarrow.compute as pc, rowlane as rl` and
+`from rowlane import nixl`. The example of a method continues that of its class.
 
 | In a signature | Is |
 |---|---|
 | `ArrayOrTensor` | A NumPy array or a torch tensor |
+| `Memory` | One of those, or a buffer of bytes |
+| `DescriptorRows` | `Descriptors`, or the rows that they are made from |
+| `Dependency` | An `Event`, or a `torch.cuda.Event` |
 | `Indices` | Integers, as a list, an array or a tensor |
 | `Device` | What `torch.device` takes, such as `"cuda"` |
 | `PathName` | A string or a path object |

@@ -13,11 +13,11 @@ import pytest
 import rowlane as rl
 import rowlane.nixl
 
-PENDING = """Agent Dataset Descriptors Error Loader Peer
-Ragged Rows concat open open_packed trace nixl""".split()  # noqa: SIM905
+PENDING = "Dataset Error Loader Ragged Rows concat open open_packed trace".split()  # noqa: SIM905
 
 NEVER_MADE_BY_CALLERS = {"Dataset", "Event", "Peer", "Rows"}
 NEVER_MADE_BY_CALLERS |= {"nixl.nixl_prepped_dlist_handle", "nixl.nixl_xfer_handle"}
+NEVER_MADE_BY_CALLERS |= {"nixl.nixlXferTelemetry"}
 
 
 def public_names():
@@ -57,14 +57,17 @@ def arguments(path, thing):
 
 
 def needs_an_example(path, thing):
-    """NIXL's exceptions and constants are only named, and the calls that we lack only refuse."""
-    is_only_named = isinstance(thing, type) and issubclass(thing, enum.Enum | Exception)
-    return not (path.startswith("nixl.") and (is_only_named or thing.__doc__ == "Not supported."))
+    """NIXL's API is not ours to teach, so there only what callers construct has one."""
+    return not path.startswith("nixl.") or (isinstance(thing, type) and arguments(path, thing))
 
 
 @pytest.mark.parametrize(("path", "thing", "owner"), cases())
 def test_the_docstring_describes_each_argument(path, thing, owner):
     assert thing.__doc__
+    if not needs_an_example(path, thing):
+        named = {*re.findall(r"`(\w+)`", thing.__doc__), "backends"}  # the class describes that
+        assert thing.__doc__ == "Not supported." or set(arguments(path, thing)) <= named
+        return
     section = re.search(r"^Args:\n((?: .*\n?)+)", inspect.getdoc(thing), re.MULTILINE)
     described = re.findall(r"^    \**(\w+):", section[1], re.MULTILINE) if section else []
     assert described == arguments(path, thing)
@@ -76,7 +79,7 @@ def test_the_example_runs(path, thing, owner, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert re.search(r"^Example:\n    >>> ", inspect.getdoc(thing), re.MULTILINE)
     text = "\n\n".join(inspect.getdoc(one) for one in (owner, thing) if one is not None)
-    names = {"np": np, "pa": pa, "pc": pc, "rl": rl}
+    names = {"np": np, "pa": pa, "pc": pc, "rl": rl, "nixl": rowlane.nixl}
     test = doctest.DocTestParser().get_doctest(text, names, path, None, None)
     report = []
     try:

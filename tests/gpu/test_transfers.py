@@ -62,6 +62,18 @@ def test_rows_move_between_devices(owner, connect, device, via):
     assert min(versions[0], table._version - versions[1]) > 0
 
 
+@pytest.mark.parametrize("size", [0, 8, 1 << 20])
+@pytest.mark.parametrize("via", ["shm", "tcp"])
+def test_a_region_whose_tensor_is_resized_is_refused(owner, connect, device, via, size):
+    owner.register("table", table := counting(50, 3, device=device).clone(), writable=True)
+    peer, rows = connect(via), np.zeros((1, 3), np.float32)
+    assert peer.gather("table", [49], out=rows).result().tolist() == [[147, 148, 149]]
+    table.untyped_storage().resize_(size)
+    for event in peer.gather("table", [49], out=rows), peer.scatter("table", [49], rows):
+        with refused(RuntimeError, "'table' has been resized or freed"):
+            event.wait()
+
+
 def test_one_transfer_mixes_the_host_files_and_the_device(owner, connect, device, tmp_path):
     sources = [counting(9, 3, device=device, dtype=torch.bfloat16), np.arange(9, dtype="i1")]
     np.arange(9).tofile(tmp_path / "file")

@@ -187,9 +187,10 @@ def test_unmapped_memory_is_refused_and_read_only_memory_is_never_written(agent)
 
 
 def test_a_registered_tensor_lives_until_it_is_deregistered(agent):
-    tensor = torch.ones(9)
-    alive, row = weakref.ref(tensor), agent.register_memory(tensor)[0]
-    del tensor
+    tensor = torch.from_numpy(memory := np.ones(9))
+    alive, row = weakref.ref(memory), agent.register_memory(tensor)[0]
+    tensor.data = torch.ones(1, dtype=tensor.dtype)
+    del tensor, memory
     assert alive() is not None
     agent.deregister_memory(agent.get_reg_descs([row], "DRAM"))
     assert alive() is None

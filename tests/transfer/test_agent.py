@@ -270,6 +270,16 @@ def test_a_program_that_closes_nothing_delivers_and_exits(agent):
     assert (agent.notifications(), table.min()) == ([b"sent"], 5)
 
 
+def test_a_program_that_closes_nothing_hears_of_a_failed_write(agent):
+    code = """
+        import logging, sys, rowlane as rl
+        logging.basicConfig(stream=sys.stdout)
+        rl.Agent().connect(bytes.fromhex(sys.argv[1])).write("table", [(0, 1)], b"x")
+    """
+    agent.empty("table", 1, "uint8")
+    assert "'table' is read-only" in run_python(code, agent.ticket().hex())
+
+
 def test_a_short_soak():
     command = [sys.executable, "-m", "benchmarks.soak", "--transfers=3000", "--kills=12"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=200)

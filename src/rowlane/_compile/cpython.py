@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import ctypes
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
-from numba.extending import NativeValue, box, intrinsic, models, register_model, unbox
+from numba.extending import NativeValue, box, models, register_model, unbox
 
 from rowlane._compile.addresses import on_stack, words_at
 from rowlane._compile.kernel import gil_kernel, inline
+from rowlane._compile.operation import Call, operation
 
 Result = TypeVar("Result")
 
@@ -61,15 +60,14 @@ list_item = types.ExternalFunction("PyList_GetItem", WORD(WORD, WORD))
 _as_integer = types.ExternalFunction("PyLong_AsLongLongAndOverflow", WORD(WORD, WORD))
 
 
-def _reinterpret(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
-) -> ir.Value:
-    convert = builder.inttoptr if signature.return_type == OBJECT else builder.ptrtoint
-    return convert(values[0], context.get_value_type(signature.return_type))
+@operation(WORD(OBJECT))
+def address_of(call: Call, thing: ir.Value) -> ir.Value:
+    return call.builder.ptrtoint(thing, call.result_type)
 
 
-address_of = intrinsic(lambda typing, value: (WORD(OBJECT), _reinterpret))
-object_at = intrinsic(lambda typing, address: (OBJECT(WORD), _reinterpret))
+@operation(OBJECT(WORD))
+def object_at(call: Call, address: ir.Value) -> ir.Value:
+    return call.builder.inttoptr(address, call.result_type)
 
 
 @inline

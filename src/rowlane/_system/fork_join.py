@@ -11,7 +11,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,12 +20,11 @@ from numba import types
 from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.compiler import CompileResult
-from numba.core.typing import Signature
-from numba.extending import intrinsic
 
 from rowlane._compile.addresses import stack_words, words_at
 from rowlane._compile.intrinsics import call_program
 from rowlane._compile.kernel import inline
+from rowlane._compile.operation import I64, Call, operation
 from rowlane._system.threads import thread_count
 
 Arguments = TypeVar("Arguments")
@@ -37,7 +36,7 @@ STARTED_SHARE = 2 << 20
 THREADED_WORK = 2 * OPENMP_SHARE
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a Linux process's flags
-_I64, _WORD = ir.IntType(64), types.int64
+_WORD = types.int64
 _start_thread = types.ExternalFunction("pthread_create", types.int32(_WORD, _WORD, _WORD, _WORD))
 _join_thread = types.ExternalFunction("pthread_join", types.int32(_WORD, _WORD))
 _importer = os.getpid()
@@ -108,32 +107,28 @@ def in_parts(
     Each thread takes the next part until none is left. The results are combined with `or`.
     """
 
-    def generate(
-        context: BaseContext,
-        builder: ir.IRBuilder,
-        signature: Signature,
-        values: Sequence[ir.Value],
-    ) -> ir.Value:
-        given, parts, threads = values
+    @operation(lambda given, parts, threads: _WORD(given, _WORD, threads))
+    def run(call: Call, given: ir.Value, parts: ir.Value, threads: ir.Value) -> ir.Value:
+        context, builder, signature = call
         compiled = context.compile_subroutine(
             builder, function, _WORD(signature.args[0], _WORD, _WORD)
         )
-        fields = cgutils.make_anonymous_struct(builder, [_I64(0), _I64(0), parts, given])
+        fields = cgutils.make_anonymous_struct(builder, [I64(0), I64(0), parts, given])
         state = cgutils.alloca_once_value(builder, fields)
         entry = _thread_entry(context, builder.module, compiled, state.type)
-        addresses = [builder.ptrtoint(pointer, _I64) for pointer in (entry, state)]
+        addresses = [builder.ptrtoint(pointer, I64) for pointer in (entry, state)]
         launch = types.void(_WORD, _WORD, _WORD, signature.args[2])
         context.compile_internal(builder, _launch, launch, [*addresses, parts, threads])
         return builder.load(cgutils.gep_inbounds(builder, state, 0, 1))
 
-    return intrinsic(lambda typing, given, parts, threads: (_WORD(given, _WORD, threads), generate))
+    return run
 
 
 def _thread_entry(
     context: BaseContext, module: ir.Module, compiled: CompileResult, state: ir.Type
 ) -> ir.Function:
     """The C function that each thread runs, on a pointer to (next part, result, parts, given)."""
-    entry = ir.Function(module, ir.FunctionType(_I64, [state]), module.get_unique_name("parts"))
+    entry = ir.Function(module, ir.FunctionType(I64, [state]), module.get_unique_name("parts"))
     entry.linkage = "internal"
     start, claim, work, done = (entry.append_basic_block() for _ in range(4))
     builder = ir.IRBuilder(start)
@@ -142,7 +137,7 @@ def _thread_entry(
     builder.branch(claim)
 
     builder.position_at_end(claim)
-    part = builder.atomic_rmw("add", counter, _I64(1), "monotonic")
+    part = builder.atomic_rmw("add", counter, I64(1), "monotonic")
     builder.cbranch(builder.icmp_signed("<", part, parts), work, done)
 
     builder.position_at_end(work)
@@ -153,5 +148,5 @@ def _thread_entry(
     builder.branch(claim)
 
     builder.position_at_end(done)
-    builder.ret(_I64(0))
+    builder.ret(I64(0))
     return entry

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
+import logging
 import math
 import numbers
 import os
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self, cast, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, file_error, whole_number
+from rowlane._system.memory import Array
 from rowlane._system.shared import CAN_SHARE, create_shared
 from rowlane._transfer.buffers import CallerBuffer
 from rowlane._transfer.handshake import Ticket
@@ -25,6 +27,9 @@ from rowlane._transfer.serving.owner import Owner
 from rowlane._transfer.streaming.channel import load_kernels
 from rowlane._transfer.streaming.sockets import chosen_host
 from rowlane._transfer.transports.dial import TRANSPORTS
+from rowlane._types import ArrayOrTensor, Memory, PathName, Tensor, TorchType
+
+Shape = int | Sequence[int]
 
 _open: set[Agent] = set()
 
@@ -32,7 +37,12 @@ _open: set[Agent] = set()
 class Agent:
     """Offers named regions to whoever has its ticket, and connects to other agents.
 
-    It listens on `host`, else on `ROWLANE_HOST`, else on loopback, until it is closed.
+    Args:
+        host: Where it listens until it is closed. By default `ROWLANE_HOST`, or else loopback.
+
+    Example:
+        >>> agent = rl.Agent()
+        >>> agent.register("ids", np.arange(5))
     """
 
     def __init__(self, *, host: str | None = None) -> None:
@@ -43,18 +53,38 @@ class Agent:
         self._lock = threading.Lock()
         _open.add(self)
 
+    @overload
     def empty(
-        self, name: str, shape: int | Sequence[int], dtype: Any, *, writable: bool = False
-    ) -> Any:
+        self, name: str, shape: Shape, dtype: DTypeLike, *, writable: bool = ...
+    ) -> Array: ...
+    @overload
+    def empty(
+        self, name: str, shape: Shape, dtype: TorchType, *, writable: bool = ...
+    ) -> Tensor: ...
+    def empty(
+        self, name: str, shape: Shape, dtype: DTypeLike | TorchType, *, writable: bool = False
+    ) -> ArrayOrTensor:
         """Registers and returns new, zeroed memory, which peers on this host map directly.
 
-        `writable` is about peers. A torch dtype gives a tensor, and any other an array.
+        Args:
+            name: What peers call the region.
+            shape: Its first axis is its rows.
+            dtype: One of torch's gives a tensor, and any other an array.
+            writable: Whether peers may write to it.
+
+        Example:
+            >>> agent.empty("table", (2, 3), "int8").tolist()
+            [[0, 0, 0], [0, 0, 0]]
         """
         self._check_open()
         is_torch = isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ()))
         sizes = shape if isinstance(shape, Sequence) else [shape]
         sizes = [whole_number("each size in `shape`", size, 0) for size in sizes]
-        item = np.dtype((np.void, dtype.itemsize)) if is_torch else _plain_dtype(dtype)
+        item = (
+            np.dtype((np.void, cast(TorchType, dtype).itemsize))
+            if is_torch
+            else _plain_dtype(dtype)
+        )
         checked_name(name)
         nbytes, descriptor = math.prod(sizes) * item.itemsize, -1
         if nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
@@ -77,8 +107,17 @@ class Agent:
         self._owner.regions.add(region)
         return table
 
-    def register(self, name: str, source: Any, *, writable: bool = False) -> None:
-        """Offers an array, a tensor or the file at a path, without copying it."""
+    def register(self, name: str, source: Memory | PathName, *, writable: bool = False) -> None:
+        """Offers memory or a file, without copying it.
+
+        Args:
+            name: What peers call the region.
+            source: A contiguous array, tensor or buffer, or the path of a file.
+            writable: Whether peers may write to it.
+
+        Example:
+            >>> agent.register("scratch", bytearray(64), writable=True)
+        """
         self._check_open()
         checked_name(name)
         if isinstance(source, str | os.PathLike):
@@ -89,22 +128,52 @@ class Agent:
         self._owner.regions.add(region)
 
     def unregister(self, name: str) -> None:
-        """Withdraws a region, and waits for the transfers that are using it."""
+        """Withdraws a region, and waits for the transfers that are using it.
+
+        Args:
+            name: The name that it was given.
+
+        Example:
+            >>> agent.unregister("ids")
+        """
         self._check_open()
         self._owner.withdraw(checked_name(name))
 
     def ticket(self) -> bytes:
-        """How to reach this agent, and its secret. Whoever has it may use every region."""
+        """How to reach this agent, and its secret. Whoever has it may use every region.
+
+        Example:
+            >>> type(agent.ticket())
+            <class 'bytes'>
+        """
         self._check_open()
         return self._owner.ticket.encode()
 
     def notifications(self, *, timeout: float | None = 0) -> list[bytes]:
-        """All that have come since the last call. Waits up to `timeout` seconds for the first."""
+        """All that have come since the last call.
+
+        Args:
+            timeout: The seconds to wait for the first. None is for ever.
+
+        Example:
+            >>> sent = agent.connect(agent.ticket()).notify(b"ready")
+            >>> agent.notifications(timeout=10)
+            [b'ready']
+        """
         self._check_process()
         return self._owner.inbox.collect(_seconds(timeout))
 
     def connect(self, ticket: bytes, *, via: str | None = None, timeout: float | None = 30) -> Peer:
-        """Connects over "shm", "tcp", "nixl" or the fastest. `timeout` bounds its silence."""
+        """Connects to an agent, which is usually in another process.
+
+        Args:
+            ticket: What that agent's `ticket()` gave.
+            via: "shm", "tcp" or "nixl". By default the fastest that both have.
+            timeout: The seconds for which it may be silent, before transfers to it fail.
+
+        Example:
+            >>> peer = agent.connect(agent.ticket(), via="tcp")
+        """
         if via is not None and via not in TRANSPORTS:
             raise ArgumentError(f"via must be None or one of {TRANSPORTS}, not {via!r}")
         if (seconds := _seconds(timeout)) == 0:
@@ -118,7 +187,11 @@ class Agent:
         return Peer(queue)
 
     def close(self) -> None:
-        """Closes every peer, lets others' transfers in flight finish, and stops listening."""
+        """Closes every peer, lets others' transfers in flight finish, and stops listening.
+
+        Example:
+            >>> agent.close()
+        """
         self._close(at_once=False)
 
     def __enter__(self) -> Self:
@@ -177,7 +250,7 @@ class Agent:
             raise ArgumentError("the agent is closed")
 
 
-def _plain_dtype(dtype: Any) -> np.dtype[Any]:
+def _plain_dtype(dtype: DTypeLike) -> np.dtype[np.generic]:
     try:
         plain = np.dtype(dtype)
     except (TypeError, ValueError):
@@ -187,7 +260,7 @@ def _plain_dtype(dtype: Any) -> np.dtype[Any]:
     return plain
 
 
-def _seconds(timeout: Any) -> float:
+def _seconds(timeout: object) -> float:
     if timeout is None:
         return math.inf
     if not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
@@ -199,8 +272,10 @@ def _seconds(timeout: Any) -> float:
 def _close_at_exit() -> None:
     """An agent's threads are daemons, which must not be inside a kernel when memory goes away."""
     for agent in list(_open):
-        with contextlib.suppress(Exception):
+        try:
             agent.close()
+        except Exception as error:
+            logging.getLogger("rowlane").warning("rowlane: a transfer failed unnoticed: %s", error)
 
 
 def _disown_in_child() -> None:

@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 import zlib
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from rowlane._errors import ArgumentError, ArgumentTypeError, DeviceError
 from rowlane._system.memory import Array, address
 from rowlane._torch.gpu import runs_triton
 from rowlane._torch.tensors import dtype_name, has_memory, is_tensor, mark_written
+from rowlane._types import Tensor, TorchDevice
 
 _MAX_LAYOUT = 200
 
 
-def staging_device(device: Any) -> Any:
+def staging_device(device: TorchDevice) -> TorchDevice | None:
     """The device, if its memory is reached by the GPU's kernels, and None for the host's."""
     if runs_triton(device):
         return device
@@ -34,19 +35,22 @@ class CallerBuffer:
 
     __slots__ = ("_memory", "_ready", "_tensor", "device", "layout", "nbytes", "row_bytes", "rows")
 
-    def __init__(self, value: Any, role: str, *, is_written: bool, in_place: bool = True) -> None:
-        self._tensor = self.device = self._ready = None
-        memory: Any
+    def __init__(
+        self, value: object, role: str, *, is_written: bool, in_place: bool = True
+    ) -> None:
+        self._tensor: Tensor = None
+        self.device = self._ready = None
+        dtype: object
         if is_tensor(value):
-            self._tensor, self.device = value, staging_device(value.device)
-            memory, dtype = _plain(value, role), dtype_name(value.dtype)
-            memory = memory if self.device else _view_of(memory)
+            self.device = staging_device(cast(Tensor, value).device)
+            self._tensor = tensor = _plain(value, role)
+            memory, dtype = tensor if self.device else _view_of(tensor), dtype_name(tensor.dtype)
         else:
             memory = value if isinstance(value, np.ndarray) else _as_array(value, role)
             dtype = memory.dtype
             if memory.dtype.hasobject:
                 raise ArgumentTypeError(f"{role} holds Python objects, which cannot be transferred")
-        if in_place and not (memory.is_contiguous() if self.device else memory.flags.c_contiguous):
+        if in_place and not (tensor.is_contiguous() if self.device else memory.flags.c_contiguous):
             raise ArgumentError(f"{role} must be contiguous, in C order")
         if self.device:
             api = sys.modules["torch"].get_device_module(self.device)
@@ -59,7 +63,7 @@ class CallerBuffer:
         self.layout = layout_of(dtype, row_shape)
         self.row_bytes = memory.itemsize * math.prod(row_shape)
 
-    def contiguous(self) -> tuple[int, Any]:
+    def contiguous(self) -> tuple[int, object]:
         """Its address, or that of a copy, and what keeps that alive.
 
         On a GPU, this waits for the work that was on the current stream when it was given.
@@ -70,10 +74,18 @@ class CallerBuffer:
         from rowlane._torch.streams import SideStream
 
         self._ready.synchronize()
-        if not (tensor := self._memory).is_contiguous():
+        if not (tensor := self._tensor).is_contiguous():
             with SideStream(self.device).running():
                 tensor = tensor.contiguous()
         return tensor.data_ptr(), tensor
+
+    def has_left(self, start: int) -> bool:
+        """Whether torch has since moved or freed it. On the host, NumPy's view forbids that."""
+        if self.device is None or not self.nbytes:
+            return False
+        storage = self._tensor.untyped_storage()
+        room = storage.data_ptr() + storage.nbytes() - start
+        return self._tensor.data_ptr() != start or room < self.nbytes
 
     def mark_written(self) -> None:
         if self._tensor is not None:
@@ -89,16 +101,16 @@ def layout_of(dtype: object, row_shape: tuple[int, ...]) -> str:
     return layout
 
 
-def _as_array(value: Any, role: str) -> Array:
+def _as_array(value: object, role: str) -> Array:
     try:
-        return np.asarray(memoryview(value))
+        return np.asarray(memoryview(value))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         raise ArgumentTypeError(
             f"{role} must be an array, a tensor or a buffer of bytes, not {type(value).__name__}"
         ) from None
 
 
-def _plain(tensor: Any, role: str) -> Any:
+def _plain(tensor: Tensor, role: str) -> Tensor:
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         raise ArgumentTypeError(f"{role} must be a dense tensor whose memory holds its values")
@@ -107,7 +119,7 @@ def _plain(tensor: Any, role: str) -> Any:
     return tensor.detach()
 
 
-def _view_of(tensor: Any) -> Array:
+def _view_of(tensor: Tensor) -> Array:
     """The same memory, as whatever NumPy type has the same size."""
     torch = sys.modules["torch"]
     stand_ins = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.cdouble}

@@ -7,7 +7,6 @@ import os
 import socket
 import struct
 from dataclasses import dataclass, field
-from typing import Any
 
 from rowlane._errors import AccessError, ArgumentError, ArgumentTypeError, BusyError, ProtocolError
 from rowlane._system.syscalls import NO_SIGPIPE
@@ -42,7 +41,7 @@ class Ticket:
         return _START + fixed + self.host.encode("idna") + b"\0"
 
     @staticmethod
-    def decode(ticket: Any) -> Ticket:
+    def decode(ticket: object) -> Ticket:
         if not isinstance(ticket, bytes | bytearray | memoryview):
             raise ArgumentTypeError(f"a ticket is bytes, not {type(ticket).__name__}")
         ticket = bytes(ticket)

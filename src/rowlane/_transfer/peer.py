@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Sequence
+from typing import Self, TypeVar
 
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
 from rowlane._queue import Event
+from rowlane._queue.event import Dependency
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import row_indices
 from rowlane._transfer.buffers import CallerBuffer
 from rowlane._transfer.limits import MAX_REGIONS
 from rowlane._transfer.lists.blocks import Blocks
-from rowlane._transfer.lists.descriptors import blocks_of
+from rowlane._transfer.lists.descriptors import DescriptorRows, blocks_of
 from rowlane._transfer.lists.parse import integers
 from rowlane._transfer.peer_queue import PeerQueue, checked_notification
 from rowlane._transfer.regions import checked_name
 from rowlane._transfer.transfer import Buffers, MapRequest, Transfer
+from rowlane._types import Indices, Memory
+
+Out = TypeVar("Out", bound="Memory | Sequence[Memory]")
 
 
 class Peer:
     """Another agent, as `Agent.connect` returns it. Transfers to it run in order.
 
-    Each starts after the events in `after`, and delivers `notify` once its data has moved.
-    Leave its buffers alone until its event is done.
+    Each gives an event at once. Leave its buffers alone until that is done.
+
+    Example:
+        >>> agent = rl.Agent()
+        >>> agent.register("table", table := np.array([10, 20, 30], "uint8"), writable=True)
+        >>> peer = agent.connect(agent.ticket())
     """
 
     def __init__(self, queue: PeerQueue) -> None:
@@ -34,60 +42,123 @@ class Peer:
     def gather(
         self,
         name: str | Sequence[str],
-        indices: Any,
+        indices: Indices,
         *,
-        out: Any,
-        at: Any = None,
-        after: Iterable[Any] = (),
+        out: Out,
+        at: Indices | None = None,
+        after: Iterable[Dependency] = (),
         notify: bytes | None = None,
-    ) -> Event:
-        """`out[at] = remote[indices]`, for one name and buffer or a list of each."""
+    ) -> Event[Out]:
+        """`out[at] = remote[indices]`. The event's result is `out`.
+
+        Args:
+            name: A region, or a list of regions.
+            indices: Rows of each region. Negative ones count from the end.
+            out: A buffer with the region's dtype and shape of row, or a list with one for each.
+            at: The rows of `out` to fill. By default all, in order.
+            after: Events that must succeed before it starts.
+            notify: A notification for the owner, which arrives after the data has moved.
+
+        Example:
+            >>> peer.gather("table", [2, 0], out=np.empty(2, "uint8")).result().tolist()
+            [30, 10]
+        """
         transfer = _of_rows(name, indices, out, at, is_write=False)
         return self._queue.enqueue("gather", transfer, notify, after, out)
 
     def scatter(
         self,
         name: str | Sequence[str],
-        indices: Any,
-        values: Any,
+        indices: Indices,
+        values: Memory | Sequence[Memory],
         *,
-        after: Iterable[Any] = (),
+        after: Iterable[Dependency] = (),
         notify: bytes | None = None,
-    ) -> Event:
-        """`remote[indices] = values`. Of repeated indices, the last wins."""
+    ) -> Event[None]:
+        """`remote[indices] = values`. Of repeated indices, the last wins.
+
+        Args:
+            name: A region, or a list of regions.
+            indices: Rows of each region. Negative ones count from the end.
+            values: A row for each index, or a list of such buffers with one for each region.
+            after: Events that must succeed before it starts.
+            notify: A notification for the owner, which arrives after the data has moved.
+
+        Example:
+            >>> peer.scatter("table", [1], np.array([99], "uint8")).wait()
+            >>> table.tolist()
+            [10, 99, 30]
+        """
         transfer = _of_rows(name, indices, values, None, is_write=True)
         return self._queue.enqueue("scatter", transfer, notify, after)
 
     def read(
         self,
         name: str,
-        descs: Any,
+        descs: DescriptorRows,
         *,
-        out: Any,
-        at: Any = None,
-        after: Iterable[Any] = (),
+        out: Out,
+        at: DescriptorRows | None = None,
+        after: Iterable[Dependency] = (),
         notify: bytes | None = None,
-    ) -> Event:
-        """Copies byte ranges of a region into `out`: to the descriptors `at`, or end to end."""
+    ) -> Event[Out]:
+        """Copies byte ranges of a region into `out`, which is the event's result.
+
+        Args:
+            name: A region.
+            descs: Byte ranges of the region.
+            out: A contiguous buffer.
+            at: Ranges of `out`, with as many bytes in all. By default they lie end to end.
+            after: Events that must succeed before it starts.
+            notify: A notification for the owner, which arrives after the data has moved.
+
+        Example:
+            >>> list(peer.read("table", [(1, 2)], out=bytearray(2)).result())
+            [20, 30]
+        """
         transfer = _of_bytes(name, descs, out, at, is_write=False)
         return self._queue.enqueue("read", transfer, notify, after, out)
 
     def write(
         self,
         name: str,
-        descs: Any,
-        source: Any,
+        descs: DescriptorRows,
+        source: Memory,
         *,
-        at: Any = None,
-        after: Iterable[Any] = (),
+        at: DescriptorRows | None = None,
+        after: Iterable[Dependency] = (),
         notify: bytes | None = None,
-    ) -> Event:
-        """Fills byte ranges of a region from `source`: from the descriptors `at`, or end to end."""
+    ) -> Event[None]:
+        """Fills byte ranges of a region from `source`.
+
+        Args:
+            name: A region.
+            descs: Byte ranges of the region.
+            source: A contiguous buffer.
+            at: Ranges of `source`, with as many bytes in all. By default they lie end to end.
+            after: Events that must succeed before it starts.
+            notify: A notification for the owner, which arrives after the data has moved.
+
+        Example:
+            >>> peer.write("table", [(0, 1), (2, 1)], bytes([7, 8])).wait()
+            >>> table.tolist()
+            [7, 20, 8]
+        """
         transfer = _of_bytes(name, descs, source, at, is_write=True)
         return self._queue.enqueue("write", transfer, notify, after)
 
-    def notify(self, message: bytes, *, after: Iterable[Any] = ()) -> Event:
-        """Sends a notification, behind the transfers before it."""
+    def notify(self, message: bytes, *, after: Iterable[Dependency] = ()) -> Event[None]:
+        """Sends a notification, behind the transfers before it.
+
+        Args:
+            message: At most 1 MiB.
+            after: Events that must succeed before it is sent.
+
+        Example:
+            >>> peer.notify(b"done").wait()
+            >>> agent.notifications()
+            [b'done']
+        """
         return self._queue.enqueue("notify", None, checked_notification(message), after)
 
     def _map(self, name: str) -> Array | None:
@@ -97,7 +168,11 @@ class Peer:
         return mapping.memory
 
     def close(self) -> None:
-        """Waits for every transfer, and raises the first failure that nobody collected."""
+        """Waits for every transfer, and raises the first failure that nobody collected.
+
+        Example:
+            >>> peer.close()
+        """
         self._queue.close()
 
     def __enter__(self) -> Self:
@@ -113,13 +188,12 @@ class Peer:
         return f"<rowlane peer of {self._queue.ticket.owner}>"
 
 
-def _of_rows(names: Any, indices: Any, arrays: Any, at: Any, *, is_write: bool) -> Transfer:
+def _of_rows(named: object, indices: object, given: object, at: object, is_write: bool) -> Transfer:
     role = "values" if is_write else "out"
-    if not isinstance(names, list | tuple):
-        names, arrays = [names], [arrays]
-    elif not hasattr(arrays, "__len__") or len(arrays) != len(names):
+    names, arrays = (named, given) if isinstance(named, list | tuple) else ([named], [given])
+    if not isinstance(arrays, Collection) or len(arrays) != len(names):
         raise ArgumentTypeError(f"with {len(names)} names, {role} must be as many buffers")
-    elif not 0 < len(names) <= MAX_REGIONS:
+    if not 0 < len(names) <= MAX_REGIONS:
         raise ArgumentError(f"a transfer takes 1 to {MAX_REGIONS:,} regions, not {len(names):,}")
     buffers = [
         CallerBuffer(one, role, is_written=not is_write, in_place=not is_write) for one in arrays
@@ -136,8 +210,8 @@ def _of_rows(names: Any, indices: Any, arrays: Any, at: Any, *, is_write: bool) 
         if len(sizes) > 1 and (at < 0).any():
             raise ArgumentError("negative positions need buffers with equal numbers of rows")
         local = Blocks(row_indices(at, min(sizes))[:, None], 1).compressed()
-    names = [checked_name(name) for name in names]
-    return Transfer(is_write, names, _rows(chosen), Buffers(buffers, local, in_rows=True))
+    regions = [checked_name(name) for name in names]
+    return Transfer(is_write, regions, _rows(chosen), Buffers(buffers, local, in_rows=True))
 
 
 def _rows(indices: Array) -> Blocks | Array:
@@ -147,7 +221,7 @@ def _rows(indices: Array) -> Blocks | Array:
         return indices
 
 
-def _of_bytes(name: Any, descs: Any, array: Any, at: Any, *, is_write: bool) -> Transfer:
+def _of_bytes(name: str, descs: object, array: object, at: object, is_write: bool) -> Transfer:
     role = "source" if is_write else "out"
     buffer, remote = CallerBuffer(array, role, is_written=not is_write), blocks_of(descs)
     local = Blocks.end_to_end(remote.total) if at is None else blocks_of(at)

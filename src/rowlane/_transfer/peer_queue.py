@@ -6,11 +6,11 @@ import functools
 import threading
 import traceback
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, CancelledError, Error, PeerLostError
 from rowlane._queue import Event, Queue
-from rowlane._queue.event import RUNNING
+from rowlane._queue.event import RUNNING, Dependency
 from rowlane._queue.queue import NO_EVENTS
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.limits import MAX_NOTIFICATION_BYTES
@@ -18,6 +18,8 @@ from rowlane._transfer.serving.acceptor import Acceptor
 from rowlane._transfer.transfer import MapRequest, Transfer
 from rowlane._transfer.transports.dial import dial
 from rowlane._transfer.transports.stream import Link
+
+Result = TypeVar("Result")
 
 
 class _TransferEvent(Event):
@@ -68,15 +70,15 @@ class PeerQueue(Queue):
         self,
         verb: str,
         transfer: Transfer | MapRequest | None,
-        notification: Any = None,
-        after: Iterable[Any] = NO_EVENTS,
-        result: Any = None,
-    ) -> Event:
+        notification: object = None,
+        after: Iterable[Dependency] = NO_EVENTS,
+        result: Result = None,  # type: ignore[assignment]
+    ) -> Event[Result]:
         if self._is_closed:
             raise ArgumentError(f"the connection to {self.ticket.owner} is closed")
         message = None if notification is None else checked_notification(notification)
-        command: Any = functools.partial(self._run, transfer, message, result)
-        command.__name__ = verb  # as a trace shows it
+        command = functools.partial(self._run, transfer, message, result)
+        vars(command)["__name__"] = verb  # as a trace shows it
         event = self.submit(command, after=after)
         if self.loss is not None:
             self._fail_waiting(_copy_of(self.loss))
@@ -119,8 +121,8 @@ class PeerQueue(Queue):
         )
 
     def _run(
-        self, transfer: Transfer | MapRequest | None, notification: bytes | None, result: Any
-    ) -> Any:
+        self, transfer: Transfer | MapRequest | None, notification: bytes | None, result: Result
+    ) -> Result:
         is_in_step = False
         try:
             with self._lock:
@@ -187,7 +189,7 @@ def _copy_of(error: PeerLostError) -> PeerLostError:
     return type(error)(*error.args)
 
 
-def checked_notification(message: Any) -> bytes:
+def checked_notification(message: object) -> bytes:
     if not isinstance(message, bytes | bytearray | memoryview):
         raise ArgumentTypeError(f"a notification must be bytes, not {type(message).__name__}")
     if (size := memoryview(message).nbytes) > MAX_NOTIFICATION_BYTES:

@@ -9,12 +9,12 @@ import stat
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from rowlane._errors import (
     AccessError,
     ArgumentError,
     ArgumentTypeError,
+    DeviceError,
     FileError,
     RowIndexError,
     UnknownNameError,
@@ -27,6 +27,7 @@ from rowlane._transfer.limits import MAX_NAME_BYTES, MAX_OFFSET
 from rowlane._transfer.lists.blocks import NO_RANGES, Blocks, ByteRanges
 from rowlane._transfer.moving.walk import IN_FILE, MAX_DESCRIPTOR, MAX_FILE_BYTES, OFFSET_BITS
 from rowlane._transfer.wire import Description, Storage
+from rowlane._types import TorchDevice
 
 _numbers = itertools.count(1)
 
@@ -85,7 +86,7 @@ class Region:
         raise FileError(f"cannot register {str(path)!r}: {fault}")
 
     @staticmethod
-    def of_ranges(name: str, *, in_files: bool, device: Any = None) -> Region:
+    def of_ranges(name: str, *, in_files: bool, device: TorchDevice | None = None) -> Region:
         """All of memory, of a GPU's or of the open files, of which its maker grants ranges."""
         region = Region(name, Storage.RANGES, IN_FILE * in_files, MAX_OFFSET, writable=True)
         region.readable = region.writable = NO_RANGES
@@ -95,6 +96,8 @@ class Region:
     def check(self, blocks: Blocks | None, unit: int, is_write: bool) -> None:
         if is_write and not self.description.is_writable:
             raise read_only(self.name)
+        if self.buffer is not None and self.buffer.has_left(self.base):
+            raise DeviceError(f"the tensor of the region {self.name!r} has been resized or freed")
         ranges = self.writable if is_write else self.readable
         if blocks is not None and (outside := ranges.first_outside(blocks, unit)) is not None:
             if is_write and self.readable.first_outside(blocks, unit) is None:
@@ -170,7 +173,7 @@ class Regions:
         return self._by_name[name]
 
 
-def checked_name(name: Any, owner: str = "a region") -> str:
+def checked_name(name: object, owner: str = "a region") -> str:
     if not isinstance(name, str):
         raise ArgumentTypeError(f"{owner}'s name must be a string, not {name!r:.80}")
     if not (name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -127,11 +127,10 @@ def encode_descriptions(descriptions: Sequence[Description]) -> bytes:
 
 def decode_descriptions(payload: bytes, count: int) -> list[Description]:
     try:
+        records = _records(payload, _DESCRIPTION, count)
         return [
-            Description(number, nbytes, rows, is_writable, Storage(storage), _text(layout))
-            for (number, nbytes, rows, is_writable, storage), layout in _records(
-                payload, _DESCRIPTION, count
-            )
+            Description(number, nbytes, rows, bool(is_writable), Storage(storage), _text(layout))
+            for (number, nbytes, rows, is_writable, storage), layout in records
         ]
     except ValueError as error:
         raise malformed(error) from None
@@ -179,7 +178,7 @@ def _require(condition: bool, fault: str) -> None:
         raise ValueError(fault)
 
 
-def _records(payload: bytes, head: struct.Struct, count: int) -> list[tuple[list[Any], bytes]]:
+def _records(payload: bytes, head: struct.Struct, count: int) -> list[tuple[list[int], bytes]]:
     """Splits records whose heads end in the size of the bytes that follow them."""
     records, position = [], 0
     for _ in range(count):

@@ -191,7 +191,7 @@ def _region(round_number: int) -> str:
     return f"round {round_number}"
 
 
-def _settle(events: list[Event], deadline: float | None = None) -> None:
+def _settle(events: Sequence[Event], deadline: float | None = None) -> None:
     for event in events:
         with contextlib.suppress(Error):
             event.wait(None if deadline is None else max(0, deadline - time.monotonic()))

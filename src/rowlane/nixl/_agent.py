@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, Error
+from rowlane._system.memory import Array
 from rowlane._transfer.peer_queue import checked_notification
+from rowlane._types import Indices
 from rowlane.nixl import _exceptions as nixl
 from rowlane.nixl._constants import (
     FILE_SEG,
@@ -27,8 +29,8 @@ from rowlane.nixl._handles import (
     nixl_xfer_handle,
     nixlXferTelemetry,
 )
-from rowlane.nixl._inputs import required
-from rowlane.nixl._lists import nixlXferDList
+from rowlane.nixl._inputs import Descs, required
+from rowlane.nixl._lists import ListColumns, nixlXferDList
 from rowlane.nixl._memory import only_gpu
 from rowlane.nixl._remotes import Remote, text_of
 from rowlane.nixl._setup import Setup, nixl_agent_config
@@ -39,7 +41,7 @@ _LOCAL = "", "NIXL_INIT_AGENT"
 
 
 def _missing(name: str) -> Callable[..., NoReturn]:
-    def refuse(self: object, *arguments: Any, **options: Any) -> NoReturn:
+    def refuse(self: object, *arguments: object, **options: object) -> NoReturn:
         """Not supported."""
         raise nixl.nixlNotSupportedError(f"rowlane.nixl does not have {name}")
 
@@ -47,7 +49,31 @@ def _missing(name: str) -> Callable[..., NoReturn]:
 
 
 class nixl_agent(Setup):
-    """NIXL's agent. It stops serving when it and its handles are gone, or at exit."""
+    """NIXL's agent. It stops serving when it and its handles are gone, or at exit.
+
+    Where a method takes `backends`, they must be among the agent's, and by default are all.
+
+    Args:
+        agent_name: What other agents call it.
+        nixl_conf: Its settings.
+        instantiate_all: Without settings, whether it has the backend "POSIX" beside "UCX".
+
+    Example:
+        >>> agent, memory = nixl.nixl_agent("a"), np.arange(4, dtype="uint8")
+        >>> start = memory.ctypes.data
+        >>> halves = agent.get_xfer_descs([(start, 2, 0), (start + 2, 2, 0)], "DRAM")
+        >>> registered = agent.register_memory(agent.get_reg_descs(halves))
+        >>> near, far = agent.prep_xfer_dlist("", halves), agent.prep_xfer_dlist("a", halves)
+        >>> handle = agent.make_prepped_xfer("READ", near, [0], far, [1], b"read")
+        >>> state = agent.transfer(handle)
+        >>> while state == "PROC":
+        ...     state = agent.check_xfer_state(handle)
+        >>> memory.tolist(), agent.get_new_notifs()
+        ([2, 3, 2, 3], {'a': [b'read']})
+        >>> agent.release_xfer_handle(handle), agent.release_dlist_handle(far)
+        (None, None)
+        >>> agent.deregister_memory(registered)
+    """
 
     def __init__(
         self,
@@ -63,7 +89,7 @@ class nixl_agent(Setup):
         self._polling, self._notifs_lock = Polling(), threading.RLock()
 
     def make_connection(self, remote_agent: str | bytes, backends: Sequence[str] = ()) -> None:
-        """Connects now, which the first transfer otherwise does."""
+        """Connects to `remote_agent` now, which the first transfer otherwise does."""
         self._check_backends(backends)
         remote = self._remotes.get(remote_agent)
         remote.collect(remote.queue.enqueue("connect", None))
@@ -71,11 +97,14 @@ class nixl_agent(Setup):
     def prep_xfer_dlist(
         self,
         agent_name: str | bytes,
-        xfer_list: Any,
+        xfer_list: Descs,
         mem_type: str | None = None,
         backends: Sequence[str] = (),
     ) -> nixl_prepped_dlist_handle:
-        """Checks a list once, for `make_prepped_xfer` to choose from. N x 5 rows stay strided."""
+        """Checks `xfer_list` once, for `make_prepped_xfer` to choose from.
+
+        It lies in `mem_type` of `agent_name`, where "" is the local side. N x 5 rows stay strided.
+        """
         remote = None if text_of(agent_name) in _LOCAL else self._remotes.get(agent_name)
         if not (isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,)):
             descs = self.get_xfer_descs(xfer_list, mem_type)
@@ -89,14 +118,19 @@ class nixl_agent(Setup):
         self,
         operation: str,
         local_xfer_side: nixl_prepped_dlist_handle,
-        local_indices: Any,
+        local_indices: Indices,
         remote_xfer_side: nixl_prepped_dlist_handle,
-        remote_indices: Any,
+        remote_indices: Indices,
         notif_msg: bytes | str = b"",
         backends: Sequence[str] = (),
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
-        """A transfer between the chosen descriptors. The indices are checked and copied."""
+        """A transfer between chosen descriptors, which `transfer` starts.
+
+        `operation` is "READ" or "WRITE". `local_indices` choose from `local_xfer_side`, and
+        `remote_indices` from `remote_xfer_side`. The remote agent gets `notif_msg` afterwards.
+        `skip_desc_merge` changes only the telemetry.
+        """
         self._check_backends(backends)
         near = self._own(nixl_prepped_dlist_handle, local_xfer_side)._select(local_indices)
         far = self._own(nixl_prepped_dlist_handle, remote_xfer_side)._select(remote_indices)
@@ -111,37 +145,43 @@ class nixl_agent(Setup):
         notif_msg: bytes | str = b"",
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
-        """A transfer between two whole lists."""
+        """A transfer between `local_descs` and the `remote_descs` of `remote_agent`.
+
+        `operation` and `notif_msg` are as in `make_prepped_xfer`.
+        """
         remote = self._remotes.get(remote_agent)
         near = self._side(None, local_descs, "local_descs", backends)
         far = self._side(remote, remote_descs, "remote_descs", backends)
         return self._handle(operation, near, far, notif_msg, merges=False)
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
-        """Starts a transfer, and returns "PROC" or "DONE". A failure is raised."""
+        """Starts `handle`, with any new `notif_msg`. Returns as `check_xfer_state` does."""
         return self._own(nixl_xfer_handle, handle)._post(
             self._signed(notif_msg) if notif_msg else b""
         )
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
-        """Returns "PROC" or "DONE". A failure is raised."""
+        """Returns "PROC" or "DONE" for `handle`. A failure is raised."""
         return self._own(nixl_xfer_handle, handle)._state()
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
+        """The times and sizes of `handle`, which are zero until it is done."""
         if not self._has_telemetry:
             raise nixl.nixlNoTelemetryError("telemetry needs capture_telemetry=True")
         return self._own(nixl_xfer_handle, handle)._telemetry()
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
+        """Ends the use of `handle`, and stops its transfer if that is under way."""
         self._own(nixl_xfer_handle, handle).release()
 
     def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
+        """Ends the use of `handle`. Transfers that were made from it stay usable."""
         self._own(nixl_prepped_dlist_handle, handle).release()
 
     def send_notif(
         self, remote_agent_name: str | bytes, notif_msg: bytes | str, backend: str | None = None
     ) -> None:
-        """Queues a notification behind the transfers to that agent."""
+        """Queues `notif_msg` behind the transfers to `remote_agent_name`, on any `backend`."""
         self._check_backends([] if backend is None else [backend])
         remote, message = self._remotes.get(remote_agent_name), self._signed(notif_msg)
         if remote is not self._remotes.own:
@@ -177,7 +217,10 @@ class nixl_agent(Setup):
         backends: Sequence[str] = (),
         tag_is_prefix: bool = True,
     ) -> bool:
-        """Takes the first matching notification out of `notifs`, and says if there was one."""
+        """Takes a notification of `remote_agent_name` out of `notifs`, and says if there was one.
+
+        It must begin with `lookup_tag`, or unless `tag_is_prefix` just contain it.
+        """
         matches = bytes.startswith if tag_is_prefix else bytes.__contains__
         tag = _as_bytes(lookup_tag)
         with self._notifs_lock:
@@ -202,13 +245,17 @@ class nixl_agent(Setup):
     send_partial_agent_metadata = _missing("send_partial_agent_metadata")
 
     def _side(
-        self, remote: Remote | None, descs: Any, role: str, backends: Sequence[str]
+        self, remote: Remote | None, descs: object, role: str, backends: Sequence[str]
     ) -> CheckedList:
-        kind = required(nixlXferDList, descs, role).getType()
-        return self._checked(remote, kind, descs._columns(), backends)
+        listed = required(nixlXferDList, descs, role)
+        return self._checked(remote, listed.getType(), listed._columns(), backends)
 
     def _checked(
-        self, remote: Remote | None, kind: nixl_mem_t, descs: Any, backends: Sequence[str]
+        self,
+        remote: Remote | None,
+        kind: nixl_mem_t,
+        descs: ListColumns | Array,
+        backends: Sequence[str],
     ) -> CheckedList:
         """From columns, or an N x 5 array."""
         blocks, gpu = self._coverage(remote, kind, backends).blocks(descs), None
@@ -217,25 +264,31 @@ class nixl_agent(Setup):
         return CheckedList(blocks, remote, kind == FILE_SEG, gpu)
 
     def _handle(
-        self, operation: str, near: CheckedList, far: CheckedList, message: Any, *, merges: bool
+        self,
+        operation: str,
+        near: CheckedList,
+        far: CheckedList,
+        message: bytes | str,
+        *,
+        merges: bool,
     ) -> nixl_xfer_handle:
         is_write = nixl.look_up("operation", OPERATIONS, operation) == NIXL_WRITE
         signed = self._signed(message) if message else b""
         return nixl_xfer_handle(self, is_write, near, far, signed, merges=merges)
 
-    def _own(self, kind: type[Handle], handle: Any) -> Handle:
+    def _own(self, kind: type[Handle], handle: object) -> Handle:
         if not isinstance(handle, kind):
             raise ArgumentTypeError(f"expected a {kind.__name__}, not {type(handle).__name__}")
         if handle._agent is not self:
             raise nixl.nixlInvalidParamError("the handle belongs to another agent")
         return handle
 
-    def _signed(self, message: Any) -> bytes:
+    def _signed(self, message: bytes | str) -> bytes:
         try:
             return checked_notification(self.name.encode() + b"\0" + _as_bytes(message))
         except ArgumentError as error:
             raise nixl.translated(error) from None
 
 
-def _as_bytes(message: Any) -> bytes:
+def _as_bytes(message: bytes | str) -> bytes:
     return message.encode() if isinstance(message, str) else checked_notification(message)

@@ -6,10 +6,14 @@ DEFAULT_COMM_PORT, NIXL_INIT_AGENT = 8888, ""
 
 
 class nixl_mem_t(enum.IntEnum):
+    """The kinds of memory."""
+
     DRAM_SEG, VRAM_SEG, BLK_SEG, OBJ_SEG, FILE_SEG = range(5)
 
 
 class nixl_xfer_op_t(enum.IntEnum):
+    """The directions of a transfer."""
+
     NIXL_READ, NIXL_WRITE = range(2)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from rowlane._errors import ArgumentError
@@ -73,7 +71,7 @@ class Coverage:
         return nixlNotFoundError(f"{what} is in no range that {self._owner!r} has registered")
 
 
-def _split(descs: Any) -> tuple[Array, int, Array]:
+def _split(descs: ListColumns | Array) -> tuple[Array, int, Array]:
     """A private or unchanging table, its common length, and each row's device."""
     if isinstance(descs, ListColumns):
         addresses, lengths, devices, _ = descs

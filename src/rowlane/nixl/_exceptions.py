@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rowlane import _errors as errors
 from rowlane._errors import Error
@@ -80,7 +80,7 @@ def translated(error: Error) -> Error:
     return next(kinds, nixlBackendError)(str(error))
 
 
-def look_up(kind: str, table: Mapping[str, Value], name: Any) -> Value:
+def look_up(kind: str, table: Mapping[str, Value], name: object) -> Value:
     if not isinstance(name, str) or name not in table:
         raise errors.unknown_name(kind, name, table)
     return table[name]

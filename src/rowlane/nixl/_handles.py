@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from rowlane._transfer.lists.blocks import VARIOUS, Blocks
 from rowlane._transfer.lists.parse import integers
 from rowlane._transfer.moving.walk import PlacedBlocks
 from rowlane._transfer.transfer import Transfer
+from rowlane._types import Indices
 from rowlane.nixl._exceptions import (
     CastError,
     nixlInvalidParamError,
@@ -24,6 +25,7 @@ from rowlane.nixl._exceptions import (
 )
 from rowlane.nixl._memory import Registrations, region_name
 from rowlane.nixl._remotes import Remote
+from rowlane.nixl._setup import Setup
 
 _TIGHT_LOOP_SECONDS, _PAUSE_SECONDS = 0.0001, 0.001
 
@@ -74,9 +76,10 @@ class nixl_prepped_dlist_handle:
         self._side: CheckedList | None = side
 
     def release(self) -> None:
+        """As `release_dlist_handle`."""
         self._side = None
 
-    def _select(self, indices: Any) -> CheckedList:
+    def _select(self, indices: Indices) -> CheckedList:
         if (side := self._side) is None:
             raise nixlInvalidParamError("the list has been released")
         try:
@@ -90,7 +93,7 @@ class nixl_prepped_dlist_handle:
 class _RegisteredSide:
     """The engine's view of registered memory or files."""
 
-    layouts: Any = None
+    layouts: Sequence[str] | None = None
 
     def __init__(self, registrations: Registrations, blocks: Blocks) -> None:
         self._registrations, self.blocks, self.ended = registrations, blocks, 0
@@ -119,7 +122,7 @@ class nixl_xfer_handle:
 
     def __init__(
         self,
-        agent: Any,
+        agent: Setup,
         is_write: bool,
         near: CheckedList,
         far: CheckedList,

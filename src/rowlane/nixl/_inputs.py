@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import logging
 import operator
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from rowlane._errors import ArgumentTypeError, RowIndexError
+from rowlane._system.memory import Array
 from rowlane._torch.tensors import is_tensor
+from rowlane._types import Tensor
 from rowlane.nixl._constants import DRAM_SEG, MEMORY_TYPES, VRAM_SEG
 from rowlane.nixl._exceptions import look_up
-from rowlane.nixl._lists import nixlRegDList, nixlXferDList
+from rowlane.nixl._lists import Row, nixlRegDList, nixlXferDList
 
+Descs: TypeAlias = "nixlXferDList | nixlRegDList | Sequence[Row | Tensor] | Array | Tensor"
 List = TypeVar("List", nixlXferDList, nixlRegDList)
 
 
-def to_list(kind: type[List], descs: Any, mem_type: str | None) -> List | None:
+def to_list(kind: type[List], descs: object, mem_type: str | None) -> List | None:
     if isinstance(descs, kind):
         return descs
     if isinstance(descs, nixlXferDList | nixlRegDList):
@@ -47,15 +51,15 @@ def to_list(kind: type[List], descs: Any, mem_type: str | None) -> List | None:
     return None
 
 
-def required(kind: type[List], descs: Any, role: str) -> List:
+def required(kind: type[List], descs: object, role: str) -> List:
     if not isinstance(descs, kind):
         given = "malformed descriptors" if descs is None else type(descs).__name__
         raise ArgumentTypeError(f"{role} must be a {kind.__name__}, not {given}")
     return descs
 
 
-def _of_tensors(kind: type[List], tensors: list[Any]) -> List | None:
-    def each(method: str) -> list[Any]:
+def _of_tensors(kind: type[List], tensors: list[Tensor]) -> List | None:
+    def each(method: str) -> list[int]:
         return list(map(operator.methodcaller(method), tensors))
 
     if not all(map(is_tensor, tensors)):

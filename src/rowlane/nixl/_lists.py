@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import struct
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from rowlane._system.memory import Array
 from rowlane._transfer.limits import MAX_BLOCKS
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.lists.parse import starts_alone, tuple_rows
+from rowlane._types import Tensor
 from rowlane.nixl._constants import nixl_mem_t
 from rowlane.nixl._exceptions import CastError, nixlMismatchError, nixlNotFoundError
+
+Row = tuple[int | bytes | str, ...]
 
 _SERIALIZED = struct.Struct("<8s?B?xIQ")
 _MAGIC = b"rl.list1"
@@ -51,14 +54,16 @@ class _List:
 
     _width: ClassVar[int]
 
-    def __init__(self, type: nixl_mem_t, descs: Any = None, *, init_size: int = 0) -> None:
+    def __init__(
+        self, type: nixl_mem_t, descs: list[Row] | Array | int | None = None, *, init_size: int = 0
+    ) -> None:
         if not isinstance(type, nixl_mem_t):
             raise ArgumentTypeError(f"type must be a constant such as DRAM_SEG, not {type!r}")
         if descs is None or isinstance(descs, int):
             descs = np.zeros((whole_number("init_size", descs or init_size, 0), 3), np.int64)
         self._type = type
-        self._content: ListColumns | list[tuple[Any, ...]] = _parse(descs, self._width)
-        self._tensors: list[Any] = []
+        self._content: ListColumns | list[Row] = _parse(descs, self._width)
+        self._tensors: list[Tensor] = []
 
     @classmethod
     def _sharing(cls, other: _List) -> Self:
@@ -67,26 +72,33 @@ class _List:
         return made
 
     def getType(self) -> nixl_mem_t:
+        """Its kind of memory."""
         return self._type
 
     def descCount(self) -> int:
+        """The number of descriptors."""
         return len(self._content if isinstance(self._content, list) else self._content.addresses)
 
     def isEmpty(self) -> bool:
+        """Whether it has none."""
         return self.descCount() == 0
 
-    def addDesc(self, desc: tuple[Any, ...]) -> None:
+    def addDesc(self, desc: Row) -> None:
+        """Appends `desc`."""
         self._rows().append(self._checked(desc))
 
     append = addDesc
 
     def remDesc(self, index: int) -> None:
+        """Removes the descriptor at `index`."""
         del self._rows()[self._position(index)]
 
     def clear(self) -> None:
+        """Removes all."""
         self._content = []
 
-    def index(self, desc: tuple[Any, ...]) -> int:
+    def index(self, desc: Row) -> int:
+        """The first position of `desc`."""
         row, columns = self._checked(desc), self._columns()
         for position in np.flatnonzero((columns.table() == row[:3]).all(axis=1)).tolist():
             if self[position] == row:
@@ -94,22 +106,23 @@ class _List:
         raise nixlNotFoundError(f"the list has no descriptor {desc!r}")
 
     def print(self) -> None:
+        """Prints a line for each descriptor."""
         print(self, *map(self.__getitem__, range(self.descCount())), sep="\n")
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
+    def __getitem__(self, index: int) -> Row:
         index, content = self._position(index), self._content
         if isinstance(content, list):
             return content[index]
         meta = content.metas if isinstance(content.metas, bytes) else content.metas[index]
         return (*(column.item(index) % 2**64 for column in content[:3]), meta)[: self._width]
 
-    def __setitem__(self, index: int, desc: tuple[Any, ...]) -> None:
+    def __setitem__(self, index: int, desc: Row) -> None:
         self._rows()[self._position(index)] = self._checked(desc)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and serialize(self) == serialize(other)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return deserialize, (serialize(self),)
 
     def __repr__(self) -> str:
@@ -120,32 +133,52 @@ class _List:
             self._content = _parse(self._content, self._width)
         return self._content
 
-    def _rows(self) -> list[tuple[Any, ...]]:
+    def _rows(self) -> list[Row]:
         if isinstance(content := self._content, ListColumns):
             columns = *content.table().view(np.uint64).T.tolist(), content.each_meta()
             self._content = content = list(zip(*columns[: self._width], strict=True))
         return content
 
-    def _position(self, index: Any) -> int:
+    def _position(self, index: int) -> int:
         if not 0 <= (position := whole_number("an index", index, -(2**63))) < self.descCount():
             raise RowIndexError(f"index {index} is out of range for {self.descCount()} descriptors")
         return position
 
-    def _checked(self, desc: Any) -> tuple[Any, ...]:
+    def _checked(self, desc: object) -> Row:
         if not isinstance(desc, tuple) or len(desc) != self._width:
             raise ArgumentTypeError(f"a descriptor is a tuple of {self._width}, not {desc!r:.80}")
         return *(whole_number("each number", one, 0) for one in desc[:3]), *map(_meta, desc[3:])
 
 
 class nixlXferDList(_List):
-    """Descriptors of (address, length, device), to transfer."""
+    """Descriptors of (address, length, device), to transfer.
+
+    Args:
+        type: A constant such as `DRAM_SEG`.
+        descs: A list of tuples, or an N x 3 or N x 5 array.
+        init_size: Without `descs`, how many descriptors of zeros it has.
+
+    Example:
+        >>> nixl.nixlXferDList(nixl.DRAM_SEG, [(4096, 64, 0)]).descCount()
+        1
+    """
 
     __slots__ = ()
     _width = 3
 
 
 class nixlRegDList(_List):
-    """Descriptors of (address, length, device, meta), to register."""
+    """Descriptors of (address, length, device, meta), to register.
+
+    Args:
+        type: A constant such as `DRAM_SEG`.
+        descs: A list of tuples, or an N x 3 or N x 5 array.
+        init_size: Without `descs`, how many descriptors of zeros it has.
+
+    Example:
+        >>> nixl.nixlRegDList(nixl.DRAM_SEG, [(4096, 64, 0, "")]).trim()[0]
+        (4096, 64, 0)
+    """
 
     __slots__ = ()
     _width = 4
@@ -164,7 +197,7 @@ def checked_array(descs: Array) -> Array:
     return np.ascontiguousarray(descs).view(np.int64)
 
 
-def _parse(descs: Any, width: int) -> ListColumns:
+def _parse(descs: object, width: int) -> ListColumns:
     if isinstance(descs, np.ndarray):
         table = checked_array(descs)
         return ListColumns.of(table if table.shape[1] == 3 else _unrolled(table), is_private=False)
@@ -189,21 +222,21 @@ def _unrolled(runs: Array) -> Array:
     return np.column_stack([*blocks.expanded(), runs[:, 2].repeat(blocks.table[:, 3])])
 
 
-def _metas(metas: list[Any]) -> list[bytes]:
+def _metas(metas: list[object]) -> list[bytes]:
     kinds = set(map(type, metas))
     with contextlib.suppress(UnicodeError):  # these two take no call into Python per descriptor
         if kinds in ({bytes}, {str}):
-            return metas if bytes in kinds else list(map(str.encode, metas))
+            return metas if bytes in kinds else list(map(str.encode, metas))  # type: ignore[arg-type, return-value]
     return list(map(_meta, metas))
 
 
-def _meta(meta: Any) -> bytes:
+def _meta(meta: object) -> bytes:
     if not isinstance(meta, str | bytes):
         raise CastError(f"a descriptor's meta must be a string or bytes, not {meta!r:.80}")
     return meta if isinstance(meta, bytes) else meta.encode(errors="surrogateescape")
 
 
-def serialize(descs: Any) -> bytes:
+def serialize(descs: object) -> bytes:
     if not isinstance(descs, _List):
         raise ArgumentTypeError(f"only descriptor lists are serialized, not {type(descs).__name__}")
     columns = descs._columns()
@@ -216,7 +249,7 @@ def serialize(descs: Any) -> bytes:
     return b"".join([head, columns.table().tobytes(), sizes.tobytes(), text])
 
 
-def deserialize(data: Any) -> nixlXferDList | nixlRegDList:
+def deserialize(data: bytes) -> nixlXferDList | nixlRegDList:
     try:
         magic, is_reg, kind, has_metas, count, text_size = _SERIALIZED.unpack_from(data)
         end = _SERIALIZED.size + 8 * count * (3 + has_metas)

@@ -8,7 +8,6 @@ import stat
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from rowlane._transfer.buffers import staging_device
 from rowlane._transfer.lists.blocks import Blocks, ByteRanges
 from rowlane._transfer.moving.walk import MAX_DESCRIPTOR, MAX_FILE_BYTES, Origin, PlacedBlocks
 from rowlane._transfer.regions import Region, Regions
+from rowlane._types import Tensor, TorchDevice
 from rowlane.nixl._coverage import Coverage, is_constant, ranges_of
 from rowlane.nixl._exceptions import nixlInvalidParamError, nixlNotFoundError, nixlNotSupportedError
 
@@ -42,18 +42,18 @@ class Registrations:
         name, device = "FILE" if in_files else region_name(gpu), None if gpu is None else _gpu(gpu)
         self._region = Region.of_ranges(name, in_files=in_files, device=device)
         self._lock = threading.Lock()
-        self._tensors: dict[int, Any] = {}
+        self._tensors: dict[int, Tensor] = {}
         self._region.keeps = self._tensors  # until the engine has stopped serving
         self._publish(NO_ROWS, np.empty(0, bool))
         regions.add(self._region)
 
-    def add(self, rows: Array, tensors: list[Any]) -> None:
+    def add(self, rows: Array, tensors: list[Tensor]) -> None:
         if self._in_files:
             is_writable = _check_files(rows)
         else:
             is_writable = check_mapped(rows[:, 0], rows[:, 1], self._region.device)
-        with self._lock:
-            self._tensors |= {tensor.data_ptr(): tensor for tensor in tensors}
+        with self._lock:  # a view keeps the memory, even if the tensor is given other `data`
+            self._tensors |= {tensor.data_ptr(): tensor.detach() for tensor in tensors}
             self._publish(np.vstack([self.rows, rows]), np.append(self._is_writable, is_writable))
 
     def remove(self, rows: Array) -> None:
@@ -99,7 +99,7 @@ class Gpus:
     def coverage(self) -> Coverage:
         return Coverage(self.rows, self._owner)
 
-    def add(self, rows: Array, tensors: list[Any]) -> None:
+    def add(self, rows: Array, tensors: list[Tensor]) -> None:
         if len(rows):
             self[only_gpu(rows[:, 2])].add(rows, tensors)
 
@@ -114,7 +114,7 @@ def only_gpu(devices: Array) -> int:
     return int(devices[0])
 
 
-def _gpu(number: int) -> Any:
+def _gpu(number: int) -> TorchDevice | None:
     try:
         if number == 0 and runs_triton(host := resolve_device("cpu")):
             return host
@@ -123,7 +123,7 @@ def _gpu(number: int) -> Any:
         raise nixlNotSupportedError(f"VRAM cannot be used: {error}") from None
 
 
-def _held_by_torch(device: Any) -> tuple[Array, Array]:
+def _held_by_torch(device: TorchDevice) -> tuple[Array, Array]:
     """As `mapped_ranges`. Only torch can tell in one way for every make of GPU."""
     segments = sys.modules["torch"].cuda.memory_snapshot()
     own = [(one["address"], one["total_size"]) for one in segments if one["device"] == device.index]
@@ -131,7 +131,7 @@ def _held_by_torch(device: Any) -> tuple[Array, Array]:
     return ranges, ranges
 
 
-def check_mapped(starts: Array, lengths: Array, device: Any = None) -> Array:
+def check_mapped(starts: Array, lengths: Array, device: TorchDevice | None = None) -> Array:
     """Refuses what this process cannot read, and says of each range whether it can write it."""
     is_on_gpu = device is not None and device.type == "cuda"
     try:

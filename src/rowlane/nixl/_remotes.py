@@ -6,7 +6,6 @@ import collections
 import logging
 import struct
 import threading
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,7 @@ SILENCE_SECONDS = 30.0
 _HEAD, _MAGIC = struct.Struct("<8sHHQ"), b"rl.meta1"
 
 
-def text_of(name: Any) -> str:
+def text_of(name: object) -> str:
     """`add_remote_agent` returns a name as bytes, and clients pass that back."""
     if not isinstance(name, str | bytes):
         raise ArgumentTypeError(f"an agent's name is a string or bytes, not {name!r:.80}")
@@ -43,7 +42,7 @@ def encode_metadata(name: str, ticket: bytes, on_host: Array, on_gpus: Array) ->
     return head + name.encode() + ticket + on_host.tobytes() + on_gpus.tobytes()
 
 
-def decode_metadata(metadata: Any) -> tuple[str, Ticket, dict[nixl_mem_t, Coverage]]:
+def decode_metadata(metadata: bytes) -> tuple[str, Ticket, dict[nixl_mem_t, Coverage]]:
     try:
         magic, name_size, ticket_size, on_host = _HEAD.unpack_from(metadata)
         if magic != _MAGIC:
@@ -108,7 +107,7 @@ class Remotes:
         self._by_name: dict[str, Remote] = {}
         self.own = Remote(engine, own_name, engine._owner.ticket, {})
 
-    def add(self, metadata: Any, expected: str | None = None) -> str:
+    def add(self, metadata: bytes, expected: str | None = None) -> str:
         """Newer metadata of a known agent replaces its ranges."""
         name, ticket, coverage = decode_metadata(metadata)
         if name == self._own_name or expected not in (None, name):
@@ -126,13 +125,13 @@ class Remotes:
             known.close()
         return name
 
-    def remove(self, name: Any) -> None:
+    def remove(self, name: object) -> None:
         with self._lock:
             remote = self._by_name.pop(text_of(name), None)
         if remote is not None:
             remote.close()
 
-    def get(self, name: Any) -> Remote:
+    def get(self, name: object) -> Remote:
         if (name := text_of(name)) == self._own_name:
             return self.own
         if (remote := self._by_name.get(name)) is None:

@@ -9,7 +9,6 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from rowlane._errors import ArgumentTypeError, Error
 from rowlane._transfer import Agent
@@ -27,7 +26,7 @@ from rowlane.nixl._constants import (
     nixl_thread_sync_t,
 )
 from rowlane.nixl._coverage import Coverage
-from rowlane.nixl._inputs import required, to_list
+from rowlane.nixl._inputs import Descs, required, to_list
 from rowlane.nixl._listener import FETCH, SEND, Listener, call
 from rowlane.nixl._lists import nixlRegDList, nixlXferDList
 from rowlane.nixl._memory import Gpus, Registrations
@@ -38,7 +37,20 @@ _CLOSING_SECONDS = 5.0
 
 
 class nixl_agent_config:
-    """Transfers always progress by themselves, so the three settings for threads do nothing."""
+    """An agent's settings. Transfers always progress by themselves.
+
+    Args:
+        enable_prog_thread: Ignored.
+        enable_listen_thread: Whether it exchanges metadata with whoever reaches `listen_port`.
+        listen_port: On `ROWLANE_HOST`, or else on loopback.
+        capture_telemetry: Whether `get_xfer_telemetry` answers.
+        num_threads: Ignored.
+        backends: "UCX", "POSIX" or both.
+        sync_mode: Ignored.
+
+    Example:
+        >>> agent = nixl.nixl_agent("a", nixl.nixl_agent_config(backends=["UCX", "POSIX"]))
+    """
 
     def __init__(
         self,
@@ -66,7 +78,7 @@ class Setup:
             if backend in _PLUGINS:  # NIXL skips the ones that it lacks, too
                 self.create_backend(backend)
         self._engine = engine = Agent()
-        parts: list[Any] = [engine]
+        parts: list[Agent | Listener] = [engine]
         weakref.finalize(self, _close_soon, parts, os.getpid()).atexit = False
         self._memory = Registrations(name, engine._owner.regions)
         self._gpus = Gpus(name, engine._owner.regions)
@@ -82,48 +94,56 @@ class Setup:
             parts.insert(0, self._listener)
 
     def get_plugin_list(self) -> list[str]:
+        """The backends that `create_backend` takes."""
         return self.plugin_list
 
     def create_backend(self, backend: str, initParams: dict[str, str] | None = None) -> None:
-        """Enables "UCX", for memory and other agents, or "POSIX", for files."""
+        """Enables the `backend` "UCX", for memory, or "POSIX", for files. Ignores `initParams`."""
         if backend not in _PLUGINS:
             raise nixl.nixlNotFoundError(f"there is no backend {backend!r}, only {list(_PLUGINS)}")
         if backend in self.backends:
             raise nixl.nixlInvalidParamError(f"the backend {backend!r} exists already")
         self.backends[backend] = len(self.backends) + 1
 
-    def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> nixlXferDList | None:
-        """From tuples of 3, an N x 3 or N x 5 array, tensors, or either kind of list."""
+    def get_xfer_descs(self, descs: Descs, mem_type: str | None = None) -> nixlXferDList | None:
+        """From `descs`: tuples of 3, an N x 3 or N x 5 array, tensors, or either kind of list.
+
+        Tuples and arrays need a `mem_type`: "DRAM", "VRAM" or "FILE". Malformed ones give None.
+        """
         return to_list(nixlXferDList, descs, mem_type)
 
-    def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> nixlRegDList | None:
-        """From tuples of 4, an N x 3 or N x 5 array, tensors, or either kind of list."""
+    def get_reg_descs(self, descs: Descs, mem_type: str | None = None) -> nixlRegDList | None:
+        """As `get_xfer_descs`, for `descs` of `mem_type`, but from tuples of 4."""
         return to_list(nixlRegDList, descs, mem_type)
 
-    def get_serialized_descs(self, descs: Any) -> bytes:
+    def get_serialized_descs(self, descs: nixlXferDList | nixlRegDList) -> bytes:
+        """`descs` as bytes, for `deserialize_descs`."""
         return _lists.serialize(descs)
 
-    def deserialize_descs(self, serialized_descs: bytes) -> Any:
-        """Unlike NIXL's, it unpickles nothing."""
+    def deserialize_descs(self, serialized_descs: bytes) -> nixlXferDList | nixlRegDList:
+        """The list in `serialized_descs`. Unlike NIXL's, it unpickles nothing."""
         return _lists.deserialize(serialized_descs)
 
     def register_memory(
-        self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
+        self, reg_list: Descs, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixlRegDList:
-        """Raw memory must outlive its registration. Tensors are kept alive."""
+        """Offers `reg_list` of `mem_type`. Tensors are kept alive, and raw memory must be."""
         descs = required(nixlRegDList, self.get_reg_descs(reg_list, mem_type), "reg_list")
         self._registrations(descs.getType(), backends).add(descs._columns().table(), descs._tensors)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
-        """Waits for the transfers in flight."""
+        """Withdraws `dereg_list`, and waits for the transfers in flight."""
         descs = required(nixlRegDList, dereg_list, "dereg_list")
         self._registrations(descs.getType(), backends).remove(descs._columns().table())
 
     def query_memory(
-        self, reg_list: Any, backend: str, mem_type: str | None = None
+        self, reg_list: Descs, backend: str, mem_type: str | None = None
     ) -> list[dict[str, str] | None]:
-        """The size, mode and time of the file that each descriptor's meta names, or None."""
+        """The size, mode and time of the file that each meta in `reg_list` names, or None.
+
+        `backend` must be "POSIX", and `mem_type` is as in `get_reg_descs`.
+        """
         descs = required(nixlRegDList, self.get_reg_descs(reg_list, mem_type), "reg_list")
         self._check_backends([backend])
         if backend != "POSIX":
@@ -135,14 +155,15 @@ class Setup:
         return self._metadata()
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
+        """Makes an agent known by its `metadata`, and returns its name."""
         return self._remotes.add(metadata).encode()
 
     def remove_remote_agent(self, agent: str | bytes) -> None:
-        """Lets what has been posted to it finish, and disconnects."""
+        """Lets what has been posted to `agent` finish, and disconnects."""
         self._remotes.remove(agent)
 
     def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
-        """Whether an agent is known, and has registered all of `descs`."""
+        """Whether `agent` is known, and has registered all of `descs`."""
         try:
             remote = self._remotes.get(agent)
             if descs is not None and not required(nixlXferDList, descs, "descs").isEmpty():
@@ -152,13 +173,13 @@ class Setup:
         return True
 
     def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
-        """To an agent that listens. Returns once that one has added it."""
+        """To the agent that listens at `ip_addr` and `port`. Returns once that has added it."""
         call(ip_addr, port, SEND, self._metadata())
 
     def fetch_remote_metadata(
         self, remote_agent: str, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
     ) -> None:
-        """From an agent that listens. Returns once it has been added."""
+        """Adds `remote_agent`, which listens at `ip_addr` and `port`. Ignores `label`."""
         self._remotes.add(call(ip_addr, port, FETCH), text_of(remote_agent))
 
     def _check_backends(self, backends: Sequence[str]) -> None:
@@ -197,7 +218,7 @@ def _describe_file(path: bytes) -> dict[str, str] | None:
     return {name: str(number) for name, number in numbers.items()}
 
 
-def _close_soon(parts: list[Any], process: int) -> None:
+def _close_soon(parts: list[Agent | Listener], process: int) -> None:
     """NIXL's agents have no `close`. A collection may hold any lock, so another thread does it."""
 
     def close() -> None:

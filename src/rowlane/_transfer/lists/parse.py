@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,7 +20,7 @@ _KERNEL_TYPES = np.dtype(np.int32), np.dtype(np.int64)
 _ROWS_A_PART = 1 << 17
 
 
-def integers(values: Any, what: str = "indices") -> Array:
+def integers(values: object, what: str = "indices") -> Array:
     """A 1-D array of int32 or int64. It may be the caller's own."""
     if cpython.CAN_BORROW and type(values) is list:
         array = new_table(len(values), 1).ravel()
@@ -47,7 +46,7 @@ def integers(values: Any, what: str = "indices") -> Array:
         raise ArgumentTypeError(f"{what} must be integers: {error}") from None
 
 
-def integer_rows(rows: Any, widths: tuple[int, ...]) -> Array:
+def integer_rows(rows: object, widths: tuple[int, ...]) -> Array:
     """A contiguous int64 table with one of these numbers of columns. It may be the caller's own."""
     expected = f"descriptors must be rows of {' or '.join(map(str, widths))} integers"
     try:
@@ -68,7 +67,7 @@ def integer_rows(rows: Any, widths: tuple[int, ...]) -> Array:
         raise ArgumentTypeError(f"{expected}, but {error}") from None
 
 
-def tuple_rows(rows: Any, width: int, columns: int) -> tuple[Array, bool]:
+def tuple_rows(rows: Sequence[Sequence[object]], width: int, columns: int) -> tuple[Array, bool]:
     """The first `columns` of tuples of `width`, and whether all are known to end in one object.
 
     Raises the builtin TypeError, ValueError or OverflowError, also for a negative number.

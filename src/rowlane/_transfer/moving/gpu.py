@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 import triton
@@ -11,13 +9,19 @@ import triton.language as tl
 
 from rowlane._system.memory import Array
 from rowlane._torch.gpu import launch
+from rowlane._types import Tensor, TorchDevice
 
 TILE = 1024
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 
 
 def copy_pieces(
-    addresses: Array, sizes: Array, offsets: Array, flat: Any, device: Any, is_gather: bool
+    addresses: Array,
+    sizes: Array,
+    offsets: Array,
+    flat: Tensor,
+    device: TorchDevice,
+    is_gather: bool,
 ) -> None:
     """Each piece has an address, and an offset in the bytes of `flat`. No two targets overlap."""
     bits = int(np.bitwise_or.reduce(addresses | sizes | offsets)) | flat.data_ptr() | max(_WORDS)

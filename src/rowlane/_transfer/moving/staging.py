@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving import cpu
 from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.regions import file_failure
+from rowlane._types import Tensor, TorchDevice
 from rowlane.trace._device import device_span
 
 PIECES_A_LAUNCH = 1 << 18
@@ -58,7 +58,7 @@ def _worded() -> Iterator[None]:
         raise DeviceError(f"cannot stage a GPU's memory: {reason}") from error
 
 
-def _copy(data: PlacedBlocks, flat: Any, *, is_gather: bool) -> None:
+def _copy(data: PlacedBlocks, flat: Tensor, *, is_gather: bool) -> None:
     """Between the blocks and `flat`. When this returns, every stream and the host see the bytes."""
     start = 0
     for device, neighbours in itertools.groupby(range(len(data.origins)), data.devices.__getitem__):
@@ -73,7 +73,7 @@ def _copy(data: PlacedBlocks, flat: Any, *, is_gather: bool) -> None:
             raise file_failure(-error)
 
 
-def _copy_on_device(data: PlacedBlocks, flat: Any, device: Any, is_gather: bool) -> None:
+def _copy_on_device(data: PlacedBlocks, flat: Tensor, device: TorchDevice, is_gather: bool) -> None:
     from rowlane._torch.streams import SideStream
     from rowlane._transfer.moving import gpu
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rowlane._system.memory import Array
 from rowlane._transfer.lists.blocks import Blocks
+from rowlane._types import TorchDevice
 
 # Files lie in the same address space as memory, above it: a flag, the descriptor, and an offset.
 IN_FILE, OFFSET_BITS = 1 << 62, 44
@@ -37,7 +38,7 @@ class PlacedBlocks(NamedTuple):
 
     blocks: Blocks
     origins: list[Origin]
-    devices: Sequence[Any] = ()
+    devices: Sequence[TorchDevice | None] = ()
     """The GPU of each origin, or None for the host. It may be empty if all are on the host."""
 
     def only(self, chosen: Sequence[int]) -> PlacedBlocks:

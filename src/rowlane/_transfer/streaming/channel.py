@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving.cpu import CLOSED, DONE, UNCACHED_FROM
 from rowlane._transfer.moving.walk import IN_FILE, PlacedBlocks, Walk
 from rowlane._transfer.streaming import cpu, sockets
+
+Result = TypeVar("Result")
 
 RING_BYTES = cpu.RING_SLOTS * cpu.CHUNK_BYTES
 
@@ -121,7 +123,9 @@ class Channel:
         setup = self.socket.fileno(), is_sending, route, buffer, self._signal, past_cache
         self._states[0] = *setup, nbytes, 0, 0, 0, pending, is_sending, 0, 0
 
-    def _run(self, loop: Callable[..., int], argument: Any, *, is_idle: bool = False) -> None:
+    def _run(
+        self, loop: Callable[..., int], argument: Walk | int, *, is_idle: bool = False
+    ) -> None:
         traffic, silent_since = 0, time.monotonic()
         while True:
             status = loop(self._states, self._pieces, argument)
@@ -137,7 +141,7 @@ class Channel:
             elif time.monotonic() - silent_since > self.patience:
                 raise self.silent_error()
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, function: Callable[..., Result], *arguments: object) -> Result:
         try:
             self.socket.settimeout(min(self.patience, sockets.LONGEST_WAIT))
             return function(*arguments)

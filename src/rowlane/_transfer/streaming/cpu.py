@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from rowlane._compile.copying import fence
@@ -43,18 +41,20 @@ _DIRECT_BYTES = 4 << 20
 
 
 @inline
-def _expect(state: Any, count: int, is_outgoing: bool) -> None:
+def _expect(state: np.record, count: int, is_outgoing: bool) -> None:
     state.first_pending, state.stop_pending, state.pending_is_outgoing = 0, count, is_outgoing
 
 
 @inline
-def _expect_one(state: Any, pieces: Array, address: int, size: int, is_outgoing: bool) -> None:
+def _expect_one(
+    state: np.record, pieces: Array, address: int, size: int, is_outgoing: bool
+) -> None:
     pieces[0, 0], pieces[0, 1] = address, size
     _expect(state, 1, is_outgoing)
 
 
 @inline
-def _move_pending(state: Any, pieces: Array, pause_at: int) -> int:
+def _move_pending(state: np.record, pieces: Array, pause_at: int) -> int:
     is_outgoing, sleep_at = state.pending_is_outgoing != 0, clock() + _SPIN_NANOSECONDS
     while state.first_pending < state.stop_pending:
         first = state.first_pending

@@ -10,7 +10,8 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,6 +26,10 @@ from rowlane._transfer.streaming import sockets
 from rowlane._transfer.streaming.channel import Channel
 from rowlane._transfer.transports.stream import Link, TransferPlan
 from rowlane._transfer.wire import ON_HOST, Export, PeerRequest, Storage, Verb
+from rowlane._types import TorchDevice
+
+if TYPE_CHECKING:
+    from nixl._bindings import nixl_mem_t, nixlAgent, nixlRegDList
 
 # NIXL shows no progress within a request, so each is kept short enough for a deadline.
 _BATCH_BYTES, _BATCH_PIECES = 32 << 20, 8192
@@ -37,14 +42,14 @@ def can_use_rdma() -> bool:
     return has_rdma() and importlib.util.find_spec("nixl") is not None
 
 
-def bindings() -> Any:
+def bindings() -> ModuleType:
     try:
         return importlib.import_module("nixl._bindings")
     except ImportError as error:
         raise MissingPackageError('via="nixl" needs the package nixl. Install it.') from error
 
 
-def _new_agent(host: str, *, is_owner: bool) -> Any:
+def _new_agent(host: str, *, is_owner: bool) -> nixlAgent:
     nixl = bindings()
     config = nixl.nixlAgentConfig()
     config.useProgThread, config.pthrDelay = is_owner, _PROGRESS_DELAY_MICROSECONDS
@@ -56,15 +61,15 @@ def _new_agent(host: str, *, is_owner: bool) -> Any:
     return agent
 
 
-def _gpu_number(device: Any) -> int:
+def _gpu_number(device: TorchDevice | None) -> int:
     return device.index if device is not None and device.type == "cuda" else ON_HOST
 
 
-def _segment(gpu: int) -> Any:
+def _segment(gpu: int) -> nixl_mem_t:
     return bindings().DRAM_SEG if gpu == ON_HOST else bindings().VRAM_SEG
 
 
-def _registration(start: int, size: int, gpu: int) -> Any:
+def _registration(start: int, size: int, gpu: int) -> nixlRegDList:
     return bindings().nixlRegDList(_segment(gpu), [(start, size, max(gpu, 0), "")])
 
 
@@ -84,7 +89,7 @@ class Exporter:
 
     def __init__(self, host: str) -> None:
         self._host, self._lock, self._generation = host, threading.Lock(), 0
-        self._agent: Any = None
+        self._agent: nixlAgent = None
         self._metadata: dict[tuple[int, int, int], bytes] = {}
         self._users: dict[tuple[int, int, int], set[int]] = collections.defaultdict(set)
 
@@ -128,7 +133,7 @@ class NixlLink(Link):
     def __init__(self, channel: Channel, host: str, *, was_asked_for: bool) -> None:
         super().__init__(channel)
         self._host, self._was_asked_for, self._generation = host, was_asked_for, -1
-        self._agent: Any = None
+        self._agent: nixlAgent = None
         self._loaded: set[bytes] = set()
         self._owner = b""
         bindings()
