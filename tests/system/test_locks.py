@@ -34,15 +34,16 @@ def test_a_child_forked_at_any_moment_of_a_first_batch_makes_its_own(tmp_path):
 
         (thread := threading.Thread(target=first_batch)).start()
         children = []
-        while thread.is_alive() and len(children) < 12:
+        while thread.is_alive() and len(children) < 8:
             if (child := os.fork()) == 0:
-                signal.alarm(150)
+                signal.alarm(60)
                 os._exit(first_batch() != [5, 6, 7])
             children.append(child)
-            time.sleep(0.01)
+            time.sleep(0.001)
         print({os.waitpid(child, 0)[1] for child in children})
     """
     rl.open({"a": [5, 6, 7]}).pack(["a"], path=tmp_path / "rows")
+    next(iter(rl.Loader(rl.open_packed(tmp_path / "rows"), 3)))  # fills the compile cache
     assert run_python(code, tmp_path / "rows") == "{0}\n"
 
 

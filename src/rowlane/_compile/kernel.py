@@ -12,25 +12,20 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 import numba
-from llvmlite.binding import ffi
 from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache
 from numba.core.codegen import Codegen
 from numba.core.compiler import CompileResult
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing import Signature
+
+from rowlane._compile.forks import after_fork, before_fork
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from rowlane\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
 
-# A fork waits for any compile, or the child would find LLVM locked and half changed.
-# The handler that is registered last runs first, and Numba takes its lock before llvmlite's.
-for _lock in ffi.lib._lock._lock, global_compiler_lock:
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=after_fork)
 
 
 class _KernelCache(FunctionCache):  # type: ignore[misc]
