@@ -20,6 +20,7 @@ FULL = (
     "cold_blocks",
     "vortex_scan",
     "startup",
+    "wide",
     "file_loaders",
     "queues",
     "tracing",

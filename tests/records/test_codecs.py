@@ -135,7 +135,14 @@ def test_false_statistics_change_neither_values_nor_sizes(tmp_path):
     assert rows.features["x"].size == 0x123456 + 1
 
 
-def test_a_table_of_many_columns():
+def test_a_stack_of_many_columns():
     matrix = rng.integers(0, 2 ** (np.arange(700) % 50), (40, 700))
     dataset = rl.open({f"c{number}": column for number, column in enumerate(matrix.T)})
     assert_same(dataset.pack({"m": rl.stack("c*")}).take(np.arange(40))["m"], matrix)
+
+
+def test_thousands_of_separate_features():
+    columns = {f"c{number}": rng.integers(0, 2 ** (number % 50), 100) for number in range(3000)}
+    (batch,) = rl.Loader(rl.open(columns).pack(list(columns)), 100, shuffle=False)
+    assert list(batch) == list(columns)
+    assert_same(np.stack(list(batch.values())), np.stack(list(columns.values())))

@@ -1,12 +1,14 @@
-"""The pack and unpack kernels, against the format written out with Python's integers."""
+"""The pack and unpack kernels on random layouts, against the plain reference."""
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from records.examples import SHAPES, assert_unpacks, guarded, random_records, reference_unpack
 from support import assert_same
 
 from rowlane._compile import vector
@@ -20,33 +22,8 @@ from rowlane._records.pack import MisfitError, Packer
 from rowlane._records.unpack import Unpacker
 from rowlane._system.memory import address
 
-SHAPES = [vector.ANY_BYTE_SHUFFLE, vector.SIXTEEN_BYTE_SHUFFLE]
 LENGTHS = [1, 2, 3, 5, 8, 13, 26, 140]
-
-
-def value_of(field, code, dtype):
-    """A value's bits, from its code."""
-    if field.codec == "dict":
-        return int(field.table[min(code, len(field.table) - 1)])
-    if code >= field.first_exception:
-        return int(field.table[code - field.first_exception])
-    whole = field.reference + code * field.step
-    if field.codec == "scaled":
-        return int(np.array(whole / 10**field.exponent, dtype).view(f"u{dtype.itemsize}"))
-    return whole % 2 ** (8 * dtype.itemsize)
-
-
-def reference_unpack(record, records, group):
-    dtype, values = np.dtype(group.dtype), []
-    for row in records:
-        word = int.from_bytes(row.tobytes(), "little")
-        for field, start in zip(group.fields, record.starts[group.feature], strict=True):
-            codes = (
-                word >> start + item * field.width & 2**field.width - 1
-                for item in range(group.count)
-            )
-            values += [value_of(field, code, dtype) for code in codes]
-    return np.array(values, f"u{dtype.itemsize}").view(dtype).reshape(len(records), *group.shape)
+DTYPES = ["u1", "i2", "f2", "i4", "f4", "i8", "f8"]
 
 
 def random_field(rng, dtype):
@@ -70,45 +47,22 @@ def random_field(rng, dtype):
     )
 
 
-def random_group(rng, name, lengths=LENGTHS):
-    dtype = np.dtype(rng.choice(["u1", "i2", "f2", "i4", "f4", "i8", "f8"]))
-    length = int(rng.choice(lengths))
-    if rng.random() < 0.4:
-        return FieldGroup(name, dtype.name, (length,), length, (random_field(rng, dtype),))
-    return FieldGroup(
-        name, dtype.name, (length,), 1, tuple(random_field(rng, dtype) for _ in range(length))
-    )
-
-
-def random_records(rng, record, rows):
-    """Any bytes are valid records, as a damaged file's would be. Slack follows them."""
-    memory = rng.integers(0, 256, rows * record.size + vector.OVERREAD, np.uint8)
-    memory[: record.size] = 255
-    return memory[: rows * record.size].reshape(rows, record.size), memory
-
-
-def guarded(group, rows):
-    """An output, and the bytes around it, which must stay as they are."""
-    size = rows * group.row_bytes
-    memory = np.full(size + 128, 0xA5, np.uint8)
-    return memory[64 : 64 + size].view(group.dtype).reshape(rows, *group.shape), memory
+def random_group(rng, name, length, is_array, dtype=None):
+    dtype = np.dtype(dtype or rng.choice(DTYPES))
+    fields = tuple(random_field(rng, dtype) for _ in range(1 if is_array else length))
+    return FieldGroup(str(name), dtype.name, (length,), length if is_array else 1, fields)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@given(st.integers(0, 2**32))
-@settings(max_examples=30)
-def test_unpacking_rows(shape, seed):
-    rng = np.random.default_rng(seed)
-    record = Record([random_group(rng, str(name)) for name in range(rng.integers(1, 4))])
-    records, memory = random_records(rng, record, 12)
-    indices = rng.integers(0, 12, rng.choice([1, 9, 2100]))
-    outputs = [guarded(group, len(indices)) for group in record.groups]
-    addresses = np.array([address(out) for out, _ in outputs])
-    Unpacker(record, shape=shape).take(address(memory), indices, addresses)
-    for group, (out, around) in zip(record.groups, outputs, strict=True):
-        assert_same(out, reference_unpack(record, records, group)[indices])
-        assert (around[:64] == 0xA5).all()
-        assert (around[-64:] == 0xA5).all()
+@pytest.mark.parametrize("length", LENGTHS)
+def test_unpacking_rows(shape, length, monkeypatch):
+    """A stack and an array of each length. Short ones come in every type."""
+    monkeypatch.setattr(generator, "VECTORS_A_FUNCTION", 12)
+    rng = np.random.default_rng([length, shape.lanes])
+    dtypes = DTYPES if length in (1, 5) else [None]
+    kinds = itertools.product([False, True], dtypes)
+    record = Record([random_group(rng, at, length, *kind) for at, kind in enumerate(kinds)])
+    assert_unpacks(rng, Unpacker(record, shape=shape), [record], [12], takes=(1, 9, 2100))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -120,11 +74,11 @@ def test_unpacking_lists(shape, seed):
     record = Record(
         [group := FieldGroup("x", dtype.name, (count,), count, (random_field(rng, dtype),))]
     )
-    records, memory = random_records(rng, record, 20)
+    records = random_records(rng, record, 20)
     spans, offsets = rng.integers(0, 11, (30, 2)), np.empty(31, np.int64)
     assert cpu.list_offsets(spans, 20, offsets)
     out, _ = guarded(group, offsets[-1])
-    Unpacker(record, lists=True, shape=shape).take_lists(address(memory), spans, offsets, out)
+    Unpacker(record, lists=True, shape=shape).take_lists(address(records.base), spans, offsets, out)
     items = np.concatenate([np.arange(start, start + length) for start, length in spans])
     assert_same(out, reference_unpack(record, records, group)[items])
 
@@ -143,27 +97,77 @@ def varied(rng, group, share):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@given(st.integers(0, 2**32))
-@settings(max_examples=15)
-def test_unpacking_rows_of_several_layouts(shape, seed):
-    rng = np.random.default_rng(seed)
-    groups = [random_group(rng, str(name), LENGTHS[:-2]) for name in range(rng.integers(1, 4))]
-    counts, share = rng.choice([1, 1, 2, 9], rng.integers(2, 6)), rng.choice([0.1, 1])
+@pytest.mark.parametrize(("packs", "share"), [(2, 1), (3, 0.1), (5, 1), (5, 0.1)])
+def test_unpacking_rows_of_several_layouts(shape, packs, share, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_WIDE_VARIANTS", 3)
+    monkeypatch.setattr(generator, "WARM_TABLE_BYTES", 100)
+    rng = np.random.default_rng([packs, shape.lanes, int(share)])
+    lengths = rng.permutation(LENGTHS[:-2])[:4].tolist()
+    groups = [random_group(rng, at, length, at == 0) for at, length in enumerate(lengths)]
+    counts = rng.choice([1, 1, 2, 9], packs)
     layouts = [Record([varied(rng, group, share) for group in groups]) for _ in counts]
-    packs = [random_records(rng, *pair) for pair in zip(layouts, counts, strict=True)]
-    indices = rng.integers(0, counts.sum(), rng.choice([1, 9, 900]))
-    outputs = [guarded(group, len(indices)) for group in groups]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "MAX_WIDE_VARIANTS", 3)
-        patch.setattr(generator, "WARM_TABLE_BYTES", 100)
-        unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), shape=shape)
-    directory = unpacker.place([address(memory) for _, memory in packs])
-    unpacker.take(directory, indices, np.array([address(out) for out, _ in outputs]))
-    for at, (out, around) in enumerate(outputs):
-        each = zip(layouts, packs, strict=True)
-        whole = [reference_unpack(one, records, one.groups[at]) for one, (records, _) in each]
-        assert_same(out, np.concatenate(whole)[indices])
-        assert (np.r_[around[:64], around[-64:]] == 0xA5).all()
+    unpacker = Unpacker(*layouts, firsts=np.cumsum([0, *counts]), shape=shape)
+    assert_unpacks(rng, unpacker, layouts, counts)
+
+
+@pytest.mark.parametrize("packs", [1, 3])
+def test_many_groups_that_share_their_code(packs):
+    """Each has fields like those of some others, but its own widths, numbers and tables."""
+    rng = np.random.default_rng(packs)
+    kinds = [(1, False, "f4"), (1, False, "i8"), (2, False, "f8"), (2, True, "u1")]
+    models = [random_group(rng, "", *kind) for kind in kinds * 2]
+    models.append(FieldGroup("", "float32", (9,), 9, (Raw(32),)))
+
+    def like(field):
+        if field.is_verbatim:
+            return field
+        reference = 0 if field.codec == "dict" else field.reference // int(rng.integers(1, 9))
+        width = min(field.width + int(rng.integers(3)), MAX_WIDTH)
+        table = rng.permutation(field.table)
+        return dataclasses.replace(field, width=width, reference=reference, table=table)
+
+    layouts = [
+        Record(
+            [
+                model._replace(feature=str(at), fields=tuple(map(like, model.fields)))
+                for at, model in enumerate(models * 8)
+            ]
+        )
+        for _ in range(packs)
+    ]
+    assert len(layouts[0].groups) > generator.FEW_GROUPS
+    unpacker = Unpacker(*layouts, firsts=np.arange(packs + 1) * 4)
+    assert_unpacks(rng, unpacker, layouts, [4] * packs, takes=(1, 400))
+
+
+@pytest.mark.parametrize("kind", ["scalars", "arrays", "bulk", "stack"])
+def test_no_function_grows_with_the_features(kind, monkeypatch):
+    """LLVM's time grows faster than a function's length, and Ctrl-C must wait for it."""
+    monkeypatch.setattr(generator, "VECTORS_A_FUNCTION", 6)
+    monkeypatch.setattr(generator, "VECTORS_A_LOOP", 2)
+    monkeypatch.setattr(generator, "FEW_GROUPS", 4)
+    monkeypatch.setattr(generator, "MAX_FETCHED_BYTES", 0)
+    monkeypatch.setattr(generator, "PREFETCH_BYTES", 64)
+    lines, compiled = [], vector._compiled
+
+    def counting(source, arguments):
+        lines.append(source.count("\n"))
+        return compiled(source, arguments)
+
+    def longest_function(count):
+        field = FrameOfReference(16)
+        groups = {
+            "scalars": [FieldGroup("", "int64", (), 1, (field,))] * count,
+            "arrays": [FieldGroup("", "int64", (3,), 3, (field,))] * count,
+            "bulk": [FieldGroup("", "int64", (n,), n, (Raw(64),)) for n in range(4, 4 + count)],
+            "stack": [FieldGroup("", "int64", (8 * count,), 1, (field,) * 8 * count)],
+        }[kind]
+        lines.clear()
+        Unpacker(Record([group._replace(feature=str(at)) for at, group in enumerate(groups)]))
+        return max(lines)
+
+    monkeypatch.setattr(vector, "_compiled", counting)
+    assert longest_function(36) < 1.2 * longest_function(12)
 
 
 @given(st.lists(st.integers(1, 5) | st.integers(1, 2**40), min_size=2))

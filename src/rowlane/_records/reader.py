@@ -84,11 +84,12 @@ class RecordReader:
         places = [self.tables.places[field] for field, _ in variants]
         last = self.number([max(len(field.table) - 1, 0) for field, _ in variants])
         table = self.tables_address + self.number([place.start for place in places])
-        return table + index.at_most(last) * places[0].entry_size
+        return table + index.at_most(last) * self.number([place.entry_size for place in places])
 
     def entry(self, variants: Variants, index: Value) -> Value:
-        size = self.tables.places[variants[0].field].entry_size
-        return self.code.load(self.entry_address(variants, index), size)
+        sizes = [self.tables.places[field].entry_size for field, _ in variants]
+        loaded = self.code.load(self.entry_address(variants, index), max(sizes))
+        return loaded & self.number([256**size - 1 for size in sizes])
 
     def copy(self, variants: Variants, size: int, target: Value) -> None:
         self.code.copy(target, self.record + self.number([bit // 8 for _, bit in variants]), size)
