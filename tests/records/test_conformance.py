@@ -23,7 +23,7 @@ import rowlane as rl
 from rowlane._records import layout
 from rowlane._records.codecs.field import Sample
 from rowlane._records.layout import FieldGroup, Record
-from rowlane._records.pack import MisfitError, Packer
+from rowlane._records.pack import MisfitError, pack_records
 from rowlane._records.survey import Survey
 from rowlane._records.unpack import Unpacker
 
@@ -65,7 +65,7 @@ def test_a_misleading_sample_loses_no_bit(codec):
     column, survey = np.r_[sample, strange_values(sample)], Survey(Sample(sample, None), 1)
     survey.observe(column)
     record = record_of(survey.choose(), column)
-    records = Packer(record).pack({"x": [column]}, len(column))
+    records = pack_records(record, {"x": [column]}, len(column))
     assert_same(reference_unpack(record, records, record.groups[0]), column)
 
 
@@ -73,7 +73,7 @@ def test_a_value_is_packed_exactly_or_refused(codec):
     record, refusals = record_of(field_of(codec), EXAMPLES[codec].column), 0
     for value in strange_values(EXAMPLES[codec].column)[:, None]:
         try:
-            records = Packer(record).pack({"x": [value]}, 1)
+            records = pack_records(record, {"x": [value]}, 1)
         except MisfitError:
             refusals += 1
         else:

@@ -18,7 +18,7 @@ from rowlane._records.codecs.field import MAX_WIDTH
 from rowlane._records.codecs.grid import OFF_GRID
 from rowlane._records.codecs.scaled import scale
 from rowlane._records.layout import FieldGroup, Record
-from rowlane._records.pack import MisfitError, Packer
+from rowlane._records.pack import MisfitError, pack_records
 from rowlane._records.unpack import Unpacker
 from rowlane._system.memory import address
 
@@ -214,7 +214,7 @@ def test_packing(seed):
         groups.append(FieldGroup(name, dtype.name, (count,), count, (field,)))
         values[name] = [(reference + rng.integers(0, 2**width, (rows, count))).astype(dtype)]
     record = Record(groups)
-    records = Packer(record).pack(values, rows)
+    records = pack_records(record, values, rows)
     for group in groups:
         assert_same(reference_unpack(record, records, group), values[group.feature][0])
 
@@ -233,10 +233,10 @@ def test_packing(seed):
 )
 def test_a_value_outside_its_field_is_never_packed(field, value):
     column = np.array([10, value])
-    packer = Packer(Record([FieldGroup("x", column.dtype.name, (), 1, (field,))]))
-    packer.pack({"x": [column[:1]]}, 1)
+    record = Record([FieldGroup("x", column.dtype.name, (), 1, (field,))])
+    pack_records(record, {"x": [column[:1]]}, 1)
     with pytest.raises(MisfitError):
-        packer.pack({"x": [column]}, 2)
+        pack_records(record, {"x": [column]}, 2)
 
 
 @given(st.floats() | st.decimals(-1e6, 1e6, places=2).map(float), st.integers(0, 4))

@@ -38,7 +38,8 @@ WARM_TABLE_BYTES = 64 << 10
 MAX_COLD_TABLES = 64
 PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
 
-VECTORS_A_LOOP, VECTORS_A_FUNCTION = 16, 48
+VECTORS_A_LOOP = 16
+VECTORS_A_FUNCTION = 48  # compiles in a fifth of a second; with fewer, wide stacks run slower
 FEW_GROUPS = 64  # beyond these, groups that are alike share their code
 MAX_SHARING_VALUES = 2  # a group of more is slower without its constant shuffles
 
@@ -135,7 +136,7 @@ class Generator:
             for at, group in enumerate(layout.groups)
             if at not in self._bulk
         ]
-        return -(-max(ends, default=0) // 8)
+        return (max(ends, default=0) + 7) // 8
 
     def _likeness(self, at: int) -> Hashable:
         """Equal for groups that can share their code, and lose little speed by it."""
@@ -166,6 +167,7 @@ class Generator:
                     yield code.compile()
                     code, vectors = Program(len(_Tile._fields), self._shape), 0
                 self._unpack(code, groups, own := lanes[first : first + most], first)
+                # An array's code is for one period, and for what is left over.
                 values = len(own) * min(self._groups[groups[0]].count, 2 * PERIOD)
                 vectors += 1 + values // self._shape.lanes
         yield code.compile()
@@ -261,7 +263,7 @@ def _prefetch_output(code: Program, group: FieldGroup, field_count: int, target:
     """Outputs seldom fit in L2, and a store that misses holds up all that follow it."""
     span = field_count * group.count * group.item_size
     if CACHE_LINE // 2 <= span <= OUTPUT_AHEAD_BYTES:
-        ahead = -(-OUTPUT_AHEAD_BYTES // group.row_bytes) * group.row_bytes
+        ahead = math.ceil(OUTPUT_AHEAD_BYTES / group.row_bytes) * group.row_bytes
         for offset in range(0, span, CACHE_LINE):
             code.prefetch(target + (ahead + offset), level=1)
 

@@ -62,12 +62,13 @@ class Record:
         for group in sorted(groups, key=lambda group: group.is_bulk):
             self.starts[group.feature] = []
             for field in group.fields:
-                bit += -bit % 8 if field.is_verbatim else 0
+                if field.is_verbatim:
+                    bit = (bit + 7) // 8 * 8
                 self.starts[group.feature].append(bit)
                 bit += field.width * group.count
             if not group.is_bulk:
-                self.packed_size = -(-bit // 8)
-        self.size = -(-bit // 8)
+                self.packed_size = (bit + 7) // 8
+        self.size = (bit + 7) // 8
 
     @property
     def fields(self) -> list[Field]:
@@ -138,5 +139,5 @@ def _restored(saved: Mapping[str, object], tables: Array, origin: str) -> Field:
     numbers = {name: value for name, value in saved.items() if type(value) is int}
     own = {name: numbers[name] for name in ("width", *kind.saved_numbers)}
     field = kind(**own, table=tables[: numbers["table"]])
-    require(_saved(field) == {"codec": kind.codec, **numbers} == saved, "saved form")
+    require(numbers.keys() == saved.keys() - {"codec"} and _saved(field) == saved, "saved form")
     return field

@@ -37,7 +37,7 @@ class PackInput(NamedTuple):
     bounds: Callable[[str], tuple[int, int] | None]
     """What the files claim of an integer column's range."""
     ranks: Ranks = ALONE
-    """Each member reads its share of the parts, and all come to the same plan."""
+    """Each rank reads its share of the parts, and all come to the same plan."""
 
 
 class PackPlan:
@@ -49,12 +49,12 @@ class PackPlan:
         self._fields: dict[LeafKey, Field] = {}
         self._sources: dict[LeafKey, Feature] = {}
         """A feature of just that leaf, for each leaf whose values must be seen."""
-        for place, leaf in keyed_leaves(features):
-            feature = features[place[0]]
+        for key, leaf in keyed_leaves(features):
+            feature = features[key[0]]
             if leaf.id_count is not None and feature.dtype == "int64":
-                self._fields[place] = field_for_ids(leaf.id_count)
-            if place not in self._fields or feature.is_ragged:
-                self._sources[place] = feature.with_leaves([leaf])
+                self._fields[key] = field_for_ids(leaf.id_count)
+            if key not in self._fields or feature.is_ragged:
+                self._sources[key] = feature.with_leaves([leaf])
         lists = [name for name, feature in features.items() if feature.is_ragged]
         self._list_items = {name: [0] * len(self._parts) for name in lists}
         self._list_longest = {name: [0] * len(self._parts) for name in lists}
@@ -62,9 +62,9 @@ class PackPlan:
         self._surveys = self._propose()
         self.claimed = self._claim(source)
         """The leaves whose fields rest on the files' statistics, and which the survey skips."""
-        in_doubt = {place: one for place, one in self._surveys.items() if place not in self._fields}
+        in_doubt = {key: one for key, one in self._surveys.items() if key not in self._fields}
         self._survey(in_doubt)
-        self._fields |= {place: survey.choose() for place, survey in in_doubt.items()}
+        self._fields |= {key: survey.choose() for key, survey in in_doubt.items()}
 
         self.sections: dict[str, Record] = {}
         self.firsts: dict[str, list[int]] = {}
@@ -112,29 +112,29 @@ class PackPlan:
         ranges = {at: one.seen.extremes for at, one in self._surveys.items() if one.seen.count}
         return with_sizes(self.features, ranges)
 
-    def _merge(self, places: Sequence[LeafKey]) -> None:
+    def _merge(self, keys: Sequence[LeafKey]) -> None:
         if self._ranks.size > 1:
-            tallies = [one for place in sorted(places) for one in self._surveys[place].tallies]
+            tallies = [one for key in sorted(keys) for one in self._surveys[key].tallies]
             for theirs in self._ranks.others([tally.findings() for tally in tallies]):
                 for tally, findings in zip(tallies, theirs, strict=True):
                     tally.absorb(findings)
 
-    def _chunks(self, part: Part, places: Sequence[LeafKey], **hints: int) -> Iterator[Chunk]:
-        wanted = source_columns((self._sources[place] for place in places), self._columns)
+    def _chunks(self, part: Part, keys: Sequence[LeafKey], **hints: int) -> Iterator[Chunk]:
+        wanted = source_columns((self._sources[key] for key in keys), self._columns)
         return part.read(wanted, **hints)
 
     def _propose(self) -> dict[LeafKey, Survey]:
         """Starts a survey for each field, from the first rows of a few evenly spaced parts."""
-        places = [place for place in self._sources if place not in self._fields]
-        count = min(SAMPLED_PARTS, len(self._parts)) if places else 0
+        keys = [key for key in self._sources if key not in self._fields]
+        count = min(SAMPLED_PARTS, len(self._parts)) if keys else 0
         samples: list[list[Array]] = [[] for _ in range(count)]
 
         def sample(number: int) -> Steps:
             part, rows = self._parts[number * len(self._parts) // count], SAMPLE_VALUES // count
-            chunk = next(self._chunks(part, places, batch_rows=rows))
+            chunk = next(self._chunks(part, keys, batch_rows=rows))
             chunk = chunk.cut(slice(rows))
-            for place in places:
-                values = encode(self._sources[place], chunk, self._columns).columns[0].reshape(-1)
+            for key in keys:
+                values = encode(self._sources[key], chunk, self._columns).columns[0].reshape(-1)
                 # An odd stride reaches every position of the usual, even-sized rows.
                 samples[number].append(values[:: len(values) // rows | 1].copy())
             yield 1
@@ -142,10 +142,10 @@ class PackPlan:
         surveys: dict[LeafKey, Survey] = {}
 
         def start(at: int) -> Steps:
-            source = self._sources[places[at]]
+            source = self._sources[keys[at]]
             dtype = storage_dtype(str(source.dtype))
             values = np.concatenate([np.empty(0, dtype), *(one[at] for one in samples)])
-            surveys[places[at]] = Survey(
+            surveys[keys[at]] = Survey(
                 Sample(values, _fill_bits(source)), math.prod(source.shape or ())
             )
             yield 1
@@ -153,39 +153,41 @@ class PackPlan:
         own = self._ranks.run(sample, [1] * count, label="Sampling")
         samples = self._ranks.join(samples, own)
         label = "Sampling" if self._ranks.rank == 0 else None
-        run_parts(start, range(len(places)), label=label, total=len(places))
+        run_parts(start, range(len(keys)), label=label, total=len(keys))
         return surveys
 
     def _survey(self, surveys: Mapping[LeafKey, Survey]) -> None:
-        """One pass over the columns that the sample left open. Integers also need their sizes."""
-        places = [
-            place
-            for place, source in self._sources.items()
-            if source.is_ragged
-            or (
-                place in surveys and not (surveys[place].is_settled and is_float(str(source.dtype)))
-            )
+        """One pass over the columns that the sample left open."""
+        keys = [
+            key
+            for key, source in self._sources.items()
+            if source.is_ragged or (key in surveys and _needs_survey(source, surveys[key]))
         ]
 
         def observe(number: int) -> Steps:
-            for chunk in self._chunks(self._parts[number], places):
-                for place in places:
-                    (values,), lengths = encode(self._sources[place], chunk, self._columns)
-                    if place in surveys:
+            for chunk in self._chunks(self._parts[number], keys):
+                for key in keys:
+                    (values,), lengths = encode(self._sources[key], chunk, self._columns)
+                    if key in surveys:
                         with stage("survey"):
-                            surveys[place].observe(values.reshape(-1))
+                            surveys[key].observe(values.reshape(-1))
                     if lengths is not None:
-                        self._list_items[place[0]][number] += len(values)
-                        longest = self._list_longest[place[0]]
+                        self._list_items[key[0]][number] += len(values)
+                        longest = self._list_longest[key[0]]
                         longest[number] = max(longest[number], int(lengths.max()))
                 yield len(chunk.positions)
 
-        if places:
+        if keys:
             own = self._ranks.run(observe, self._part_rows, label="Surveying")
             self._merge(list(surveys))
             for by_feature in self._list_items, self._list_longest:
                 for name, by_part in by_feature.items():
                     by_feature[name] = self._ranks.join(by_part, own)
+
+
+def _needs_survey(source: Feature, survey: Survey) -> bool:
+    """Integers are read even if their codec is settled, since they need their sizes."""
+    return not survey.is_settled or not is_float(str(source.dtype))
 
 
 def _fill_bits(source: Feature) -> int | None:

@@ -17,9 +17,10 @@ from rowlane._queue import Steps, WorkerPool
 from rowlane._records import layout
 from rowlane._records.container import Draft
 from rowlane._records.layout import RECORDS
-from rowlane._records.pack import MisfitError, Packer
+from rowlane._records.pack import MisfitError, pack_records
 from rowlane._system.memory import Array
 from rowlane._writing.plan import PackInput, PackPlan
+from rowlane.trace._spans import stage
 
 SYNC_SECONDS = 0.1
 
@@ -87,7 +88,7 @@ def side_sections(plan: PackPlan) -> dict[str, bytes]:
 def write_records(
     features: Mapping[str, Feature], source: PackInput, begin: Callable[[PackPlan], Filled]
 ) -> tuple[PackPlan, Filled]:
-    """Plans, and writes this member's parts to a destination. It may begin a second time."""
+    """Plans, and writes this rank's parts to a destination. It may begin a second time."""
     while True:
         plan = PackPlan(features, source)
         destination, fits = begin(plan), True
@@ -105,13 +106,16 @@ def write_records(
 
 def _write(destination: Destination, plan: PackPlan, source: PackInput) -> None:
     parts, columns = source.parts, source.columns
-    packers = {section: Packer(record) for section, record in plan.sections.items()}
     heaps = {
         record.groups[0].feature: section
         for section, record in plan.sections.items()
         if section != RECORDS
     }
     wanted = source_columns(plan.features.values(), columns)
+
+    def packed(section: str, values: Mapping[str, list[Array]], rows: int) -> Array:
+        with stage("encode", lambda: {"rows": rows}):
+            return pack_records(plan.sections[section], values, rows)
 
     def write(number: int) -> Steps:
         written = {section: firsts[number] for section, firsts in plan.firsts.items()}
@@ -126,10 +130,10 @@ def _write(destination: Destination, plan: PackPlan, source: PackInput) -> None:
                 plan.observe_claimed(name, values[name])
                 if lengths is not None:
                     heap, items = heaps[name], len(values[name][0])
-                    streams[heap].write(packers[heap].pack(values, items))
+                    streams[heap].write(packed(heap, values, items))
                     values[name] = [written[heap] + lengths.cumsum() - lengths, lengths]
                     written[heap] += items
-            streams[RECORDS].write(packers[RECORDS].pack(values, len(chunk.positions)))
+            streams[RECORDS].write(packed(RECORDS, values, len(chunk.positions)))
             yield len(chunk.positions)
         for name, heap in heaps.items():
             if written[heap] != plan.firsts[heap][number + 1]:
