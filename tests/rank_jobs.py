@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch.distributed as dist
 from gpu_checks import assert_same_on
-from support import assert_same, fresh, refused
+from support import assert_same, fresh, refused, write_parquet
 
 import rowlane as rl
 from benchmarks.launcher import join_group
@@ -115,6 +115,25 @@ def assert_same_rows(rows, expected, **ranks):
     assert_same(out, records.read().reshape(records.shape)[indices])
 
 
+def pack_copies_that_differ_in_the_middle(folder):
+    """Each rank has a copy of its own, and a cache that must stay clean."""
+    rank, values = join_group(), np.random.default_rng(0).integers(2**62, size=100_000)
+    path = Path(folder, f"{rank}.parquet")
+    for is_apart in True, False:
+        middle = rank * is_apart
+        values[50_000] = 2**61 + middle
+        words = ["a"] * 5000 + [f"b{middle}"] + ["c"] * 5000
+        write_parquet(path, {"i": values}, use_dictionary=False, compression="none")
+        for source in path, {"i": values}, {"i": words}, {"i": [[word] for word in words]}:
+            for placement in PLACEMENTS:
+                features = {"i": rl.hashed("i", 99)}
+                differ = refused(ValueError, "differ in their data, in (file 1|column 'i')")
+                with cache_in(str(rank)), differ if is_apart else contextlib.nullcontext():
+                    rl.distributed.pack(rl.open(source), features, placement=placement).close()
+        if is_apart:
+            assert not list(Path(os.environ["ROWLANE_CACHE"]).glob("*/*.rowlane"))
+
+
 def assert_a_device_unpacks(sharded, expected):
     indices = [0, len(expected) // 2, -1]
     with mock.patch.dict(os.environ, ROWLANE_KERNELS="triton"):
@@ -190,7 +209,7 @@ def disagree(folder):
     odd, whole = join_group() == 1, rl.open(folder)
     cases = [
         ("data", rl.open(Path(folder, f"{int(odd)}.parquet")), ["plain"], "local"),
-        ("data", rl.open({"x": np.arange(9) + odd}), ["x"], "local"),
+        ("data, in column 'x'", rl.open({"x": np.arange(9) + odd}), ["x"], "local"),
         ("filters and splits", whole.split([0.5, 0.5], seed=int(odd))[0], ["plain"], "local"),
         ("features", whole, {"x": rl.vocab("city", min_count=1 + odd)}, "sharded"),
         ("placement", whole, ["plain"], PLACEMENTS[odd]),

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import difflib
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+
+from rowlane._secrets import redacted, shown, without_secrets_of
 
 
 class Error(Exception):
-    """The base of every error that rowlane raises."""
+    """The base of every error that rowlane raises. Each is also the builtin that you would expect.
+
+    Example:
+        >>> try:
+        ...     rl.open("no such file")
+        ... except rl.Error as error:
+        ...     print(isinstance(error, FileNotFoundError))
+        True
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(one) if isinstance(one, str) else one for one in args))
 
 
 class ArgumentError(Error, ValueError):
@@ -98,9 +111,28 @@ class ProtocolError(PeerLostError, ValueError):
 def file_error(action: str, path: object, cause: OSError, remedy: str = "") -> FileError:
     """Words a failure of the operating system, and keeps its `errno`."""
     kind = MissingFileError if isinstance(cause, FileNotFoundError) else FileError
-    error = kind(f"cannot {action} {str(path)!r}: {cause.strerror or cause}. {remedy}".strip())
+    error = kind(
+        f"cannot {action} {shown(str(path))!r}: {cause.strerror or cause}. {remedy}".strip()
+    )
     error.errno = cause.errno
     return error
+
+
+@contextlib.contextmanager
+def hiding_secrets(location: str) -> Iterator[None]:
+    """Errors leave the block with no part of a URL's secrets, and without their causes."""
+    try:
+        yield
+    except Exception as error:
+        if (place := shown(location)) == location:
+            raise
+        words = str(error) if isinstance(error, Error) else f"cannot read {place!r}: {error!r}"
+        safe = error if isinstance(error, Error) else FileError()
+        safe.args = (without_secrets_of(location, words),)
+        try:
+            raise safe from None
+        finally:
+            safe.__context__ = None
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
@@ -114,7 +146,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> UnknownNameEr
     return UnknownNameError(f"there is no {kind} {name!r}. {hint}")
 
 
-def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
+def whole_number(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
     """Checks an integer argument against inclusive bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")

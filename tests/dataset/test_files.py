@@ -50,8 +50,8 @@ def test_folders_and_globs(tree, monkeypatch, pattern, expected):
         assert values(source) == expected.split()
 
 
-def test_a_list_is_sorted(tree):
-    assert values([tree / "b.parquet", str(tree / "a.parquet")]) == ["a.parquet", "b.parquet"]
+def test_a_list_keeps_its_order(tree):
+    assert values([tree / "b.parquet", str(tree / "a.parquet")]) == ["b.parquet", "a.parquet"]
     assert values(tree.glob("[ab].*")) == ["a.parquet", "b.parquet"]
 
 

@@ -174,3 +174,7 @@ def test_rows_are_found_among_any_shards_also_beyond_2_to_the_32(counts):
     expected = np.searchsorted(firsts, starts, side="right") - 1
     assert owners.tolist() == expected.tolist()
     assert_same(addresses, (expected << 44) + (starts - firsts[expected]) * 92)
+
+
+def test_copies_that_differ_in_the_middle_are_refused(launcher, tmp_path):
+    launcher.run("pack_copies_that_differ_in_the_middle", 2, tmp_path)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import typer.core
 
 import rowlane as rl
 from rowlane._bench import clicks, shuffle
@@ -18,9 +19,23 @@ from rowlane._dataset import cache
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import ArgumentError
 from rowlane._features.guess import as_matrices, guess_features
+from rowlane._features.kinds.base import Feature
+from rowlane._features.resolve import FeatureSpecs
 from rowlane._records.container import is_pack
+from rowlane._secrets import redacted
 
-_PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
+
+class _Commands(typer.core.TyperGroup):
+    def invoke(self, context: Any) -> object:  # its type is in Click or in Typer, by version
+        try:
+            return super().invoke(context)
+        except Exception as error:
+            if hasattr(error, "message"):  # a usage error, which quotes the arguments
+                error.message = redacted(error.message)
+            raise
+
+
+_PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "cls": _Commands}
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **_PLAIN)
 cache_app = typer.Typer(help="Show or empty the folder of packed rows.", **_PLAIN)
 app.add_typer(cache_app, name="cache")
@@ -123,7 +138,7 @@ def bench(
     """Time a shuffled epoch beside NumPy's from RAM."""
     dataset = rl.open(clicks.clicks(rows) if source is None else source)
     if source is None and columns is None:
-        features: Any = clicks.FEATURES
+        features: FeatureSpecs = clicks.FEATURES
     else:
         features = as_matrices(_guess(dataset, columns, fill=0), keep_lists=False)
     if len(dataset) > rows:
@@ -171,7 +186,7 @@ def _trace_until_done(context: typer.Context, path: Path | None) -> None:
 
 def _guess(
     dataset: Dataset, columns: str | None, fill: int | None, *, hashes: bool = False
-) -> dict[str, Any]:
+) -> dict[str, Feature]:
     names = None
     if columns is not None:
         is_one_name = columns in dataset.schema.names

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import hashlib
 import json
 import os
@@ -14,13 +15,15 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rowlane._errors import ArgumentError, Error, ExistingFileError, FileError, file_error
+from rowlane._errors import ArgumentError, Error, FileError, file_error
 from rowlane._records import container
 from rowlane._stores.rows import PackedRows, open_packed
-from rowlane._system.files import remove_dead_drafts, remove_if_unused, replacing
+from rowlane._system.files import refuse_to_destroy, remove_dead_drafts, remove_if_unused, replacing
 
 SUFFIX = ".rowlane"
-_CACHED = re.compile(rf"[0-9a-f]{{32}}{re.escape(SUFFIX)}")
+RULES = 2
+"""It rises whenever the same data and features give other rows, so that no older pack is served."""
+_CACHED = re.compile(rf"(?P<key>[0-9a-f]{{32}})(-\d+)?{re.escape(SUFFIX)}")
 _SIZE = re.compile(r"(?P<number>\d+\.?\d*|inf) *(?:(?P<prefix>[kmgtp])(?P<binary>i)?)?b?")
 
 
@@ -32,18 +35,40 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("rowlane")
 
 
+def made_folder() -> Path:
+    """A folder that the user names may be one that they share."""
+    mode = 0o777 if os.environ.get("ROWLANE_CACHE") else 0o700
+    (folder := cache_folder()).mkdir(mode, parents=True, exist_ok=True)
+    return folder
+
+
 def cached_packs() -> list[Path]:
-    """The packs that rowlane itself put there. Users may keep their own in the folder."""
+    """The packs that rowlane itself put there for this user, who may keep others in the folder."""
     return sorted(filter(_is_cached, cache_folder().glob("*")))
 
 
 def _is_cached(path: Path) -> bool:
-    if not _CACHED.fullmatch(path.name) or path.is_symlink() or not path.is_file():
+    if not (named := _CACHED.fullmatch(path.name)) or path.is_symlink() or not path.is_file():
         return False
     try:
-        return not container.lacks_key(path, path.stem)
+        return _is_own(path) and not container.lacks_key(path, named["key"])
     except OSError:
         return False
+
+
+def _is_own(path: Path) -> bool:
+    try:
+        owner = path.lstat().st_uid
+        return owner == os.geteuid() or owner == _owner_of_new_files(path.parent, os.geteuid())
+    except OSError:
+        return False
+
+
+@functools.cache
+def _owner_of_new_files(folder: Path, user: int) -> int:
+    """Network file systems and containers' mounts may map this user to another."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.fstat(file.fileno()).st_uid
 
 
 def size_limit(used: int) -> float:
@@ -64,7 +89,10 @@ def trim() -> None:
     found = []
     for path in cached_packs():
         with contextlib.suppress(FileNotFoundError):  # another process is trimming too
-            found.append((path.stat(), path))
+            found.append((status := path.stat(), path))
+            if status.st_mode & 0o077 and "-" not in path.name:  # as an earlier release left it
+                with contextlib.suppress(PermissionError):
+                    path.chmod(0o600)
     used = sum(status.st_size for status, _ in found)
     limit = size_limit(used)
     for status, path in sorted(found, key=lambda one: one[0].st_mtime_ns):
@@ -75,7 +103,7 @@ def trim() -> None:
 def clear_cache() -> None:
     """Packs that are open stay readable, since their mappings outlive their names."""
     try:
-        for path in [*cached_packs(), *cache_folder().glob(".rowlane-*.lock")]:
+        for path in [*cached_packs(), *filter(_is_own, cache_folder().glob(".rowlane-*.lock"))]:
             path.unlink(missing_ok=True)
     except OSError as error:
         raise file_error("clear the cache", cache_folder(), error) from error
@@ -83,39 +111,47 @@ def clear_cache() -> None:
 
 
 def key_of(*facts: object) -> str:
-    return hashlib.sha256(json.dumps([container.VERSION, *facts]).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([container.VERSION, RULES, *facts]).encode()).hexdigest()[:32]
 
 
-def find_or_write(
-    key: str | None, path: str | os.PathLike[str] | None, write: Callable[[int], None]
-) -> PackedRows:
+def find_or_write(key: str | None, path: Path | None, write: Callable[[int], None]) -> PackedRows:
     """The pack with this key, which `write(descriptor)` makes if there is none yet."""
     if path is None and key is None:
-        with _writing(tempfile.gettempdir(), "TMPDIR"), tempfile.TemporaryFile() as file:
+        with writing(tempfile.gettempdir(), "TMPDIR"), tempfile.TemporaryFile() as file:
             write(file.fileno())
             return PackedRows(container.Container(file.fileno(), None))
     # A link is followed, so that the pack lands on the disk that it points to.
-    target = cache_folder() / f"{key}{SUFFIX}" if path is None else Path(path).expanduser()
-    target = Path(os.path.realpath(target))
-    if (rows := _reusable(target, key)) is not None:
+    target = _path_of(str(key)) if path is None else Path(os.path.realpath(path))
+    is_placed = path is not None or not _CACHED.fullmatch(target.name)
+
+    def reusable() -> PackedRows | None:
+        return find(key) if path is None else _reusable(target, key)
+
+    if (rows := reusable()) is not None:
         return rows
-    with _writing(target, "ROWLANE_CACHE" if path is None else "path"):
-        if path is not None:
+    with writing(target, "ROWLANE_CACHE" if path is None else "path"):
+        if is_placed:
             _refuse_to_destroy(target)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        (made_folder() if path is None else target.parent).mkdir(parents=True, exist_ok=True)
         with _taking_turns(target):
-            if (rows := _reusable(target, key)) is not None:
+            if (rows := reusable()) is not None:
                 return rows
-            with _within_limit(path is None), replacing(target) as descriptor:
+            is_cached = path is None
+            with _within_limit(is_cached), replacing(target, is_private=is_cached) as descriptor:
                 write(descriptor)
-                if path is not None:
+                if is_placed:
                     _refuse_to_destroy(target)
                 # Not opened by name: another process may put other rows there at any time.
                 return PackedRows(container.Container(descriptor, target))
 
 
-def find(key: str) -> PackedRows | None:
-    return _reusable(_path_of(key), key)
+def find(key: str | None) -> PackedRows | None:
+    if key is None or not _is_own(path := _path_of(key)):
+        return None
+    if (rows := _reusable(path, key)) is not None and _CACHED.fullmatch(path.name):
+        with contextlib.suppress(OSError):
+            container.note_use(path)  # access times are seldom kept
+    return rows
 
 
 def adopt(key: str, descriptor: int, draft: Path) -> None:
@@ -126,27 +162,24 @@ def adopt(key: str, descriptor: int, draft: Path) -> None:
     os.fsync(descriptor)
     with _taking_turns(_path_of(key)):
         if find(key) is None:
+            if not _CACHED.fullmatch(_path_of(key).name):
+                _refuse_to_destroy(_path_of(key))
             draft.replace(_path_of(key))
     trim()
 
 
 def _path_of(key: str) -> Path:
-    return Path(os.path.realpath(cache_folder() / f"{key}{SUFFIX}"))
+    """Each user has a name of their own for it, so that none is in another's way."""
+    path = Path(os.path.realpath(cache_folder()), f"{key}-{os.geteuid()}{SUFFIX}")
+    return Path(os.path.realpath(path)) if _is_own(path) else path
 
 
 def _reusable(path: Path, key: str | None) -> PackedRows | None:
-    if key is None:
-        return None
     try:
-        rows = open_packed(path)
+        rows = None if key is None else open_packed(path)
     except FileError:
         return None
-    if rows._store.container.metadata.get("key") != key:
-        return None
-    if path.name == f"{key}{SUFFIX}":
-        with contextlib.suppress(OSError):  # it may be another user's
-            container.note_use(path)  # access times are seldom kept
-    return rows
+    return rows if rows is not None and rows._store.container.metadata.get("key") == key else None
 
 
 @contextlib.contextmanager
@@ -160,14 +193,12 @@ def _within_limit(is_cached: bool) -> Iterator[None]:
 
 
 def _refuse_to_destroy(path: Path) -> None:
-    if path.exists() and not container.is_pack(path):
-        raise ExistingFileError(
-            f"{str(path)!r} exists and is not a pack, so it is left alone. Choose another path."
-        )
+    if not container.is_pack(path):
+        refuse_to_destroy(path, "a pack")
 
 
 @contextlib.contextmanager
-def _writing(place: object, setting: str) -> Iterator[None]:
+def writing(place: object, setting: str) -> Iterator[None]:
     try:
         yield
     except Error:

@@ -1,70 +1,110 @@
-"""Finds the files that paths, globs, folders and URLs name, and their `key=value` columns."""
+"""Finds the files that paths, globs, folders and URLs name."""
 
 from __future__ import annotations
 
 import collections
 import fnmatch
-import functools
 import itertools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.fs
 
-from rowlane._errors import ArgumentError, ArgumentTypeError, MissingFileError, file_error
+from rowlane._dataset.folders import Folders
+from rowlane._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Error,
+    MissingFileError,
+    file_error,
+    hiding_secrets,
+)
 from rowlane._formats import SourceFile
+from rowlane._secrets import shown, split_url
+from rowlane._types import PathName
+
+if TYPE_CHECKING:
+    import fsspec
 
 _URL = re.compile(r"(?P<scheme>[a-zA-Z][a-zA-Z0-9+.-]*)://")
-_OPTIONS = re.compile(r"\?\w+=[^/]*$")
 _WILDCARD = re.compile(r"[*?\[]")
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_SECRET_OPTION = re.compile(
+    r"&|^\?[^=]*(key|secret|token|sig|cred|pass|endpoint|x-)", re.IGNORECASE
+)
 REMOTE_REQUESTS = 16
 
 Answer = TypeVar("Answer")
+FileSystem: TypeAlias = "pa.fs.FileSystem | fsspec.AbstractFileSystem"
 
 
-def find_files(locations: Sequence[str], filesystem: Any) -> list[SourceFile]:
-    """Every file that the locations name, sorted by path."""
+class Found(NamedTuple):
+    file: SourceFile
+    folders: Folders
+
+
+def find_files(source: Iterable[PathName | bytes], filesystem: FileSystem | None) -> list[Found]:
+    """The files of each location in turn, sorted by path. Locations without an order are too."""
+    is_ordered = not (isinstance(source, set | frozenset) or _lists_a_folder(source))
+    try:
+        locations = [os.fsdecode(location) for location in source]
+    except TypeError as error:
+        raise ArgumentTypeError(f"a list for rl.open must hold paths: {error}") from None
     if not locations:
         raise MissingFileError("the list of files is empty")
-    files = []
+    found = []
     for location in locations:
-        shown = _without_secrets(location)
-        try:
-            system, pattern, prefix = _locate(location, filesystem)
-            paths = list(dict.fromkeys(_matches(system, pattern)))
-        except OSError as error:
-            raise file_error("list", shown, error) from error
-        except (pa.ArrowException, UnicodeError) as error:
-            reason = str(error).replace(location, shown)
-            raise ArgumentError(f"cannot use {shown!r} as a location: {reason}") from None
-        if not paths:
-            raise MissingFileError(
-                f"no file matches {shown!r}. Check the path; "
-                "folders and globs skip names that begin with '_' or '.'."
-            )
-        files += _side_by_side(system, functools.partial(_found, system, prefix), paths)
-    return sorted(files, key=lambda file: file.name)
+        with hiding_secrets(location):
+            found += _files_at(location, filesystem)
+    return found if is_ordered else sorted(found, key=lambda one: one.file.name)
 
 
-def _found(system: pa.fs.FileSystem, prefix: str, path: str) -> SourceFile:
-    return SourceFile(system, path, prefix + path)
+def _lists_a_folder(source: object) -> bool:
+    """Such as `Path.glob`, whose order is whatever the disk gives."""
+    if isinstance(source, map):
+        module = getattr(source.__reduce__()[1][0], "__module__", None) or ""
+    elif (frame := getattr(source, "gi_frame", None)) is not None:
+        module = frame.f_globals.get("__name__", "")
+    else:
+        module = type(source).__module__
+    return module.partition(".")[0] in ("pathlib", "glob", "posix")
 
 
-def _without_secrets(location: str) -> str:
-    return re.sub(r"://[^/]*@", "://", location)
+def _files_at(location: str, filesystem: FileSystem | None) -> list[Found]:
+    try:
+        system, pattern, prefix = _locate(location, filesystem)
+        top, paths = _matches(system, pattern)
+    except Error:
+        raise
+    except OSError as error:
+        raise file_error("list", location, error) from error
+    except (pa.ArrowException, UnicodeError) as error:
+        raise ArgumentError(f"cannot use {shown(location)!r} as a location: {error}") from None
+    if not paths:
+        raise MissingFileError(
+            f"no file matches {shown(location)!r}. Check the path; "
+            "folders and globs skip names that begin with '_' or '.'."
+        )
+    depth, has_secrets = top.rstrip("/").count("/"), shown(location) != location
+
+    def found(path: str) -> Found:
+        name = shown(prefix + path) if has_secrets and filesystem is not None else prefix + path
+        folders = path.split("/")[:-1]
+        file = SourceFile(system, path, name, location)
+        return Found(file, Folders(folders[:depth], folders[depth:]))
+
+    return _side_by_side(system, found, sorted(paths))
 
 
-def _locate(location: str, filesystem: Any) -> tuple[pa.fs.FileSystem, str, str]:
+def _locate(location: str, filesystem: FileSystem | None) -> tuple[pa.fs.FileSystem, str, str]:
     """The file system, the path within it, and what to put before a path in messages."""
-    url = _URL.match(location)
+    scheme = found[0] if (found := _URL.match(location)) else ""
     if filesystem is not None:
         if not isinstance(filesystem, pa.fs.FileSystem):
             if not hasattr(filesystem, "protocol"):
@@ -72,30 +112,37 @@ def _locate(location: str, filesystem: Any) -> tuple[pa.fs.FileSystem, str, str]
                     f"filesystem must be pyarrow's or fsspec's, not {filesystem!r}"
                 )
             filesystem = pa.fs.PyFileSystem(pa.fs.FSSpecHandler(filesystem))
-        return filesystem, location[url.end() :] if url else location, url[0] if url else ""
-    if not url:
+        return filesystem, location.removeprefix(scheme), scheme
+    if not scheme:
         return pa.fs.LocalFileSystem(), os.path.expanduser(location), ""
-    # To a URL parser, the glob character "?" would begin the options.
-    options = found[0] if (found := _OPTIONS.search(location)) else ""
-    root, slash, path = location[url.end() : len(location) - len(options)].partition("/")
-    system, base = pa.fs.FileSystem.from_uri(f"{url[0]}{root}/{options}")
+    url = split_url(location)
+    if "/" in url.user and not re.match(r"[^:]*:\d+/", url.user):  # which is a host and port
+        raise ArgumentError(
+            f"the password for {shown(location)!r} holds a '/'. Write it as %2F, or an '@' in the "
+            "path as %40."
+        )
+    # "?" is also a wildcard, as in "da?y=1/*".
+    is_query = "/" not in url.query or _SECRET_OPTION.search(url.query)
+    options = url.query if is_query else ""
+    root, slash, path = location.removeprefix(scheme).removesuffix(options).partition("/")
+    system, base = pa.fs.FileSystem.from_uri(f"{scheme}{root}/{options}")
     path = base.rstrip("/") + slash + unquote(path)
-    return system, path, "" if isinstance(system, pa.fs.LocalFileSystem) else url[0]
+    return system, path, "" if isinstance(system, pa.fs.LocalFileSystem) else scheme
 
 
-def _matches(system: pa.fs.FileSystem, pattern: str) -> Iterator[str]:
-    """A path that exists is taken as it is, even with brackets in its name."""
+def _matches(system: pa.fs.FileSystem, pattern: str) -> tuple[str, set[str]]:
+    """What is opened, and its files. A path that exists is no glob, even with brackets in it."""
     wildcard = _WILDCARD.search(pattern)
     kind = system.get_file_info(pattern).type if pattern else pa.fs.FileType.NotFound
     if kind == pa.fs.FileType.File:
-        yield pattern
-    elif kind == pa.fs.FileType.Directory:
-        yield from _expand(system, pattern, [])
-    elif wildcard:
-        cut = pattern.rfind("/", 0, wildcard.start()) + 1
-        yield from _expand(
-            system, pattern[:cut], [part for part in pattern[cut:].split("/") if part]
-        )
+        return pattern, {pattern}
+    if kind == pa.fs.FileType.Directory:
+        return pattern, set(_expand(system, pattern, []))
+    if not wildcard:
+        return pattern, set()
+    cut = pattern.rfind("/", 0, wildcard.start()) + 1
+    parts = [part for part in pattern[cut:].split("/") if part]
+    return pattern[:cut], set(_expand(system, pattern[:cut], parts))
 
 
 def _expand(system: pa.fs.FileSystem, top: str, pattern: list[str]) -> Iterator[str]:
@@ -143,31 +190,3 @@ def _loops_back(system: pa.fs.FileSystem, folder: str) -> bool:
     if not (isinstance(system, pa.fs.LocalFileSystem) and os.path.islink(folder)):
         return False
     return any(os.path.samefile(folder, above) for above in Path(folder).absolute().parents)
-
-
-def folder_columns(files: Sequence[SourceFile]) -> list[dict[str, int | str | None]]:
-    """Each file's `key=value` folders. A key is an integer only if every value prints back."""
-    found: list[dict[str, Any]] = []
-    for file in files:
-        pairs = (folder.partition("=") for folder in file.name.split("/")[:-1])
-        found.append(
-            {
-                unquote(key): None if value == _HIVE_NULL else unquote(value)
-                for key, equals, value in pairs
-                if key and equals
-            }
-        )
-    textual = {key for row in found for key, value in row.items() if not _is_integer(value)}
-    return [
-        {
-            key: value if key in textual or value is None else int(value)
-            for key, value in row.items()
-        }
-        for row in found
-    ]
-
-
-def _is_integer(text: str | None) -> bool:
-    if text is None:
-        return True
-    return re.fullmatch(r"0|-?[1-9][0-9]{0,18}", text) is not None and -(2**63) <= int(text) < 2**63

@@ -6,30 +6,38 @@ import hashlib
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from rowlane._dataset.folders import as_key
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
 from rowlane._features import arrow, keys
 from rowlane._features.arrow import Columns
 from rowlane._features.chunks import Chunk
 from rowlane._system.memory import Array
 
+if TYPE_CHECKING:
+    import pyarrow.compute as pc
+
 # Hashing the seed with this keeps a split independent of `hashed`, which uses seed 0.
 _SPLIT_SALT = int.from_bytes(b"rl.split", "little")
 _ALL_HASHES = range(2**64)
+_MICROSECONDS = {"s": 10**6, "ms": 1000, "us": 1}
+_DAY_MS = 86_400_000
 
 
 class Filter(NamedTuple):
     """Evaluated on every row. Pruning by a file's statistics can drop rows that hold NaN."""
 
-    expression: Any
+    expression: pc.Expression
     columns: list[str]
     key: str
+    is_repeatable: bool
+    """False if it draws at random, or calls a user's function, which its key cannot see into."""
 
     def keeps(self, chunk: Chunk) -> Array:
         try:
@@ -50,6 +58,8 @@ class Side(NamedTuple):
     seed: int
     hashes: range
     names: Columns
+    by_folder: bool
+    is_repeatable: bool = True
 
     @property
     def columns(self) -> list[str]:
@@ -67,17 +77,31 @@ class Side(NamedTuple):
             hashes = keys.hash_words(np.arange(first, first + len(chunk.positions)), seed)
         else:
             values = arrow.elements(self.names.select(chunk.batch, self.by), ())
+            if self.by_folder and arrow.is_text(values.type):  # a later folder can make it text
+                values = pa.repeat(as_key(values[0].as_py()), len(values))
             null = int(salted.view(np.int64)[0])
-            hashes = keys.map_keys(values, lambda some: keys.hash_keys(some, seed), null).view(
-                np.uint64
-            )
+            hashes = keys.map_keys(values, lambda some: _hashes(some, seed), null).view(np.uint64)
         return (hashes >= self.hashes.start) & (hashes < self.hashes.stop)
+
+
+def _hashes(values: pa.Array, seed: int) -> Array:
+    """Equal for equal keys of any width or unit."""
+    if not arrow.time_unit(values.type):
+        return keys.hash_keys(values, seed)
+    ticks = arrow.numbers(values).astype(np.int64)
+    if pa.types.is_date(values.type):
+        return keys.hash_words(ticks // _DAY_MS if values.type == pa.date64() else ticks, seed)
+    if values.type.unit != "ns":
+        return keys.hash_words(ticks * _MICROSECONDS[values.type.unit], seed)
+    microseconds, rest = np.divmod(ticks, 1000)
+    hashes = keys.hash_words(microseconds, seed)
+    return np.where(rest, keys.hash_words(hashes + rest.view(np.uint64), seed), hashes)
 
 
 Step: TypeAlias = Filter | Side
 
 
-def make_filter(expression: Any, schema: pa.Schema, names: Columns) -> Filter:
+def make_filter(expression: pc.Expression, schema: pa.Schema, names: Columns) -> Filter:
     import pyarrow.compute as pc
 
     if not isinstance(expression, pc.Expression):
@@ -109,10 +133,22 @@ def make_filter(expression: Any, schema: pa.Schema, names: Columns) -> Filter:
         return False
 
     columns = [name for name in schema.names if name.encode() in serialized and is_needed(name)]
-    return Filter(expression, columns, hashlib.sha256(serialized).hexdigest())
+    key = hashlib.sha256(serialized).hexdigest()
+    return Filter(expression, columns, key, _is_repeatable(str(expression)))
 
 
-def _evaluate(expression: Any, table: pa.Table) -> pa.ChunkedArray:
+def _is_repeatable(text: str) -> bool:
+    import pyarrow.compute as pc
+
+    # The module has a wrapper for each of Arrow's own functions, and none for registered ones.
+    called = (name for name in pc.list_functions() if f"{name}(" in text)
+    return all(
+        name != "random" and hasattr(getattr(pc, name, None), "__arrow_compute_function__")
+        for name in called
+    )
+
+
+def _evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:
     from pyarrow import acero
 
     plan = [
@@ -123,13 +159,21 @@ def _evaluate(expression: Any, table: pa.Table) -> pa.ChunkedArray:
 
 
 def make_sides(
-    fractions: Iterable[float], by: str | None, seed: int, names: Columns, earlier: Sequence[Step]
+    fractions: Iterable[float],
+    by: str | None,
+    seed: int,
+    names: Columns,
+    earlier: Sequence[Step],
+    folder_keys: Collection[str],
 ) -> list[Side]:
-    shares: list[Any] = list(fractions) if isinstance(fractions, Iterable) else [None]
+    is_ordered = isinstance(fractions, Iterable) and not isinstance(fractions, set | frozenset)
+    shares = list(fractions) if is_ordered else [math.nan]
     if not all(isinstance(share, numbers.Real) and 0 <= float(share) <= 1 for share in shares) or (
         not math.isclose(math.fsum(shares), 1, abs_tol=1e-6)
     ):
-        raise ArgumentError(f"a split takes fractions that add up to 1, not {fractions!r}")
+        raise ArgumentError(
+            f"a split takes a list of fractions that add up to 1, not {fractions!r}"
+        )
     seed = whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64
     whole = _ALL_HASHES
     if by is not None:
@@ -143,4 +187,7 @@ def make_sides(
     totals = list(itertools.accumulate(Fraction(float(share)) for share in shares))
     span = whole.stop - whole.start
     bounds = [whole.start, *(whole.start + int(span * total / totals[-1]) for total in totals)]
-    return [Side(by, seed, range(*pair), names) for pair in itertools.pairwise(bounds)]
+    return [
+        Side(by, seed, range(*pair), names, by in folder_keys)
+        for pair in itertools.pairwise(bounds)
+    ]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from rowlane._dataset.folders import Constants, FolderColumns, Folders
 from rowlane._decode.batch import AnyBatch, PlannedBatch
 from rowlane._errors import DataError
 from rowlane._features import arrow
@@ -17,8 +18,6 @@ from rowlane._features.widen import widen
 from rowlane._formats import FileReader, Reader
 from rowlane._formats.reader import BATCH_ROWS, Request, with_plain_layouts
 from rowlane._system.memory import Array
-
-Constants = Mapping[str, int | str | None]
 
 
 class Piece(NamedTuple):
@@ -31,21 +30,25 @@ class Piece(NamedTuple):
 
 
 class Union:
-    def __init__(self, readers: Sequence[Reader], constants: Sequence[Constants]) -> None:
-        self.readers, self._constants = readers, constants
-        self.schema = _unite(readers, constants)
+    def __init__(self, readers: Sequence[Reader], paths: Sequence[Folders]) -> None:
+        stored = _unite(readers)
+        self.readers = readers
+        self.folders = FolderColumns(paths, dict(zip(stored.names, stored.types, strict=True)))
+        self.schema = pa.schema([*stored, *self.folders.types.items()], stored.metadata)
         self._types = dict(zip(self.schema.names, self.schema.types, strict=True))
         self.pieces = [
             Piece(reader, part, rows, folders)
-            for reader, folders in zip(readers, constants, strict=True)
+            for reader, folders in zip(readers, self.folders.constants, strict=True)
             for part, rows in enumerate(reader.part_rows)
             if rows
         ]
 
     def identity(self) -> list[object] | None:
         """What a cache key knows of the data. Memory can change unseen, so it has no identity."""
-        files = [reader.file for reader in self.readers if isinstance(reader, FileReader)]
-        return [[file.identity() for file in files], self._constants] if files else None
+        files = [
+            one.file.identity() if isinstance(one, FileReader) else None for one in self.readers
+        ]
+        return None if None in files else [files, self.folders.constants]
 
     def bounds(self, column: str) -> tuple[int, int] | None:
         """As `Reader.bounds`, over all files."""
@@ -133,7 +136,7 @@ def no_columns(rows: int) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
 
 
-def _unite(readers: Sequence[Reader], constants: Sequence[Constants]) -> pa.Schema:
+def _unite(readers: Sequence[Reader]) -> pa.Schema:
     fields: dict[str, pa.Field] = {}
     origins: dict[str, dict[pa.DataType, str]] = collections.defaultdict(dict)
     required: collections.Counter[str] = collections.Counter()
@@ -162,18 +165,6 @@ def _unite(readers: Sequence[Reader], constants: Sequence[Constants]) -> pa.Sche
                 raise DataError(f"{reader.name!r} has {count} columns named {name!r}. Rename them.")
         for field in reader.schema:
             add(field, reader.name)
-    stored = set(fields)  # a folder's value takes the type that files give its column
-    for reader, folders in zip(readers, constants, strict=True):
-        for name, value in folders.items():
-            if name not in stored:
-                kind = (
-                    pa.null()
-                    if value is None
-                    else pa.int64()
-                    if isinstance(value, int)
-                    else pa.string()
-                )
-                add(pa.field(name, kind), reader.name)
     return pa.schema(
         [field.with_nullable(required[name] < len(readers)) for name, field in fields.items()],
         readers[0].schema.metadata,

@@ -13,7 +13,7 @@ from rowlane._errors import DataError, FileError, FormatError, file_error, unkno
 from rowlane._features import arrow
 from rowlane._features.keys import Vocabulary
 from rowlane._features.kinds.base import KINDS, Feature
-from rowlane._system.files import local_path, refuse_other_kind, replacing, write_at
+from rowlane._system.files import local_path, refuse_to_destroy, replacing, write_at
 from rowlane._types import PathName
 
 MAGIC = b"rowlane features"
@@ -76,7 +76,7 @@ class Features(Mapping[str, Feature]):
         """
         target = local_path(path, "Features.save")
         try:
-            refuse_other_kind(target, 0, MAGIC, "a file of features")
+            refuse_to_destroy(target, "a file of features", MAGIC)
             with replacing(target.resolve()) as descriptor:
                 write_at(descriptor, to_bytes(self), 0)
         except FileError:

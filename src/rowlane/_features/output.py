@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,8 +15,11 @@ from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._system.memory import Array, address, bits
 from rowlane._system.recycling import pooled
 from rowlane._torch import tensors
+from rowlane._types import ArrayOrTensor
 
-Batch = dict[str, Any]
+Batch: TypeAlias = dict[str, Any]
+"""Arrays, tensors and `Ragged`. Which one a name holds depends on the features and the device."""
+Outputs: TypeAlias = Mapping[str, "ArrayOrTensor | Ragged | None"]
 
 
 def output_device(features: Mapping[str, Feature], device: object) -> Any:

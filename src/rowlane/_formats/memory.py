@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, file_error
 from rowlane._features import arrow
+from rowlane._features.ragged import Ragged
 from rowlane._formats.reader import Reader, Request, batch_rows, batches_of
 from rowlane._progress import progress
 from rowlane._system.memory import Array
@@ -87,6 +88,11 @@ def _batches(stream: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
 
 def _from_hugging_face(dataset: Any) -> Reader:
     """Slicing the dataset, not its table, respects `select`, `shuffle` and `filter`."""
+    if dataset.format["type"] == "custom":
+        raise ArgumentError(
+            "this Hugging Face Dataset has a transform, which rowlane would not apply. Apply it "
+            "with dataset.map, or open the stored rows with dataset.with_format(None)."
+        )
     tables = dataset.with_format("arrow")
 
     def slicer(columns: list[str] | None, start: int, stop: int) -> pa.Table:
@@ -114,7 +120,9 @@ def _sliceable(name: object, column: Any) -> Any:
     """Numbers stay where they are, to be converted a slice at a time. The rest becomes Arrow."""
     if not isinstance(name, str):
         raise ArgumentTypeError(f"a column's name must be a string, not {name!r}")
-    if isinstance(column, str | bytes | Mapping) or getattr(column, "ndim", 1) == 0:
+    if isinstance(column, Ragged):
+        return _lists(name, column)
+    if isinstance(column, str | bytes | Mapping | Set) or getattr(column, "ndim", 1) == 0:
         raise ArgumentTypeError(f"column {name!r} must be an array or a list with a value a row")
     if is_tensor(column) and not column.is_complex():
         return column.detach().to_dense()
@@ -132,12 +140,24 @@ def _sliceable(name: object, column: Any) -> Any:
             if flat.dtype.kind in "SU":  # pyarrow would end each at its first zero byte
                 kind = pa.large_binary() if flat.dtype.kind == "S" else pa.large_string()
                 return _shaped(pa.array(flat.tolist(), kind), column.shape)
-            return _shaped(pa.array(flat), column.shape)
+            return _shaped(arrow.from_python(flat), column.shape)
         return (
-            pa.chunked_array(column) if hasattr(column, "__arrow_c_stream__") else pa.array(column)
+            pa.chunked_array(column)
+            if hasattr(column, "__arrow_c_stream__")
+            else arrow.from_python(column)
         )
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise ArgumentTypeError(f"column {name!r} cannot become an Arrow array: {error}") from error
+
+
+def _lists(name: str, ragged: Ragged) -> pa.Array:
+    try:
+        values, offsets = (_to_arrow(_sliceable(name, one)) for one in ragged)
+        lists = pa.LargeListArray.from_arrays(offsets.cast(pa.int64()), values)
+        lists.validate(full=True)
+    except pa.ArrowException as error:
+        raise ArgumentError(f"the offsets of {name!r} do not fit its values: {error}") from error
+    return lists
 
 
 def _to_arrow(column: Any) -> pa.Array:

@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.fs
 
 from rowlane._decode.batch import AnyBatch
-from rowlane._errors import Error, FileError, FormatError, file_error
+from rowlane._errors import Error, FileError, FormatError, file_error, hiding_secrets
+from rowlane._formats import identity
 from rowlane._formats.outages import Outage, patiently
 from rowlane._lazy import cached_property
 from rowlane._system.memory import Array
@@ -27,7 +28,6 @@ BATCH_ROWS = 1 << 16
 BATCH_BYTES = 32 << 20
 REMOTE_BATCHES_A_CHECK = 8  # a check is a request, which takes longer than decoding a batch
 _FOOTER_BYTES = 1 << 16
-_S3_STAMP = "Last-Modified", "ETag"
 
 
 class Request(NamedTuple):
@@ -71,29 +71,28 @@ class Reader(abc.ABC):
 class SourceFile:
     """A file, as it was when it was found. No descriptor is held between reads."""
 
-    def __init__(self, filesystem: pa.fs.FileSystem, path: str, name: str) -> None:
-        self.filesystem, self.name = filesystem, name
-        self.is_local = isinstance(filesystem, pa.fs.LocalFileSystem)
+    def __init__(self, filesystem: pa.fs.FileSystem, path: str, name: str, location: str) -> None:
+        """`location` is what the user opened, which may hold secrets. `name` holds none."""
+        self.filesystem, path = identity.innermost(filesystem, path)
+        self.name, self._location = name, location
+        self.is_local = isinstance(self.filesystem, pa.fs.LocalFileSystem)
         self.path = os.path.realpath(path) if self.is_local else path
         try:
-            self._stamp = self._current_stamp()
+            self._stamp, self._content = self._current_state()
         except OSError as error:
             raise file_error("read", name, error) from error
-        self.size: int = self._stamp[0]
+        self.size, self._is_stamp_sure = self._stamp.size, self._stamp.is_sure
 
-    def _current_stamp(self) -> tuple[Any, ...]:
-        if self.is_local:
-            status = os.stat(self.path)
-            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        if getattr(self.filesystem, "base_fs", self.filesystem).type_name == "s3":
-            # Its times count whole seconds, so only the ETag shows a quick overwrite.
-            with self.filesystem.open_input_file(self.path) as stream:
-                head = stream.metadata()
-                return stream.size(), *(head.get(key, b"").decode() for key in _S3_STAMP)
-        info = self.filesystem.get_file_info(self.path)
-        if not info.is_file:
-            raise FileNotFoundError("no such file")
-        return info.size, info.mtime_ns or 0
+    def _current_state(self) -> tuple[identity.Stamp, str]:
+        """Without a time or a version, only the footer can show that a file has changed."""
+        stamp = identity.stamp_of(self.filesystem, self.path)
+        is_told = stamp.version or identity.is_inside_another(self.filesystem)
+        return stamp, "" if is_told else self._read_footer_digest(stamp.size)
+
+    def _read_footer_digest(self, size: int) -> str:
+        with self.ranges() as ranges:
+            length = min(size, _FOOTER_BYTES)
+            return hashlib.sha256(ranges.read_at(size - length, length)).hexdigest()
 
     def open(self) -> pa.NativeFile:
         """While tracing, each read becomes a span."""
@@ -112,34 +111,40 @@ class SourceFile:
         return patiently(self.name, lambda: self.filesystem.open_input_file(self.path))
 
     def check_unchanged(self) -> None:
-        try:
-            unchanged = patiently(self.name, self._current_stamp) == self._stamp
-        except FileNotFoundError:
-            unchanged = False
-        except Error:
-            raise
-        except OSError as error:
-            raise file_error("read", self.name, error) from error
-        if not unchanged:
+        with hiding_secrets(self._location):
+            try:
+                state = patiently(self.name, self._current_state)
+            except FileNotFoundError:
+                state = None
+            except Error:
+                raise
+            except OSError as error:
+                raise file_error("read", self.name, error) from error
+        if state != (self._stamp, self._content):
             raise FileError(f"{self.name!r} changed or vanished after rl.open. Open it again.")
 
     @cached_property
     def footer_digest(self) -> str:
-        with self.reading(), self.ranges() as ranges:
-            length = min(self.size, _FOOTER_BYTES)
-            digest = hashlib.sha256(ranges.read_at(self.size - length, length)).hexdigest()
+        with self.reading():
+            digest = self._read_footer_digest(self.size)
         self.check_unchanged()
         return digest
 
-    def identity(self) -> list[object]:
-        """What a cache key knows of the file: its path, size, times and footer."""
+    def identity(self) -> list[object] | None:
+        """What a cache key knows of the file. None if another file could pass for it."""
         self.check_unchanged()
-        system = self.filesystem.type_name, getattr(self.filesystem, "base_path", "")
-        return [*system, self.path, *self._stamp, self.footer_digest]
+        if (system := identity.name_of(self.filesystem)) is None or not self._is_stamp_sure:
+            return None
+        return [system, self.path, *self._stamp, self.footer_digest]
 
     @contextmanager
     def reading(self, column: str | None = None) -> Iterator[None]:
         """Words whatever a format's parser raises as an error that names this file."""
+        with hiding_secrets(self._location), self._wording(column):
+            yield
+
+    @contextmanager
+    def _wording(self, column: str | None) -> Iterator[None]:
         try:
             yield
         except (Error, KeyboardInterrupt, SystemExit, GeneratorExit):

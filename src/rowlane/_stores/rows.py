@@ -6,7 +6,6 @@ import operator
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -26,7 +25,7 @@ from rowlane._queue import Steps, run_parts
 from rowlane._records.container import Container
 from rowlane._records.layout import FieldGroup
 from rowlane._stores.store import HostStore, MappedStore, Store
-from rowlane._system.files import write_at
+from rowlane._system.files import local_path, write_at
 from rowlane._system.memory import Array, address
 from rowlane._torch.gpu import runs_triton
 from rowlane._torch.tensors import resolve_device, row_indices
@@ -38,9 +37,7 @@ Held = TypeVar("Held", bound=Store)
 
 def open_packed(path: str | os.PathLike[str]) -> PackedRows:
     """Maps a file that `Dataset.pack` wrote. Each block's checksum is checked at its first use."""
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"rl.open_packed takes a path, not {path!r}")
-    where = Path(os.path.abspath(os.path.expanduser(path)))
+    where = local_path(path, "rl.open_packed")
     try:
         if where.exists() and not where.is_file():
             raise FormatError(f"{str(where)!r} is not a file, so it is not a pack")

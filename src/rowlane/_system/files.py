@@ -38,15 +38,14 @@ def local_path(path: PathName, user: str) -> Path:
     return Path(os.fsdecode(path)).expanduser().absolute()
 
 
-def refuse_other_kind(path: Path, offset: int, signature: bytes, kind: str) -> None:
-    """Only a file with this signature at this offset may be replaced, or an empty one."""
+def refuse_to_destroy(path: Path, kind: str, signature: bytes | None = None) -> None:
+    """Only an empty file may be replaced, or one that begins with the signature."""
     if not path.exists():
         return
     if path.is_file():
         with path.open("rb") as file:
-            head = file.read(offset + len(signature))
-        if not head or head[offset:] == signature:
-            return
+            if file.read(len(signature or b" ")) in (b"", signature):
+                return
     raise ExistingFileError(
         f"{str(path)!r} exists and is not {kind}, so it is left alone. Choose another path."
     )

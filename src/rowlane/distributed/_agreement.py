@@ -6,18 +6,17 @@ import hashlib
 import json
 from collections.abc import Mapping
 
+from rowlane._dataset import cache
 from rowlane._dataset.dataset import Dataset
 from rowlane._dataset.union import Union
 from rowlane._errors import ArgumentError
 from rowlane._features.fitted import describe
 from rowlane._features.kinds.base import Feature
+from rowlane._features.resolve import source_columns
 from rowlane._formats import FileReader
-from rowlane._formats.reader import Request
 from rowlane._records import container
-from rowlane.distributed._team import Team
-
-SAMPLED_PIECES = 64
-SAMPLED_ROWS = 16
+from rowlane.distributed import _contents
+from rowlane.distributed._team import Subteam, Team
 
 
 def agree(team: Team, dataset: Dataset, features: Mapping[str, Feature], placement: str) -> None:
@@ -25,12 +24,27 @@ def agree(team: Team, dataset: Dataset, features: Mapping[str, Feature], placeme
     rows = sum(piece.rows for piece in union.pieces)
     # What they would differ in, and how an error shows this rank's side.
     facts = {
-        "release of rowlane": f"pack format {container.VERSION}",
+        "release of rowlane": f"pack format {container.VERSION} and rules {cache.RULES}",
         "placement": repr(placement),
-        "data": f"{rows:,} rows {_digest(_contents(union))}",
+        "data": f"{rows:,} rows {_digest(_outline(union))}",
         "filters and splits": f"{len(steps)} of them {_digest(steps)}",
         "features": f"{str(list(features))[:200]} {_digest(describe(features))}",
     }
+    _compare(team, facts)
+
+
+def agree_on_contents(team: Team, dataset: Dataset, features: Mapping[str, Feature]) -> None:
+    """Reads every byte, unless all ranks have opened the very same files."""
+    identity = dataset._union.identity()
+    holders = Subteam(team, team.rank if identity is None else _digest(identity))
+    if holders.size < team.size:
+        columns = source_columns(features.values(), dataset._names)
+        columns += [name for step in dataset._steps for name in step.columns]
+        found = _contents.digests(dataset._union, list(dict.fromkeys(columns)), holders)
+        _compare(team, {f"data, in {what}": f"#{digest}" for what, digest in found.items()})
+
+
+def _compare(team: Team, facts: dict[str, str]) -> None:
     first, *rest = team.gather(facts)
     for fact in facts:
         for member, theirs in zip(team.members[1:], rest, strict=True):
@@ -42,18 +56,14 @@ def agree(team: Team, dataset: Dataset, features: Mapping[str, Feature], placeme
                 )
 
 
-def _contents(union: Union) -> list[object]:
+def _outline(union: Union) -> list[object]:
     """Not paths or times: each host may have its own copy of the files."""
-    contents: list[object] = [str(union.schema.remove_metadata())]
-    contents += [(piece.rows, piece.constants) for piece in union.pieces]
     files = [reader.file for reader in union.readers if isinstance(reader, FileReader)]
-    if files:
-        return contents + [(file.size, file.footer_digest) for file in files]
-    request = Request(union.schema.names, batch_rows=SAMPLED_ROWS)
-    for piece in union.pieces[:: len(union.pieces) // SAMPLED_PIECES + 1]:
-        batch = next(union.read(piece, request))
-        contents += [batch.column(name).to_string(window=SAMPLED_ROWS) for name in request.columns]
-    return contents
+    return [
+        str(union.schema.remove_metadata()),
+        [(piece.rows, piece.constants) for piece in union.pieces],
+        [(file.size, file.footer_digest) for file in files],
+    ]
 
 
 def _digest(facts: object) -> str:

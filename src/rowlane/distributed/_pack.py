@@ -9,7 +9,7 @@ from rowlane._errors import ArgumentError, ArgumentTypeError
 from rowlane._features.fit import note_fit, refuse_second_fit
 from rowlane._features.resolve import FeatureSpecs, resolve
 from rowlane._stores.rows import Rows
-from rowlane.distributed._agreement import agree
+from rowlane.distributed._agreement import agree, agree_on_contents
 from rowlane.distributed._local import pack_locally
 from rowlane.distributed._meeting import group_size, meet
 from rowlane.distributed._sharded import pack_sharded
@@ -48,8 +48,11 @@ def pack(
             _check(dataset, placement)
             resolved = resolve(features, dataset._names)
             agree(team, dataset, resolved, placement)
-            packer = pack_sharded if placement == "sharded" else pack_locally
-            rows: Rows[Any] = packer(team, dataset, resolved)
+            if placement == "sharded":
+                agree_on_contents(team, dataset, resolved)
+                rows: Rows[Any] = pack_sharded(team, dataset, resolved)
+            else:
+                rows = pack_locally(team, dataset, resolved)
             refuse_second_fit(resolved, rows.features)  # it may come from the cache
         except BaseException as error:
             team.abandon(error)

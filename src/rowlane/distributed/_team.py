@@ -183,6 +183,23 @@ class Team(Ranks):
         return PeerLostError(self._cause)
 
 
+class Subteam(Ranks):
+    """The ranks that give an equal `name`. All subteams make their exchanges together."""
+
+    def __init__(self, team: Team, name: object) -> None:
+        names, self._team = team.gather(name), team
+        self.ranks = [rank for rank, one in enumerate(names) if one == names[team.rank]]
+        self.rank, self.size = self.ranks.index(team.rank), len(self.ranks)
+
+    def exchange(self, values: Sequence[Any]) -> list[Any]:
+        by_rank = dict(zip(self.ranks, values, strict=True))
+        received = self._team.exchange([by_rank.get(rank) for rank in range(self._team.size)])
+        return [received[rank] for rank in self.ranks]
+
+    def check(self) -> None:
+        self._team.check()
+
+
 def failure_of(name: str, error: BaseException) -> str:
     return f"{name} failed with {type(error).__name__}: {error}".removesuffix(": ")
 

@@ -13,6 +13,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rowlane._secrets import redacted
+
 MAX_TEXT, MAX_ITEMS, MAX_DEPTH = 4096, 32, 3
 
 now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
@@ -84,4 +86,6 @@ def snapshot(value: object, depth: int = 0) -> object:
 
 
 def text(value: object) -> str:
-    return str(value)[:MAX_TEXT].encode(errors="backslashreplace").decode()
+    return (
+        redacted(str(value)[: 8 * MAX_TEXT])[:MAX_TEXT].encode(errors="backslashreplace").decode()
+    )
