@@ -50,7 +50,7 @@ def leaves(value: object, /) -> list[object]:
     """All that nested containers hold."""
     parts = list(value.values()) if isinstance(value, Mapping) else value
     if isinstance(parts, list | tuple):
-        return [leaf for part in parts for leaf in part.leaves]
+        return [leaf for part in parts for leaf in leaves(part)]
     return [value]
 
 
