@@ -29,18 +29,19 @@ versions: $(VERSIONS:%=test-%)
 
 # Each has a compile cache of its own, which another release of Numba would overwrite.
 test-%: $(ENVS)/%/installed .tools/bin/weed
-	$(ENVS)/$*/bin/uv pip install --quiet --python $(ENVS)/$* --no-deps --editable .
 	NUMBA_CACHE_DIR=$(ENVS)/$*/numba $(ENVS)/$*/bin/pytest $(ARGS)
 
 .PRECIOUS: $(ENVS)/%/bin/uv $(ENVS)/%/installed
 $(ENVS)/%/bin/uv:
 	micromamba create --yes --quiet --prefix $(ENVS)/$* --channel conda-forge uv python=$(*:lowest=3.11)
 
-# "lowest" has each dependency at its declared bound, and whatever those need at its newest.
+# "lowest" has each dependency at its declared bound, and the newest of all else that suits those.
 $(ENVS)/%/installed: pyproject.toml | $(ENVS)/%/bin/uv
 	$(if $(filter lowest,$*),$| pip compile --quiet --python $(@D) --resolution lowest-direct \
 		--no-deps --extra torch pyproject.toml,true) > $(@D)/bounds.txt
-	$| pip install --quiet --python $(@D) --overrides $(@D)/bounds.txt --editable ".[dev]"
+	echo $(if $(filter lowest,$*),torch) > $(@D)/unpinned.txt
+	$| pip install --quiet --python $(@D) --constraints $(@D)/bounds.txt \
+		--overrides $(@D)/unpinned.txt --editable ".[dev]"
 	$(if $(filter Linux,$(shell uname)),$| pip install --quiet --python $(@D) --no-deps $(NIXL))
 	touch $@
 

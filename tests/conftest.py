@@ -1,4 +1,9 @@
+import gc
 import os
+import re
+import sys
+import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -14,9 +19,56 @@ if os.environ.get("ROWLANE_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 
+# In CI, a skip for any other reason is a failure.
+EXPECTED_SKIPS = [
+    "files go over the TCP connection",
+    "others' sample files are absent",
+    "tests/nn compiles the same operators",
+    "Triton runs here",
+]
+if os.geteuid() != 0:
+    EXPECTED_SKIPS += ["network namespaces"]
+if sys.platform != "linux":
+    EXPECTED_SKIPS += ["Linux", "/proc", "network namespaces", "nixl", "triton", "wheel is absent"]
+
+
+def refuse_unexpected_skip(report):
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if not re.search("|".join(EXPECTED_SKIPS), reason):
+            report.outcome, report.longrepr = "failed", f"CI does not expect this skip. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return refuse_unexpected_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return refuse_unexpected_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects, which each garbage collection would walk again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("cache")
+def cache(caches, monkeypatch):
+    folder = Path(tempfile.mkdtemp(dir=caches))  # `mktemp` would list every earlier test's folder
     monkeypatch.setenv("ROWLANE_CACHE", str(folder))
     monkeypatch.delenv("ROWLANE_TRACE", raising=False)
     monkeypatch.delenv("ROWLANE_CACHE_SIZE", raising=False)

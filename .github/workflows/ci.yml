@@ -13,7 +13,24 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
+
+  versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest]
+        version: ["3.12", "3.13", "3.14", lowest]
+        include:
+          - {os: ubuntu-24.04-arm, version: "3.13"}
+          - {os: macos-latest, version: "3.13"}
+    runs-on: ${{ matrix.os }}
+    env: {UV_TORCH_BACKEND: cpu}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make test-${{ matrix.version }}
 
   gate:
     runs-on: ubuntu-latest

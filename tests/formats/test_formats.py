@@ -61,6 +61,7 @@ IN_MEMORY = {
     "batch": lambda: TABLE.to_batches()[0],
     "stream": lambda: TABLE.to_reader(3),
     "polars": lambda: pl.from_arrow(TABLE),
+    "polars_series": lambda: pl.from_arrow(TABLE).to_dict(),
     "pandas": lambda: TABLE.to_pandas(types_mapper=pd.ArrowDtype),
     "duckdb": lambda: duckdb.from_arrow(TABLE),
     "hugging_face": lambda: datasets.Dataset(TABLE[::-1]).select(range(19, -1, -1)),
@@ -285,9 +286,13 @@ def test_a_large_file_is_scanned_and_packed_a_few_row_groups_at_a_time(tmp_path)
     assert int(run_python(code, tmp_path / "a")) < 250
 
 
-@pytest.mark.parametrize(
-    "path", sorted(OUTSIDE_DATA.glob("parquet-testing/*.parquet")), ids=lambda p: p.stem
-)
+def outside_files(pattern):
+    absent = pytest.param(None, marks=pytest.mark.skip(reason="others' sample files are absent"))
+    found = [pytest.param(path, id=path.stem) for path in sorted(OUTSIDE_DATA.glob(pattern))]
+    return pytest.mark.parametrize("path", found or [absent])
+
+
+@outside_files("parquet-testing/*.parquet")
 def test_apaches_files_give_pyarrows_values(path):
     dataset, expected = rl.open(path), pq.ParquetFile(path).read()
     assert dataset.schema == expected.schema
@@ -299,7 +304,7 @@ def test_apaches_files_give_pyarrows_values(path):
             np.testing.assert_array_equal(got, np.array(column, got.dtype))
 
 
-@pytest.mark.parametrize("path", sorted(OUTSIDE_DATA.glob("vortex/*.vortex")), ids=lambda p: p.stem)
+@outside_files("vortex/*.vortex")
 def test_files_of_older_vortex_releases(path):
     assert (
         rl.open(path).to_arrow().to_pydict()

@@ -14,7 +14,7 @@ import pyarrow as pa
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, file_error
 from rowlane._features import arrow
 from rowlane._features.ragged import Ragged
-from rowlane._formats.reader import Reader, Request, batch_rows, batches_of
+from rowlane._formats.reader import Reader, Request, batch_rows, batches_of, size_of
 from rowlane._progress import progress
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import is_tensor
@@ -61,7 +61,7 @@ def open_memory(source: Any) -> Reader:
     def slicer(columns: list[str] | None, start: int, stop: int) -> pa.Table:
         return (table if columns is None else table.select(columns)).slice(start, stop - start)
 
-    return MemoryReader(table.num_rows, table.nbytes, slicer)
+    return MemoryReader(table.num_rows, size_of(table), slicer)
 
 
 def _spool(stream: pa.RecordBatchReader) -> pa.Table:
@@ -99,7 +99,7 @@ def _from_hugging_face(dataset: Any) -> Reader:
         table = tables[start:stop]
         return table if columns is None else table.select(columns)
 
-    size = dataset.data.nbytes * len(dataset) // max(dataset.data.num_rows, 1)
+    size = size_of(dataset.data.table) * len(dataset) // max(dataset.data.num_rows, 1)
     return MemoryReader(len(dataset), size, slicer)
 
 
@@ -112,7 +112,7 @@ def _from_arrays(given: Mapping[Any, Any]) -> Reader:
     def slicer(names: list[str] | None, start: int, stop: int) -> pa.Table:
         return pa.table({name: _to_arrow(columns[name][start:stop]) for name in names or columns})
 
-    size = sum(column.nbytes for column in columns.values())
+    size = sum(map(size_of, columns.values()))
     return MemoryReader(max(lengths.values()), size, slicer)
 
 

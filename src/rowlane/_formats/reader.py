@@ -26,6 +26,7 @@ from rowlane.trace._spans import past_span
 
 BATCH_ROWS = 1 << 16
 BATCH_BYTES = 32 << 20
+_SAMPLED_ROWS = 1024
 REMOTE_BATCHES_A_CHECK = 8  # a check is a request, which takes longer than decoding a batch
 _FOOTER_BYTES = 1 << 16
 
@@ -279,9 +280,19 @@ def runs(row_counts: Sequence[int], at_least: int) -> list[range]:
     return grouped
 
 
+def size_of(data: Array | pa.Array | pa.ChunkedArray | pa.Table) -> int:
+    """In bytes. Before version 24 pyarrow cannot say for string views, so a sample is measured."""
+    try:
+        return data.nbytes
+    except pa.ArrowTypeError:
+        sample = pa.table(data if isinstance(data, pa.Table) else {"": data})[:_SAMPLED_ROWS]
+        size = sum(one.cast(with_plain_layouts(one.type)).nbytes for one in sample.columns)
+        return size * len(data) // max(len(sample), 1)
+
+
 def batches_of(table: pa.Table) -> Iterator[pa.RecordBatch]:
     """A table in batches of the usual size, copied only where its chunks are small."""
-    step = batch_rows(table.num_rows, table.nbytes)
+    step = batch_rows(table.num_rows, size_of(table))
     for start in range(0, table.num_rows, step):
         window = table.slice(start, step)
         batches = window.to_batches()
