@@ -34,12 +34,14 @@ def run(preset):
         yield from compare_packing(launcher, "clicks", path, FEATURES, preset.rounds)
         yield from compare_packing(launcher, "vocabularies", path, WITH_VOCABULARIES, 3)
         yield from compare_reading(launcher, "shm", path, preset, None)
+        yield from confirming(launcher, "file", None)
         if not hosts.can_make_hosts():
             print("TCP is left out: network namespaces need Linux and root", file=sys.stderr)
             return
         with hosts.two_hosts() as pair:
             yield from compare_reading(launcher, "tcp", path, preset, pair)
             yield from costs(launcher, path, pair)
+            yield from confirming(launcher, "tcp", [pair[0]] * 2)
 
 
 def compare_packing(launcher, name, path, features, rounds):
@@ -63,6 +65,13 @@ def costs(launcher, path, pair):
     for name, (seconds, size) in (("message", short), ("record", a_record)):
         yield Result(f"ranks.cost.{name}.cpu", seconds * 1e6, "us", higher_is_better=False)
         yield Result(f"ranks.cost.{name}.bytes", size, "bytes", higher_is_better=False)
+
+
+def confirming(launcher, store, host):
+    """What it adds to an epoch that two ranks of one host confirm it, against ranks as given."""
+    seconds, _ = launcher.run("time_confirming", 2, hosts=host)
+    added = np.median(np.subtract(seconds["found"], seconds["given"]))
+    yield Result(f"ranks.confirm.{store}", added * 1e3, "ms", higher_is_better=False)
 
 
 def prepare():
@@ -116,6 +125,15 @@ def time_reading(path, rounds):
             for name, loader in loaders.items()
         }
         return take_turns(epochs, rounds, warm_each_turn=True)
+
+
+def time_confirming():
+    rank, rows = join_group(), rl.open({"i": np.arange(200_000)}).pack(["i"])
+    given = rl.Loader(rows, BATCH_SIZE, rank=rank, world_size=2)
+    loaders = {"found": rl.Loader(rows, BATCH_SIZE), "given": given}
+    for ours, theirs in zip(*loaders.values(), strict=True):
+        assert_same(ours, theirs)
+    return take_turns({name: together(lambda one=one: list(one)) for name, one in loaders.items()}, 99)
 
 
 def measure_takes(path):
