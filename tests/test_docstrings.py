@@ -13,7 +13,7 @@ import pytest
 import rowlane as rl
 import rowlane.nixl
 
-PENDING = "Dataset Error Loader Ragged Rows concat open open_packed trace".split()  # noqa: SIM905
+PENDING = "Loader Rows concat open_packed".split()  # noqa: SIM905
 
 NEVER_MADE_BY_CALLERS = {"Dataset", "Event", "Peer", "Rows"}
 NEVER_MADE_BY_CALLERS |= {"nixl.nixl_prepped_dlist_handle", "nixl.nixl_xfer_handle"}

@@ -133,7 +133,9 @@ def time_confirming():
     loaders = {"found": rl.Loader(rows, BATCH_SIZE), "given": given}
     for ours, theirs in zip(*loaders.values(), strict=True):
         assert_same(ours, theirs)
-    return take_turns({name: together(lambda one=one: list(one)) for name, one in loaders.items()}, 99)
+    return take_turns(
+        {name: together(lambda one=one: list(one)) for name, one in loaders.items()}, 99
+    )
 
 
 def measure_takes(path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,13 @@ from rowlane._features.arrow import Columns
 from rowlane._features.chunks import Chunk, Part, row_count
 from rowlane._features.encode import encode, encode_into
 from rowlane._features.kinds.base import Feature
-from rowlane._features.output import Batch, Output, deliver, slice_rows
+from rowlane._features.output import Batch, Output, Outputs, deliver, slice_rows
 from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._features.resolve import source_columns
 from rowlane._formats.reader import BATCH_ROWS
 from rowlane._queue import Steps, WorkerPool, run_parts
 from rowlane._system.memory import Array
+from rowlane._types import TorchDevice
 from rowlane.trace._spans import stage
 
 READ_ROWS = 1 << 17  # each batch brings every column's dictionary back into the cache
@@ -27,7 +27,9 @@ READ_ROWS = 1 << 17  # each batch brings every column's dictionary back into the
 class Scanner:
     _scanned_rows = BATCH_ROWS
 
-    def __init__(self, features: Mapping[str, Feature], names: Columns, device: Any) -> None:
+    def __init__(
+        self, features: Mapping[str, Feature], names: Columns, device: TorchDevice | None
+    ) -> None:
         self._features, self._names, self._device = features, names, device
         self._columns = source_columns(features.values(), names)
 
@@ -55,10 +57,10 @@ class Scanner:
 
         run_parts(convert, parts, label="Reading", total=row_count(parts))
 
-    def _output(self, rows: int, out: Mapping[str, Any] | None = None) -> Output:
+    def _output(self, rows: int, out: Outputs | None = None) -> Output:
         return Output(self._features, rows, out, self._device)
 
-    def read(self, selection: Selection, out: Mapping[str, Any] | None) -> Batch:
+    def read(self, selection: Selection, out: Outputs | None) -> Batch:
         output = self._output(selection.rows, out)
         self._fill(output, selection.parts())
         return output.finish()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from rowlane._compile.intrinsics import item_at, load_u32, load_u64, prefetch
@@ -25,22 +23,22 @@ KEYS_AHEAD = 16
 
 
 @inline
-def _rotate(word: Any, count: int) -> Any:
+def _rotate(word: np.uint64, count: int) -> np.uint64:
     return (word << np.uint64(count)) | (word >> np.uint64(64 - count))
 
 
 @inline
-def _absorb(state: Any, word: Any) -> Any:
+def _absorb(state: np.uint64, word: np.uint64) -> np.uint64:
     return _rotate(state + word * PRIME_2, 31) * PRIME_1
 
 
 @inline
-def _absorb_tail(state: Any, word: Any) -> Any:
+def _absorb_tail(state: np.uint64, word: np.uint64) -> np.uint64:
     return _rotate(state ^ _absorb(ZERO, word), 27) * PRIME_1 + PRIME_4
 
 
 @inline
-def _avalanche(state: Any) -> Any:
+def _avalanche(state: np.uint64) -> np.uint64:
     state = (state ^ (state >> np.uint64(33))) * PRIME_2
     state = (state ^ (state >> np.uint64(29))) * PRIME_3
     return state ^ (state >> np.uint64(32))
@@ -54,12 +52,12 @@ def hash_integers(keys: Array, seed: np.uint64, out: Array) -> None:
 
 
 @inline
-def _either(bit: Any, first: Any, second: Any) -> Any:
+def _either(bit: int, first: np.uint64, second: np.uint64) -> np.uint64:
     return second ^ ((first ^ second) & (ZERO - np.uint64(bit & 1)))
 
 
 @always_inline
-def _absorb_rest(state: Any, data: Array, at: int, left: int, most: int) -> Any:
+def _absorb_rest(state: np.uint64, data: Array, at: int, left: int, most: int) -> np.uint64:
     """The last 0 to 31 bytes. A branch on each length would mispredict.
 
     So it takes all the steps for `most` bytes, and drops those that are too many for `left`.
@@ -102,7 +100,7 @@ def hash_texts(offsets: Array, data: Array, seed: np.uint64, out: Array) -> None
 
 
 @inline
-def _home(key: Any, mask: Any) -> Any:
+def _home(key: np.uint64, mask: np.uint64) -> np.uint64:
     """The slot where the search for a key begins."""
     return (((key ^ (key >> np.uint64(32))) * PRIME_1) >> np.uint64(32)) & mask
 
@@ -126,7 +124,7 @@ def insert_keys(slots: Array, keys: Array) -> None:
 
 
 @inline
-def find_integer(slots: Array, key: Any) -> Any:
+def find_integer(slots: Array, key: np.uint64) -> int:
     """The key's position among those inserted, or ABSENT."""
     mask = np.uint64(len(slots) - 1)
     slot = _home(key, mask)

@@ -15,14 +15,14 @@ from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._system.memory import Array, address, bits
 from rowlane._system.recycling import pooled
 from rowlane._torch import tensors
-from rowlane._types import ArrayOrTensor
+from rowlane._types import ArrayOrTensor, Tensor, TorchDevice
 
 Batch: TypeAlias = dict[str, Any]
 """Arrays, tensors and `Ragged`. Which one a name holds depends on the features and the device."""
 Outputs: TypeAlias = Mapping[str, "ArrayOrTensor | Ragged | None"]
 
 
-def output_device(features: Mapping[str, Feature], device: object) -> Any:
+def output_device(features: Mapping[str, Feature], device: object) -> TorchDevice | None:
     """Checks that these features can be given on `device`, and resolves it."""
     if device is None:
         for name, feature in features.items():
@@ -33,7 +33,9 @@ def output_device(features: Mapping[str, Feature], device: object) -> Any:
     return tensors.resolve_device(device)
 
 
-def deliver(values: Array | Ragged, dtype: str, device: Any) -> Any:
+def deliver(
+    values: Array | Ragged, dtype: str, device: TorchDevice | None
+) -> ArrayOrTensor | Ragged:
     if isinstance(values, Ragged):
         return Ragged(
             deliver(values.values, dtype, device), deliver(values.offsets, "int64", device)
@@ -52,11 +54,15 @@ class Output:
     """The result of one read or take. Fixed-size features are written straight into `arrays`."""
 
     def __init__(
-        self, features: Mapping[str, Feature], rows: int, out: Mapping[str, Any] | None, device: Any
+        self,
+        features: Mapping[str, Feature],
+        rows: int,
+        out: Outputs | None,
+        device: TorchDevice | None,
     ) -> None:
         self._features, self._device = features, device
         self._given = _checked(features, rows, out)
-        self.arrays: dict[str, Any] = {}
+        self.arrays: dict[str, Array | Tensor] = {}
         self._in_place: set[str] = set()
         self._lists: dict[str, dict[int, Encoded]] = {}
         for name, feature in features.items():
@@ -66,7 +72,7 @@ class Output:
                 shape, given = (rows, *(feature.shape or ())), self._given.get(name)
                 self.arrays[name] = self._place(name, given, str(feature.dtype), shape)
 
-    def _place(self, name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    def _place(self, name: str, given: Tensor, dtype: str, shape: tuple[int, ...]) -> ArrayOrTensor:
         """The caller's own memory, if a kernel can write there."""
         view = None if given is None else _on_host(given)
         if view is not None and view.flags.c_contiguous and view.flags.aligned:
@@ -82,7 +88,7 @@ class Output:
             rows = self.arrays[name][start : start + len(encoded.columns[0])]
             self._write_fixed(self._features[name], rows, encoded)
 
-    def _write_fixed(self, feature: Feature, rows: Any, encoded: Encoded) -> None:
+    def _write_fixed(self, feature: Feature, rows: Array, encoded: Encoded) -> None:
         write_fixed(feature, rows, encoded)
 
     def collected(self) -> Batch:
@@ -113,14 +119,17 @@ class Output:
         chunks = [encoded for _, encoded in sorted(self._lists[name].items())]
         no_items = np.empty((0, *(feature.shape or ())), tensors.storage_dtype(str(feature.dtype)))
         values = np.concatenate([no_items, *(chunk.columns[0] for chunk in chunks)])
-        lengths: list[Any] = [np.empty(0, np.int64), *(chunk.lengths for chunk in chunks)]
+        lengths = [
+            np.empty(0, np.int64),
+            *(one.lengths for one in chunks if one.lengths is not None),
+        ]
         return Ragged(values, offsets_of(np.concatenate(lengths)))
 
 
 def filled(
     features: Mapping[str, Feature],
     rows: int,
-    out: Mapping[str, Any] | None,
+    out: Outputs | None,
     make: Callable[[], Batch],
 ) -> Batch:
     """The batch that `make` gives, with its values copied to wherever `out` has a place."""
@@ -137,15 +146,13 @@ def write_fixed(feature: Feature, rows: Array, encoded: Encoded) -> None:
         rows[...] = encoded.columns[0]
 
 
-def _on_host(given: Any) -> Array | None:
+def _on_host(given: Tensor) -> Array | None:
     if not tensors.is_tensor(given):
         return np.asarray(given)
     return tensors.host_view(given) if given.device.type == "cpu" else None
 
 
-def _checked(
-    features: Mapping[str, Feature], rows: int, out: Mapping[str, Any] | None
-) -> dict[str, Any]:
+def _checked(features: Mapping[str, Feature], rows: int, out: Outputs | None) -> Batch:
     if not isinstance(out, Mapping | None):
         raise ArgumentTypeError("out must be a dict from feature names to arrays or tensors")
     for name in out or {}:
@@ -164,7 +171,7 @@ def _checked(
     return places
 
 
-def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> None:
+def _check(name: str, given: Tensor, dtype: str, shape: tuple[int, ...]) -> None:
     """Validates one of the caller's buffers."""
     if not (isinstance(given, np.ndarray) or tensors.is_tensor(given)):
         raise ArgumentTypeError(f"out[{name!r}] must be an array or a tensor, not {type(given)}")
@@ -183,7 +190,7 @@ def _check(name: str, given: Any, dtype: str, shape: tuple[int, ...]) -> None:
         raise ArgumentError(f"out[{name!r}] is read-only, or repeats its memory")
 
 
-def _fill(name: str, given: Any, values: Any, dtype: str) -> Any:
+def _fill(name: str, given: Tensor | Ragged, values: Tensor, dtype: str) -> Tensor:
     """Completes one of the caller's buffers. No `values` means that it was written in place."""
     if isinstance(given, Ragged):
         return _fill_ragged(name, given, values, dtype)

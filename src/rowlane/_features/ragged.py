@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,17 +11,31 @@ from rowlane._errors import ArgumentError, DataError, whole_number
 from rowlane._features.cast import cast
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import is_tensor, to_device
+from rowlane._types import Tensor
 
 
 class Ragged(NamedTuple):
-    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. Both are arrays, or both are tensors."""
+    """Lists of different lengths: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
-    values: Any
-    offsets: Any
+    Args:
+        values: The items of all rows, as an array or a tensor.
+        offsets: Of the same kind, int64. From 0 on, with one more entry than there are rows.
+
+    Example:
+        >>> lists = rl.Ragged(np.array([5, 6, 7]), np.array([0, 2, 2, 3]))
+    """
+
+    values: Array | Tensor
+    offsets: Array | Tensor
 
     @property
-    def lengths(self) -> Any:
-        """The number of items in each row."""
+    def lengths(self) -> Array | Tensor:
+        """The number of items in each row.
+
+        Example:
+            >>> lists.lengths
+            array([2, 0, 1])
+        """
         return self.offsets[1:] - self.offsets[:-1]
 
     def padded(
@@ -30,8 +44,18 @@ class Ragged(NamedTuple):
         *,
         side: Literal["left", "right"] = "right",
         value: float = 0,
-    ) -> Any:
-        """A `[rows, length]` matrix, with `value` on `side` of each row. Nothing is ever cut."""
+    ) -> Array | Tensor:
+        """A `[rows, length]` matrix. Nothing is ever cut.
+
+        Args:
+            length: By default that of the longest row.
+            side: Where the padding goes.
+            value: The padding.
+
+        Example:
+            >>> lists.padded(side="left").tolist()
+            [[5, 6], [0, 0], [0, 7]]
+        """
         if side not in ("left", "right"):
             raise ArgumentError(f"side must be 'left' or 'right', not {side!r}")
         lengths = self.lengths

@@ -6,7 +6,7 @@ import mmap
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Set
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,10 @@ from rowlane._formats.reader import Reader, Request, batch_rows, batches_of, siz
 from rowlane._progress import progress
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import is_tensor
+from rowlane._types import Tensor
+
+if TYPE_CHECKING:
+    import datasets
 
 
 class MemoryReader(Reader):
@@ -37,11 +41,10 @@ class MemoryReader(Reader):
         return batches_of(self._slicer(request.columns, start, start + self.part_rows[part]))
 
 
-def open_memory(source: Any) -> Reader:
-    datasets = sys.modules.get("datasets")
+def open_memory(source: object) -> Reader:
     if isinstance(source, Mapping):
         return _from_arrays(source)
-    if isinstance(source, getattr(datasets, "Dataset", ())):
+    if isinstance(source, getattr(sys.modules.get("datasets"), "Dataset", ())):
         return _from_hugging_face(source)
     if not hasattr(source, "__arrow_c_stream__"):
         raise ArgumentTypeError(
@@ -86,7 +89,7 @@ def _batches(stream: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
         raise ValueError(error) from error
 
 
-def _from_hugging_face(dataset: Any) -> Reader:
+def _from_hugging_face(dataset: datasets.Dataset) -> Reader:
     """Slicing the dataset, not its table, respects `select`, `shuffle` and `filter`."""
     if dataset.format["type"] == "custom":
         raise ArgumentError(
@@ -103,7 +106,7 @@ def _from_hugging_face(dataset: Any) -> Reader:
     return MemoryReader(len(dataset), size, slicer)
 
 
-def _from_arrays(given: Mapping[Any, Any]) -> Reader:
+def _from_arrays(given: Mapping[object, object]) -> Reader:
     columns = {name: _sliceable(name, column) for name, column in given.items()}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:
@@ -116,7 +119,7 @@ def _from_arrays(given: Mapping[Any, Any]) -> Reader:
     return MemoryReader(max(lengths.values()), size, slicer)
 
 
-def _sliceable(name: object, column: Any) -> Any:
+def _sliceable(name: object, column: object) -> Array | Tensor | pa.Array:
     """Numbers stay where they are, to be converted a slice at a time. The rest becomes Arrow."""
     if not isinstance(name, str):
         raise ArgumentTypeError(f"a column's name must be a string, not {name!r}")
@@ -124,8 +127,8 @@ def _sliceable(name: object, column: Any) -> Any:
         return _lists(name, column)
     if isinstance(column, str | bytes | Mapping | Set) or getattr(column, "ndim", 1) == 0:
         raise ArgumentTypeError(f"column {name!r} must be an array or a list with a value a row")
-    if is_tensor(column) and not column.is_complex():
-        return column.detach().to_dense()
+    if is_tensor(column) and not (tensor := cast(Tensor, column)).is_complex():
+        return tensor.detach().to_dense()
     if isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and column.itemsize <= 8:
         return column
     if isinstance(column, pa.Array | pa.ChunkedArray):
@@ -160,10 +163,10 @@ def _lists(name: str, ragged: Ragged) -> pa.Array:
     return lists
 
 
-def _to_arrow(column: Any) -> pa.Array:
+def _to_arrow(column: Array | Tensor | pa.Array) -> pa.Array:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
-    if is_tensor(column):
+    if not isinstance(column, np.ndarray):
         lacks_numpy_type = str(column.dtype).startswith(("torch.bfloat", "torch.float8"))
         column = (column.float() if lacks_numpy_type else column).cpu().numpy()
     present = (

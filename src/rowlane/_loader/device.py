@@ -85,4 +85,6 @@ def _split(values: Any, rows: list[int]) -> list[Any]:
     offsets = values.offsets[expanded(firsts, lengths, total)]
     offsets -= bases.repeat_interleave(lengths, output_size=total)
     items = [b - a for a, b in itertools.pairwise([*bases.tolist(), len(values.values)])]
-    return list(map(Ragged, values.values.split(items), offsets.split([n + 1 for n in rows])))
+    return list(
+        map(Ragged, torch.split(values.values, items), offsets.split([n + 1 for n in rows]))
+    )

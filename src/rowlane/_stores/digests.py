@@ -67,5 +67,5 @@ def _digests(store: Store, chunks: Iterable[Array]) -> dict[str, str]:
         for name, values in store.take(indices).items():
             parts = (values.values, values.lengths) if isinstance(values, Ragged) else (values,)
             for state, part in zip(states[name], parts, strict=False):
-                state.update(part)
+                state.update(np.asarray(part).data)
     return {name: of_bytes(*(one.digest() for one in pair)) for name, pair in states.items()}

@@ -28,7 +28,7 @@ class GroupStore:
         dist = sys.modules["torch.distributed"]
         self.rank: int = dist.get_rank()
         self.size: int = dist.get_world_size()
-        store = innermost = dist.distributed_c10d._get_default_store()
+        store = innermost = dist.group.WORLD.get_group_store()
         while isinstance(innermost, dist.PrefixStore):
             innermost = innermost.underlying_store
         is_remote = isinstance(innermost, dist.TCPStore)

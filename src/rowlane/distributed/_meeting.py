@@ -7,11 +7,11 @@ import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, NetworkError, PeerLostError
+from rowlane._queue.ranks import Value
 from rowlane._transfer import Agent
 from rowlane._transfer.streaming.sockets import is_loopback
 from rowlane.distributed._team import Member, Team, failure_of
@@ -19,7 +19,7 @@ from rowlane.distributed._team import Member, Team, failure_of
 _ANY_PORT = 9
 
 
-def group_size(group: Any) -> int:
+def group_size(group: dist.ProcessGroup | None) -> int:
     """One, in a program that has no process group."""
     if not dist.is_available() or (group is None and not dist.is_initialized()):
         return 1
@@ -30,12 +30,12 @@ def group_size(group: Any) -> int:
     return dist.get_world_size(group)
 
 
-def meet(group: Any) -> Team:
+def meet(group: dist.ProcessGroup | None) -> Team:
     """Connects every rank to every other. If that fails on one, it fails on all."""
     group = dist.group.WORLD if group is None else group
     me = Member(f"rank {dist.get_rank()} on {socket.gethostname()}", _host())
 
-    def on_all(step: Callable[[], Any]) -> list[Any]:
+    def on_all(step: Callable[[], Value]) -> list[Value]:
         return _on_all(group, me.name, step)
 
     members = [Member(*one) for one in on_all(lambda: tuple(me))]
@@ -58,7 +58,7 @@ def meet(group: Any) -> Team:
     return teams[0]
 
 
-def _on_all(group: Any, name: str, step: Callable[[], Any]) -> list[Any]:
+def _on_all(group: dist.ProcessGroup, name: str, step: Callable[[], Value]) -> list[Value]:
     """Every rank's result of a step."""
     try:
         result = step()
@@ -71,8 +71,8 @@ def _on_all(group: Any, name: str, step: Callable[[], Any]) -> list[Any]:
     return list(results)
 
 
-def _gather(group: Any, value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size(group)
+def _gather(group: dist.ProcessGroup, value: Value) -> list[Value]:
+    values = [value] * dist.get_world_size(group)
     try:
         dist.all_gather_object(values, value, group)
     except RuntimeError as error:
@@ -90,7 +90,7 @@ def _host() -> str:
     return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/net').st_ino}"
 
 
-def _address_towards_rendezvous(group: Any) -> str:
+def _address_towards_rendezvous(group: dist.ProcessGroup) -> str:
     if setting := os.environ.get("ROWLANE_HOST"):
         return setting
     store = group.get_group_store()

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowlane._system.memory import Array
+
 _LENGTH_BYTES = 8
 _ALIGNMENT = 8
 
 
-def encode(value: Any) -> bytes:
-    blobs: list[Any] = []
+def encode(value: object) -> bytes:
+    blobs: list[bytes | pa.Buffer] = []
     size = 0
 
-    def refer(array: Any) -> dict[str, Any]:
+    def refer(array: Array | pa.Array) -> object:
         nonlocal size
         if isinstance(array, np.ndarray):
             kind, blob = array.dtype.str, array.tobytes()
@@ -32,12 +34,12 @@ def encode(value: Any) -> bytes:
     return b"".join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, *blobs])
 
 
-def decode(message: Any) -> Any:
+def decode(message: bytes | Array) -> Any:
     """The arrays are views of `message`."""
-    data = memoryview(message)
+    data = memoryview(message if isinstance(message, bytes) else message.data)
     stop = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
 
-    def resolve(members: dict[str, Any]) -> Any:
+    def resolve(members: dict[str, tuple[str, int, int]]) -> object:
         if "" not in members:
             return members
         kind, start, size = members[""]
@@ -49,7 +51,7 @@ def decode(message: Any) -> Any:
     return json.loads(data[_LENGTH_BYTES:stop].tobytes(), object_hook=resolve)
 
 
-def _as_stream(array: pa.Array) -> Any:
+def _as_stream(array: pa.Array) -> pa.Buffer:
     batch, sink = pa.record_batch([array], ["values"]), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)

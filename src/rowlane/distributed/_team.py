@@ -11,13 +11,13 @@ import struct
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from rowlane._errors import Error, PeerLostError
 from rowlane._queue import Event
-from rowlane._queue.ranks import Ranks
+from rowlane._queue.ranks import Ranks, Value
 from rowlane._transfer import Agent
 from rowlane._transfer.peer import Peer
 from rowlane.distributed import _messages
@@ -75,12 +75,12 @@ class Team(Ranks):
             rank = (self.rank + step) % self.size
             self.peers[rank] = self.agent.connect(tickets[rank], timeout=SILENCE_SECONDS)
 
-    def exchange(self, values: Sequence[Any]) -> list[Any]:
+    def exchange(self, values: Sequence[Value]) -> list[Value]:
         with stage("exchange"):
-            received = self.receive(self.send(values))
+            received: dict[int, Value] = self.receive(self.send(values))
         return [values[rank] if rank == self.rank else received[rank] for rank in range(self.size)]
 
-    def send(self, values: Sequence[Any]) -> list[Event]:
+    def send(self, values: Sequence[Value]) -> list[Event]:
         """The first half of an exchange, which does not wait."""
         self._round += 1
         notes: dict[int, Note] = {}  # by a value's identity, since a gather sends one to all
@@ -96,7 +96,7 @@ class Team(Ranks):
             self._offered.append(_region(self._round))
         return [peer.notify(notes[id(values[rank])].encode()) for rank, peer in self.peers.items()]
 
-    def receive(self, sent: list[Event]) -> dict[int, Any]:
+    def receive(self, sent: list[Event]) -> dict[int, Value]:
         """The second half."""
         self._await_notes()
         _settle(sent)  # whether they arrived shows in the next round, and after the last is moot
@@ -191,10 +191,10 @@ class Subteam(Ranks):
         self.ranks = [rank for rank, one in enumerate(names) if one == names[team.rank]]
         self.rank, self.size = self.ranks.index(team.rank), len(self.ranks)
 
-    def exchange(self, values: Sequence[Any]) -> list[Any]:
+    def exchange(self, values: Sequence[Value]) -> list[Value]:
         by_rank = dict(zip(self.ranks, values, strict=True))
         received = self._team.exchange([by_rank.get(rank) for rank in range(self._team.size)])
-        return [received[rank] for rank in self.ranks]
+        return [cast(Value, received[rank]) for rank in self.ranks]
 
     def check(self) -> None:
         self._team.check()

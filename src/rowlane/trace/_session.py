@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rowlane._errors import Error, ExistingFileError, MissingPackageError, file_error
+from rowlane._types import PathName
 from rowlane.trace import _recorder
 from rowlane.trace._events import TraceEvent
 
@@ -23,7 +24,7 @@ _SIGNATURE = re.compile(rb"\x0a[\x80-\xff]?[\x00-\x7f]\x50[\x80-\xff]{0,4}[\x00-
 class TraceFile:
     """Once open, it never raises: the job matters more than its trace."""
 
-    def __init__(self, path: str | os.PathLike[str], *, is_first_process: bool) -> None:
+    def __init__(self, path: PathName, *, is_first_process: bool) -> None:
         self.path, self._is_first_process = (
             Path(os.path.abspath(os.path.expanduser(path))),
             is_first_process,
@@ -104,8 +105,17 @@ class TraceFile:
 
 
 @contextlib.contextmanager
-def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Traces all threads of this process to `path`, for as long as the block runs."""
+def record(path: PathName) -> Iterator[None]:
+    """Traces all threads of this process, for as long as the block runs.
+
+    Args:
+        path: A new file or an earlier trace, for ui.perfetto.dev. Other processes add their
+            rank and id to its name.
+
+    Example:
+        >>> with rl.trace.record("epoch.pftrace"):
+        ...     rows = rl.open({"x": [1, 2]}).pack(["x"])
+    """
     file = TraceFile(path, is_first_process=_is_first_rank())
     file.open()
     try:
