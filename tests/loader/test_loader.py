@@ -446,11 +446,14 @@ def test_a_launched_process_without_a_group_may_only_peek(rows, monkeypatch):
 def test_a_loader_refuses_to_run_in_dataloader_workers(rows):
     class Batches(torch.utils.data.IterableDataset):
         def __iter__(self):
-            return iter(rl.Loader(rows, 7))
+            try:
+                yield from rl.Loader(rows, 7)
+            except rl.Error as error:  # if it reached the DataLoader, its worker would linger
+                yield str(error)
 
     assert drain(torch.utils.data.DataLoader(Batches(), None)) == epoch(0)
     workers = torch.utils.data.DataLoader(
         Batches(), None, num_workers=1, multiprocessing_context="fork"
     )
-    with refused(ValueError, "num_workers=0"):
-        drain(workers)
+    (message,) = workers
+    assert "pass num_workers=0" in message
