@@ -1,12 +1,12 @@
 """Compiles the kernels that a test launches, for NVIDIA's and AMD's GPUs, without having either."""
 
 import contextlib
+import functools
 import importlib
-import os
-import pickle
-import subprocess
-import sys
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
+import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -29,15 +29,17 @@ def compiling(*kernels):
         for kernel in kernels:
             del kernel.run
     assert {form[1] for form in forms.values()} == {kernel.fn.__name__ for kernel in kernels}
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, __file__],
-        input=pickle.dumps(list(forms.values())),
-        capture_output=True,
-        env=environment,
-    )
-    assert done.returncode == 0, done.stderr.decode()
-    assembly.extend(pickle.loads(done.stdout))
+    assembly.extend(_compiler().map(_compile, forms.values()))
+
+
+@functools.cache
+def _compiler():
+    """One process for all tests. Triton cannot compile where it has been imported to interpret."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        compiler = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        compiler.submit(int)  # which starts it
+    return compiler
 
 
 def _recording(kernel, forms):
@@ -61,12 +63,9 @@ def _recording(kernel, forms):
     return record
 
 
-def _compile(module, name, text, source, options):
+def _compile(form):
+    module, name, text, source, options = form
     source = triton.compiler.ASTSource(getattr(importlib.import_module(module), name), *source)
     assembly = triton.compile(source, target=TARGETS[text], options=options).asm
     assert assembly["cubin" if text == "ptx" else "hsaco"]
     return assembly[text]
-
-
-if __name__ == "__main__":
-    pickle.dump([_compile(*form) for form in pickle.load(sys.stdin.buffer)], sys.stdout.buffer)

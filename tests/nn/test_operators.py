@@ -162,7 +162,10 @@ def test_ddp_averages_dense_and_sparse_gradients(tmp_path):
         import os, runpy, sys, torch
         sys.path.append(os.path.dirname(os.path.dirname(sys.argv[1])))
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-        train = runpy.run_path(sys.argv[1])["train_on_rank"]
+        names = runpy.run_path(sys.argv[1])
+        train = names["train_on_rank"]
+        import torch._dynamo  # DDP does, and so both ranks would
+        names["Model"]()(names["IDS"], names["BOUNDS"])  # likewise, the kernels load
         torch.multiprocessing.start_processes(train, (sys.argv[2],), 2, start_method="fork")
         print("done")
     """

@@ -258,33 +258,33 @@ def test_bad_arguments_are_refused_at_the_call(agent, tmp_path):
             call()
 
 
-def test_a_program_that_closes_nothing_delivers_and_exits(agent):
-    code = """
-        import sys, rowlane as rl
-        peer = rl.Agent().connect(bytes.fromhex(sys.argv[1]))
-        peer.write("table", [(0, 2**24)], bytes([5]) * 2**24, notify=b"sent")
-        print({"torch", "nixl", "rowlane.nixl"} & set(sys.modules))
-    """
-    table = agent.empty("table", 2**24, "uint8", writable=True)
-    assert run_python(code, agent.ticket().hex()) == "set()\n"
-    assert (agent.notifications(), table.min()) == ([b"sent"], 5)
-
-
-def test_a_program_that_closes_nothing_hears_of_a_failed_write(agent):
+def test_a_program_that_closes_nothing_delivers_hears_of_failures_and_exits(agent):
     code = """
         import logging, sys, rowlane as rl
         logging.basicConfig(stream=sys.stdout)
-        rl.Agent().connect(bytes.fromhex(sys.argv[1])).write("table", [(0, 1)], b"x")
+        peer = rl.Agent().connect(bytes.fromhex(sys.argv[1]))
+        peer.write("shut", [(0, 1)], b"x")
+        peer.write("table", [(0, 2**24)], bytes([5]) * 2**24, notify=b"sent")
+        print({"torch", "nixl", "rowlane.nixl"} & set(sys.modules))
     """
-    agent.empty("table", 1, "uint8")
-    assert "'table' is read-only" in run_python(code, agent.ticket().hex())
+    table, _ = agent.empty("table", 2**24, "uint8", writable=True), agent.empty("shut", 1, "uint8")
+    imported, warning = run_python(code, agent.ticket().hex()).splitlines()
+    assert imported == "set()"
+    assert "'shut' is read-only" in warning
+    assert (agent.notifications(), table.min()) == ([b"sent"], 5)
 
 
-def test_a_short_soak():
-    command = [sys.executable, "-m", "benchmarks.soak", "--transfers=3000", "--kills=12"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=200)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "12 peers killed" in done.stdout
+def test_a_short_soak(spawn):
+    code = """
+        import contextlib, importlib, io, sys
+        sys.path.append(root)
+        sys.argv[1:] = "--transfers=3000", "--kills=12"
+        with contextlib.redirect_stdout(output := io.StringIO()):
+            status = importlib.import_module("benchmarks.soak").main()
+    """
+    status, output = spawn(bare=True).run(code, "status, output.getvalue()", root=str(ROOT))
+    assert status == 0, output
+    assert "12 peers killed" in output
 
 
 def test_the_example_hands_over_a_cache():

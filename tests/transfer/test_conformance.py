@@ -74,27 +74,37 @@ def scattered(rng, total, count, room):
     return rng.permutation(np.column_stack([(sizes + gaps).cumsum() - sizes, sizes]))
 
 
-@pytest.mark.parametrize(
-    ("total", "remote_count", "local_count"),
-    [(1, 1, 1), (5000, 3000, 40), (300_001, 3, 9000), (2 << 20, 9, 1), ((9 << 20) + 3, 1500, 2100)],
+@pytest.fixture(
+    scope="module",
+    params=[
+        (1, 1, 1),
+        (5000, 3000, 40),
+        (300_001, 3, 9000),
+        (2 << 20, 9, 1),
+        (9437187, 1500, 2100),
+    ],
+    ids=lambda case: str(case[0]),
 )
-def test_byte_ranges_move_both_ways(far, total, remote_count, local_count):
+def ranges(request):
+    """Bytes in so many remote and local blocks, and what NumPy makes of moving them."""
+    total, *counts = request.param
     rng, room = np.random.default_rng(total), total * 5 // 4
-    remote, local = far.offer("bytes", noise(rng, room)), noise(rng, room)
-    descs, at = (scattered(rng, total, count, room) for count in (remote_count, local_count))
-    theirs, ours = positions(descs), positions(at)
+    remote, local, source = (noise(rng, room) for _ in range(3))
+    descs, at = (scattered(rng, total, count, room) for count in counts)
+    theirs, ours, read, written = positions(descs), positions(at), local.copy(), remote.copy()
+    read[ours], written[theirs] = remote[theirs], source[ours]
+    return (remote, local, source), (descs, at), (remote[theirs], read, written)
 
-    out = np.zeros(total, np.uint8)
+
+def test_byte_ranges_move_both_ways(far, ranges):
+    (remote, local, source), (descs, at), (end_to_end, read, written) = ranges
+    far.offer("bytes", remote)
+    out = np.zeros_like(end_to_end)
     assert far.peer.read("bytes", rl.Descriptors(descs), out=out).result() is out
-    assert np.array_equal(out, remote[theirs])
-    expected = local.copy()
-    expected[ours] = out
-    assert np.array_equal(far.peer.read("bytes", descs, out=local, at=at).result(), expected)
-
-    source = noise(rng, room)
+    assert np.array_equal(out, end_to_end)
+    assert np.array_equal(far.peer.read("bytes", descs, out=local.copy(), at=at).result(), read)
     far.peer.write("bytes", descs, source, at=at).wait()
-    remote[theirs] = source[ours]
-    assert np.array_equal(far["bytes"], remote)
+    assert np.array_equal(far["bytes"], written)
 
 
 def test_strided_rows_may_overlap_repeat_and_be_empty(far):
