@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 
@@ -25,6 +24,8 @@ class GroupStore:
     """Keys under a prefix of their own, with text as values. No call waits for another rank."""
 
     def __init__(self, prefix: str) -> None:
+        from rowlane._torch.private import group_timeout
+
         dist = sys.modules["torch.distributed"]
         self.rank: int = dist.get_rank()
         self.size: int = dist.get_world_size()
@@ -36,11 +37,8 @@ class GroupStore:
             store = store.clone()  # the connection may be the parent's
         is_launchers = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self.is_hosted_by_a_rank = is_remote and not is_launchers
-        self.timeout: float = store.timeout.total_seconds()
-        with contextlib.suppress(AttributeError, IndexError, RuntimeError):
-            # A store that the user made keeps its own timeout, and only a backend has the group's.
-            backend = dist.group.WORLD._get_backend(dist.group.WORLD._device_types[0])
-            self.timeout = backend.options._timeout.total_seconds()
+        # A store that the user made keeps its own timeout, so the group's comes first.
+        self.timeout: float = group_timeout(dist.group.WORLD) or store.timeout.total_seconds()
         # The launcher's store outlives the processes that it restarts.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._store = dist.PrefixStore(f"{prefix}/{attempt}", store)

@@ -95,6 +95,14 @@ HAS_INDEX_PUT = bool(
     _find(f"ops.aten.{INDEX_PUT}.default._schema", lambda found: _INDEX_PUT_ARGUMENTS in str(found))
 )
 
+
+def group_timeout(group: torch.distributed.ProcessGroup) -> float | None:
+    """Its seconds, which only a backend knows. It needs a group, so it is tried at each use."""
+    with contextlib.suppress(AttributeError, IndexError, RuntimeError):
+        return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+    return None
+
+
 _in_torch_func = _find("_C._are_functorch_transforms_active", lambda ask: type(ask()) is bool)
 _has_dual_levels = isinstance(getattr(forward_ad, "_current_level", None), int)
 
