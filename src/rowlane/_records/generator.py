@@ -28,6 +28,7 @@ from rowlane._records.reader import PlacedField, RecordReader, Variants
 from rowlane._records.tables import Tables
 
 TILE_BYTES = 64 << 10
+MIN_TILE_ROWS = 4  # the code of a very wide stack outgrows the cache, and is read once a tile
 MAX_TILE_ROWS = 384
 MAX_FETCHED_BYTES = 512  # a longer record streams well enough from where it lies
 PREFETCH_BYTES = 6 << 10
@@ -88,7 +89,7 @@ class Generator:
         code = Program(6, self._shape)
         records, tables, indices, count, outputs, timed = code.arguments
         size = max(1, *(layout.size for layout in self._layouts))
-        tile_rows = max(1, min(MAX_TILE_ROWS, TILE_BYTES // size))
+        tile_rows = max(MIN_TILE_ROWS, min(MAX_TILE_ROWS, TILE_BYTES // size))
         fetched = code.scratch(tile_rows * self._fetched_stride + OVERREAD)
         found = code.scratch((tile_rows + MAX_PREFETCH_ROWS) * 16)
         stopwatch = Stopwatch(code, timed)
