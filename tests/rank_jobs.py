@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch.distributed as dist
 from gpu_checks import assert_same_on
+from store_kinds import assert_loads, assert_takes
 from support import assert_same, fresh, refused, write_parquet
 
 import rowlane as rl
@@ -104,11 +105,9 @@ def assert_same_rows(rows, expected, **ranks):
     if not hasattr(store := rows._store, "fetch"):
         assert store.container.bytes.tobytes() == expected._store.container.bytes.tobytes()
         return
-    loaders = (rl.Loader(one, 4999, **ranks) for one in (rows, expected))
-    for batch, reference in zip(*loaders, strict=True):
-        assert_same(batch, reference)
+    assert_takes(rows, expected.take)
+    assert_loads(rows, expected.take, 4999, **ranks)
     indices = np.random.default_rng(0).integers(-len(rows), len(rows), min(len(rows), 900))
-    assert_same(rows.take(indices), expected.take(indices))
     records = expected._store.container.sections[RECORDS]
     out = np.empty((len(indices), store.layout[RECORDS].size), np.uint8)
     store.fetch(indices % max(len(rows), 1), out)
@@ -138,9 +137,9 @@ def assert_a_device_unpacks(sharded, expected):
     indices = [0, len(expected) // 2, -1]
     with mock.patch.dict(os.environ, ROWLANE_KERNELS="triton"):
         assert_same_on("cpu", sharded.take(indices, device="cpu"), expected.take(indices))
-        with refused(ValueError, "sharded rows cannot move"):
+        with refused(ValueError, "only packs in this host's files can move"):
             sharded.to("cpu")
-    assert sharded._sources
+    assert sharded._device_stores
 
 
 def pack_as_one_process_does(folder, caches):
@@ -162,7 +161,9 @@ def pack_as_one_process_does(folder, caches):
                 assert_a_device_unpacks(sharded, expected)
             store = sharded._store
             address = Ticket.decode(store.service._team.agent.ticket()).host
-    return address, store._sections[RECORDS].remote_count
+            remote_count = store._sections[RECORDS].remote_count
+            assert (store.native is None) == (remote_count > 0)
+    return address, remote_count
 
 
 def count_reads(folder):

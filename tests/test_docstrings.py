@@ -13,8 +13,6 @@ import pytest
 import rowlane as rl
 import rowlane.nixl
 
-PENDING = "Loader Rows concat open_packed".split()  # noqa: SIM905
-
 NEVER_MADE_BY_CALLERS = {"Dataset", "Event", "Peer", "Rows"}
 NEVER_MADE_BY_CALLERS |= {"nixl.nixl_prepped_dlist_handle", "nixl.nixl_xfer_handle"}
 NEVER_MADE_BY_CALLERS |= {"nixl.nixlXferTelemetry"}
@@ -43,7 +41,7 @@ def cases(is_wanted=lambda path, thing: True):
     return [
         pytest.param(path, thing, owner, id=path)
         for path, thing, owner in public_names()
-        if is_wanted(path, thing) and path.partition(".")[0] not in PENDING
+        if is_wanted(path, thing)
     ]
 
 

@@ -13,7 +13,7 @@ import pytest
 import rowlane as rl
 from benchmarks import hosts, kills
 from benchmarks.launcher import Launcher
-from rowlane._loader.order import shuffled
+from rowlane._loader.orders.shuffled import Shuffled
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_lightning_resumes_where_it_stopped(run, tmp_path, size, batches, stop):
     seen = np.concatenate(steps + kills.collect(tmp_path))
     count = len(rl.open(tmp_path / "ratings").split([0.9, 0.1])[0])
     each = batches * size * 256 if batches else count
-    expected = [shuffled(count, 0, epoch).rows(0, each) for epoch in range(3)]
+    expected = [Shuffled(count, 0, epoch).rows(0, each) for epoch in range(3)]
     np.testing.assert_array_equal(seen, np.concatenate(expected))
     assert last_loss(output) < 0.5
 

@@ -1,6 +1,6 @@
 """Loaders on real ranks, which confirm that they began each epoch alike."""
 
-from rowlane._loader.order import shuffled
+from rowlane._loader.orders.shuffled import Shuffled
 
 
 def test_any_difference_between_ranks_is_named(launcher):
@@ -15,7 +15,7 @@ def test_ranks_that_agree_get_each_row_once(launcher):
     passes = zip(*launcher.run("loader_jobs.agree", 3), strict=True)
     for epoch, (ranks, count) in enumerate(zip(passes, [18, 18, 60], strict=True)):
         seen = [row for step in zip(*ranks, strict=True) for batch in step for row in batch]
-        assert seen == shuffled(60, 1, epoch).rows(0, count).tolist()
+        assert seen == Shuffled(60, 1, epoch).rows(0, count).tolist()
 
 
 def test_a_rank_that_loads_alone_warns_and_then_fails(launcher):

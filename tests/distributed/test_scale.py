@@ -2,7 +2,7 @@ import numpy as np
 from support import numbered
 
 import rowlane as rl
-from rowlane._loader.order import shuffled
+from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._stores.rows import Rows
 from rowlane._stores.store import Store
 
@@ -12,17 +12,11 @@ ROWS, RANKS, BATCH_SIZE = 2**32 + 2**30 + 17, 64, 4096
 class Indices(Store):
     """Any number of rows without their data: each holds its own index."""
 
-    rows, nbytes, row_bytes, heaps = ROWS, 0, 8, ()
-
     def __init__(self):
-        like = numbered(1)._store
-        self.features, self.groups = like.features, like.groups
+        super().__init__(numbered(1).features, ROWS, 0, {})
 
-    def take_records(self, indices, allocate):
-        return {"i": indices}
-
-    def take_lists(self, feature, spans):
-        raise AssertionError("there are no lists")
+    def fill(self, indices, outputs):
+        outputs.arrays["i"][:] = indices
 
 
 def test_64_ranks_finish_an_epoch_of_over_2_to_the_32_rows():
@@ -34,7 +28,7 @@ def test_64_ranks_finish_an_epoch_of_over_2_to_the_32_rows():
         batches.append([batch["i"] for batch in loader])
         assert (loader.state_dict()["epoch"], loader.state_dict()["position"]) == (1, 0)
     seen = np.concatenate([batch for step in zip(*batches, strict=True) for batch in step])
-    np.testing.assert_array_equal(seen, shuffled(ROWS, 0, 0).rows(start, ROWS))
+    np.testing.assert_array_equal(seen, Shuffled(ROWS, 0, 0).rows(start, ROWS))
     assert np.diff(np.sort(seen)).min() > 0
     by_shard = np.bincount(seen * RANKS // ROWS)
     assert len(by_shard) == RANKS

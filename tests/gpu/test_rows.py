@@ -13,8 +13,8 @@ from support import FIXTURES, assert_same, numbered, refused
 
 import rowlane as rl
 from rowlane._loader import device as device_pass
-from rowlane._loader import gpu as loader_gpu
-from rowlane._loader.order import Permutation
+from rowlane._loader.orders import gpu as loader_gpu
+from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._records import gpu as packed_gpu
 from rowlane._records.codecs import CODECS
 from rowlane._torch import gpu
@@ -130,10 +130,10 @@ def test_a_rank_without_rows_gets_an_empty_batch(device, placed):
 
 @pytest.mark.parametrize("count", [900, 4097, 2**32 + 3, 2**62 - 1])
 def test_the_permutation_is_the_cpus(device, count):
-    permutation, first = Permutation(count, "rows", 7, 1), max(0, count - 1100)
+    permutation, first = Shuffled(count, 7, 1), max(0, count - 1100)
     positions = torch.arange(first, count, device=device)
-    device_pass.permute(permutation, positions)
-    assert_same_on(device, positions, permutation(first, count))
+    permutation.on_device(positions)
+    assert_same_on(device, positions, permutation.rows(first, count))
 
 
 def test_out_is_filled_wherever_it_lies(device, placed):
@@ -149,7 +149,7 @@ def test_out_is_filled_wherever_it_lies(device, placed):
 def test_moved_rows_are_still_rows(device):
     rows = packed(20)
     moved = rows.to(device)
-    assert moved.to(device)._sources == moved._sources
+    assert moved.to(device)._device_stores == moved._device_stores
     rows.close()
     assert_same(pickle.loads(pickle.dumps(moved)).take([4]), moved.take([4]))
     assert moved[4]["ids"].tolist() == moved.take([4], device=device)["ids"][0].tolist()

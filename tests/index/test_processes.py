@@ -90,7 +90,8 @@ def test_kernels_load_on_first_use_and_arrays_need_no_torch():
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
 def test_a_large_result_is_reused_only_once_its_last_view_is_gone(wrap, monkeypatch):
-    monkeypatch.setattr(recycling, "_idle", {})
+    monkeypatch.setattr(recycling, "_blocks", {})
+    recycling._ended.clear()
     table = wrap(np.arange(3, dtype=np.float32).repeat(1024).reshape(3, 1024))
 
     def last_row(index):
@@ -102,11 +103,3 @@ def test_a_large_result_is_reused_only_once_its_last_view_is_gone(wrap, monkeypa
     del first
     assert last_row(0).ctypes.data == address
     assert second[0] == 2
-
-
-def test_idle_memory_is_limited(monkeypatch):
-    monkeypatch.setattr(recycling, "_idle", {})
-    monkeypatch.setattr(recycling, "IDLE_LIMIT", 5 << 20)
-    for mebibytes in 1, 2, 3, 6:
-        recycling.recycled(mebibytes << 20)
-    assert [len(block) >> 20 for block in recycling._idle.values()] == [2, 3]

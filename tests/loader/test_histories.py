@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import numbered
 
 import rowlane as rl
-from rowlane._loader.order import shuffled
+from rowlane._loader.orders.shuffled import Shuffled
 
 ROWS = 24  # whole steps at every size below, so that the model need not share out a last one
 SIZES = st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 4]))
@@ -38,7 +38,7 @@ class Model:
             self.next, self.restored = (epoch + 1, 0), None
         is_exhausted = steps is None or start + (steps - 1) * step_rows >= ROWS
         self.state = self.next if is_exhausted else (epoch, stop)
-        return shuffled(ROWS, 0, epoch).rows(start, stop).tolist()
+        return Shuffled(ROWS, 0, epoch).rows(start, stop).tolist()
 
     def set_epoch(self, epoch):
         resumes = self.restored and self.restored[0] == epoch

@@ -2,16 +2,20 @@ import gc
 import itertools
 import json
 import pickle
+import sys
 import threading
 import time
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from support import FIXTURES, assert_same, numbered, refused, run_python
 
 import rowlane as rl
-from rowlane._loader.order import shuffled
+from rowlane._loader import cpu, passes, ring
+from rowlane._loader.orders.shuffled import Shuffled
+from rowlane._stores.cpu import DONE
 
 ROWS = 50
 
@@ -22,7 +26,7 @@ def rows():
 
 
 def epoch(number, count=ROWS):
-    return shuffled(count, 0, number).rows(0, count).tolist()
+    return Shuffled(count, 0, number).rows(0, count).tolist()
 
 
 def drain(batches):
@@ -357,6 +361,7 @@ def test_stats_say_who_waits(rows):
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"batch_size": 2.0}, "batch_size must be an integer"),
         ({"shuffle": "yes"}, "shuffle must be"),
+        ({"shuffle": "block", "order": range}, "would do nothing. Pass only one"),
         ({"order": [1, 2]}, "order must be a function"),
         ({"rank": 2, "world_size": 2}, "rank must be at most 1"),
         ({"rank": 1}, "does not fit world_size=1"),
@@ -457,3 +462,75 @@ def test_a_loader_refuses_to_run_in_dataloader_workers(rows):
     )
     (message,) = workers
     assert "pass num_workers=0" in message
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda: (row for row in (4, 2, 4)),
+        lambda: torch.utils.data.SubsetRandomSampler([4]),
+        lambda: map(int, "42"),
+        lambda: iter(()),
+    ],
+)
+def test_an_order_may_give_any_iterable(rows, given):
+    assert drain(rl.Loader(rows, 2, order=lambda number: given())) == list(given())
+
+
+@pytest.mark.parametrize("given", [[[1, 2], [3]], iter([[1], [2]]), {1, 2}, None, [0.5], "12"])
+def test_an_order_that_gives_no_flat_rows_says_what_to_pass(rows, given):
+    with refused(TypeError, r"order\(0\) must give one flat sequence.*np.concatenate"):
+        len(rl.Loader(rows, 2, order=lambda number: given))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"shuffle": False}, {"shuffle": "block"}, {"order": lambda _: range(90_000)}]
+)
+def test_workers_go_on_while_the_caller_holds_the_gil(options, monkeypatch):
+    rings, prepare = set(), ring.Ring.prepare
+    monkeypatch.setattr(ring.Ring, "prepare", lambda *a: (rings.add(a[0]), prepare(*a)))
+    monkeypatch.setattr(passes, "RUN_BYTES", 1)
+    part = rl.open({"l": pa.LargeListArray.from_arrays(np.arange(45_001) * 20, np.arange(900_000))})
+    batches = iter(rl.Loader(rl.concat([part.pack(["l"])] * 2), 1000, **options))
+    next(batches)
+    states, interval = rings.pop()._control[cpu.FIRST_STATE :].data, sys.getswitchinterval()
+
+    def is_made_meanwhile():
+        """A worker needs the GIL to start, so on a busy machine this may take a few tries."""
+        time.sleep(0.005)
+        next(batches)
+        deadline, was_pending = time.monotonic() + 0.2, set(states) != {DONE}
+        while set(states) != {DONE} and time.monotonic() < deadline:
+            pass
+        return was_pending and set(states) == {DONE}
+
+    sys.setswitchinterval(60)
+    try:
+        assert any(is_made_meanwhile() for _ in range(80))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_interrupted_passes_leave_no_threads():
+    code = """
+        import gc, random, signal, sys, threading, time, numpy as np, rowlane as rl
+        loader = rl.Loader(rl.open({"i": np.arange(300_000)}).pack(["i"]), 4096, shuffle="block")
+        list(loader)
+        sys.unraisablehook = lambda error: None
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for _ in range(800):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
+                for _ in range(20):
+                    list(loader)
+            except KeyboardInterrupt:
+                pass
+        gc.collect()
+        deadline, names = time.monotonic() + 30, {"loader", "planner", "disk"}
+        while left := [one.name for one in threading.enumerate() if one.name in names]:
+            assert time.monotonic() < deadline, left
+            time.sleep(0.01)
+        print(len(np.unique(np.concatenate([batch["i"] for batch in loader]))))
+    """
+    assert run_python(code) == "300000\n"

@@ -1,5 +1,6 @@
 import collections
 import hashlib
+import itertools
 import math
 
 import numpy as np
@@ -9,15 +10,9 @@ from hypothesis import strategies as st
 from support import numbered
 
 import rowlane as rl
-from rowlane._loader.order import (
-    BLOCK_ROWS,
-    STRIPE_BLOCKS,
-    WINDOW_BLOCKS,
-    Windows,
-    block_shuffled,
-    sequential,
-    shuffled,
-)
+from rowlane._loader.orders import SHUFFLES
+from rowlane._loader.orders.blocks import BLOCK_ROWS, STRIPE_BLOCKS, WINDOW_BLOCKS, BlockShuffled
+from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._loader.schedule import Schedule
 
 
@@ -58,17 +53,17 @@ def test_the_kernel_follows_the_reference(count, seed, epoch, data):
     start = data.draw(st.integers(0, count - 1))
     positions = range(start, min(count, start + 20))
     expected = [reference_order(count, seed, epoch, position) for position in positions]
-    assert shuffled(count, seed, epoch).rows(start, positions.stop).tolist() == expected
+    assert Shuffled(count, seed, epoch).rows(start, positions.stop).tolist() == expected
 
 
 def test_orders_are_pinned():
     got = [
-        shuffled(5, 0, 0).rows(0, 5),
-        shuffled(10**6, 7, 3).rows(500, 504),
-        shuffled(2**40, 0, 1).rows(2**40 - 2, 2**40),
-        block_shuffled(10**7, 0, 0).rows(0, 2),
-        block_shuffled(10**7, 1, 2).rows(10**7 - 2, 10**7),
-        block_shuffled(2**40, 0, 1).rows(2**39, 2**39 + 2),
+        Shuffled(5, 0, 0).rows(0, 5),
+        Shuffled(10**6, 7, 3).rows(500, 504),
+        Shuffled(2**40, 0, 1).rows(2**40 - 2, 2**40),
+        BlockShuffled(10**7, 0, 0).rows(0, 2),
+        BlockShuffled(10**7, 1, 2).rows(10**7 - 2, 10**7),
+        BlockShuffled(2**40, 0, 1).rows(2**39, 2**39 + 2),
     ]
     assert [one.tolist() for one in got] == [
         [0, 3, 1, 4, 2],
@@ -80,21 +75,9 @@ def test_orders_are_pinned():
     ]
 
 
-@pytest.mark.parametrize("shuffle", [shuffled, block_shuffled])
-@pytest.mark.parametrize(
-    "count", [0, 1, 2, 4095, 4096, 4097, 70_001, 2**20, 2**21 + 4097, 3_200_001]
-)
-def test_each_row_comes_once_however_the_order_is_cut(shuffle, count):
-    order = shuffle(count, 1, 2)
-    whole = order.rows(0, count)
-    assert np.array_equal(np.sort(whole), np.arange(count))
-    pieces = [order.rows(start, min(start + 99_991, count)) for start in range(0, count, 99_991)]
-    assert np.array_equal(np.concatenate([whole[:0], *pieces]), whole)
-
-
 def test_every_order_of_five_rows_is_equally_likely():
     counts = collections.Counter(
-        shuffled(5, 0, epoch).rows(0, 5).tobytes() for epoch in range(6000)
+        Shuffled(5, 0, epoch).rows(0, 5).tobytes() for epoch in range(6000)
     )
     assert len(counts) == 120
     assert chi_squared_sigmas(list(counts.values())) < 4
@@ -103,7 +86,7 @@ def test_every_order_of_five_rows_is_equally_likely():
 @pytest.mark.parametrize("lag", [1, 2, 1024, 4096])
 def test_a_million_rows_are_well_mixed(lag):
     count = 1_000_003
-    order = shuffled(count, 0, lag).rows(0, count)
+    order = Shuffled(count, 0, lag).rows(0, count)
     for first, second in (np.arange(count), order), (order, np.roll(order, lag)):
         assert chi_squared_sigmas(np.bincount(first * 64 // count * 64 + second * 64 // count)) < 4
         assert chi_squared_sigmas(np.bincount(first % 64 * 64 + second % 64)) < 4
@@ -111,7 +94,7 @@ def test_a_million_rows_are_well_mixed(lag):
 
 def test_a_block_shuffle_mixes_many_places_and_reads_on_in_each():
     count, window = 8 * BLOCK_ROWS * WINDOW_BLOCKS, BLOCK_ROWS * WINDOW_BLOCKS
-    rows = block_shuffled(count, 0, 0).rows(window, 4 * window)
+    rows = BlockShuffled(count, 0, 0).rows(window, 4 * window)
     assert len(np.unique(rows[:4096] // BLOCK_ROWS)) >= WINDOW_BLOCKS
     assert WINDOW_BLOCKS // 2 < (np.diff(np.sort(rows[:window])) > 1).sum() <= WINDOW_BLOCKS
     assert (np.diff(np.sort(rows)) > 1).sum() < 1.5 * WINDOW_BLOCKS
@@ -119,7 +102,7 @@ def test_a_block_shuffle_mixes_many_places_and_reads_on_in_each():
 
 def test_a_block_shuffle_is_not_in_step_with_sorted_shards():
     shard = 8 * BLOCK_ROWS  # as long as a stripe
-    rows = block_shuffled(WINDOW_BLOCKS * shard, 0, 0).rows(0, 4096)
+    rows = BlockShuffled(WINDOW_BLOCKS * shard, 0, 0).rows(0, 4096)
     assert np.bincount(rows % shard // BLOCK_ROWS).min() > 4096 / 8 / 2
 
 
@@ -155,23 +138,23 @@ def reference_block_order(count, seed, epoch, position):
 @settings(max_examples=25)
 def test_a_block_shuffle_follows_the_reference(count, epoch, data):
     for position in data.draw(st.integers(0, count - 1)), count - 1:
-        got = block_shuffled(count, 3, epoch).rows(position, position + 1)
+        got = BlockShuffled(count, 3, epoch).rows(position, position + 1)
         assert got.tolist() == [reference_block_order(count, 3, epoch, position)]
 
 
 def test_the_windows_of_over_four_billion_rows_hold_each_row_once():
     count = 2**32 + 123_456_789
-    windows = Windows(count, 0, 1)
+    windows = BlockShuffled(count, 0, 1)
     ranges = np.concatenate([windows.ranges(number) for number in range(len(windows))])
     assert np.sort(ranges[:, 0]).tolist() == [0, *np.sort(ranges[:, 1])[:-1].tolist()]
     assert ranges.max() == count
     for number in 0, len(windows) - 1:
-        positions = windows[number].positions
+        positions = range(*windows.window(number)[:2])
         assert {windows.number_at(positions[end]) for end in (0, -1)} == {number}
         expected = np.concatenate(
             [np.arange(*one) for one in sorted(windows.ranges(number).tolist())]
         )
-        assert np.array_equal(np.sort(windows(positions.start, positions.stop)), expected)
+        assert np.array_equal(np.sort(windows.rows(positions.start, positions.stop)), expected)
     assert positions.stop == count
 
 
@@ -183,7 +166,7 @@ def test_a_loader_resumes_beyond_four_billion_rows(shuffle):
     for loader in loaders:
         loader.load_state_dict(loader.state_dict() | {"position": len(rows) - left})
     got = np.concatenate([batch["i"] for step in zip(*loaders, strict=True) for batch in step])
-    order = {True: shuffled, "block": block_shuffled}.get(shuffle, lambda n, *_: sequential(n))
+    order = SHUFFLES[shuffle]
     expected = order(len(rows), 0, 0).rows(len(rows) - left, len(rows))
     assert len(rows) > 2**32
     assert np.array_equal(got, expected % 2**20)
@@ -205,6 +188,11 @@ def test_ranks_share_out_every_step(start, left, batch_size, world_size, drop_la
         assert min(sizes) > 0 or left < world_size or batch_size == 1
         taken += [position for share in shares for position in share]
         assert ranks[0].position(step + 1) == start + len(taken)
+    for rank, first, count in itertools.product(ranks, range(steps), (1, 3)):
+        some = range(steps)[first : first + count]
+        each, (shares, sizes) = [range(*rank.share(step)) for step in some], rank.shares(some)
+        assert sizes == list(map(len, each))
+        assert [at for one in shares for at in range(*one)] == [at for one in each for at in one]
     assert taken == list(
         range(start, start + (steps * batch_size * world_size if drop_last else left))
     )

@@ -8,7 +8,8 @@ import pytest
 from support import assert_same, numbered, refused
 
 import rowlane as rl
-from rowlane._loader import order, read_ahead, runs
+from rowlane._loader import passes, read_ahead
+from rowlane._loader.orders import blocks
 from rowlane._records import container
 from rowlane._stores import digests, pieces
 from rowlane._system import paging
@@ -21,9 +22,9 @@ FIXED, RAGGED = ["i", "noise"], ["i", "noise", "seen"]
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
     """So that a few MB are many windows, none of which is checked on opening."""
-    monkeypatch.setattr(order, "WINDOW_BLOCKS", 2)
-    monkeypatch.setattr(read_ahead, "WINDOW_ROWS", 2 * order.BLOCK_ROWS)
-    monkeypatch.setattr(runs.Pass, "run_bytes", 1 << 18)
+    monkeypatch.setattr(blocks, "WINDOW_BLOCKS", 2)
+    monkeypatch.setattr(blocks.BlockShuffled, "scattered_rows", 2 * blocks.BLOCK_ROWS)
+    monkeypatch.setattr(passes, "RUN_BYTES", 1 << 18)
     monkeypatch.setattr(container, "VERIFIED_AT_ONCE_BYTES", 0)
     monkeypatch.setattr(digests, "SAMPLE_RUNS", 2)
 
@@ -61,12 +62,12 @@ def test_every_byte_is_read_ahead_and_checked(paths, monkeypatch, names, world_s
     rows, twin, loaded, load = joined(paths(names)), joined(paths(names)), [], pieces.load
     monkeypatch.setattr(pieces, "load", lambda some: (load(some), loaded.extend(some)))
     limit_memory(monkeypatch, rows.nbytes // 2)
-    indices, rank = order.block_shuffled(ROWS, 0, 0).rows(0, ROWS), world_size - 1
+    indices, rank = blocks.BlockShuffled(ROWS, 0, 0).rows(0, ROWS), world_size - 1
     loader = rl.Loader(rows, 5000, shuffle="block", rank=rank, world_size=world_size)
     for batch, own in zip(loader, indices.reshape(-1, world_size, 5000)[:, rank], strict=True):
         assert_same(batch, twin.take(own))
     sections = [one.container.sections[name] for one in rows._store.members for name in one.layout]
-    assert len(set(loaded)) == sum(section.block_count for section in sections)
+    assert len(set(loaded)) == sum(len(section.blocks) for section in sections)
     assert len(loaded) < 2 * len(set(loaded)), "a piece serves several windows"
     assert all(section.is_verified for section in sections)
 
@@ -120,7 +121,7 @@ def test_a_resume_reads_only_what_is_left(paths):
     loader = rl.Loader(rows, 700, shuffle="block")
     loader.load_state_dict(loader.state_dict() | {"position": ROWS - 3000})
     got = np.concatenate([batch["i"] for batch in loader])
-    assert np.array_equal(got, order.block_shuffled(ROWS, 0, 0).rows(ROWS - 3000, ROWS))
+    assert np.array_equal(got, blocks.BlockShuffled(ROWS, 0, 0).rows(ROWS - 3000, ROWS))
     assert not any(one.container.sections["records"].is_verified for one in rows._store.members)
 
 
@@ -149,7 +150,7 @@ def test_windows_that_cannot_fit_warn_and_still_work(paths, monkeypatch):
     limit_memory(monkeypatch, 100_000)
     with pytest.warns(RuntimeWarning, match="would need .* GB for such wide rows"):
         loader = rl.Loader(joined(paths(FIXED)), 900, shuffle="block")
-    assert np.array_equal(next(iter(loader))["i"], order.block_shuffled(ROWS, 0, 0).rows(0, 900))
+    assert np.array_equal(next(iter(loader))["i"], blocks.BlockShuffled(ROWS, 0, 0).rows(0, 900))
 
 
 @pytest.mark.parametrize(

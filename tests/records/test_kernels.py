@@ -12,7 +12,7 @@ from records.examples import SHAPES, assert_unpacks, guarded, random_records, re
 from support import assert_same
 
 from rowlane._compile import vector
-from rowlane._records import cpu, generator, reader
+from rowlane._records import generator, reader
 from rowlane._records.codecs import Dictionary, FrameOfReference, Raw, Scaled
 from rowlane._records.codecs.field import MAX_WIDTH
 from rowlane._records.codecs.grid import OFF_GRID
@@ -75,8 +75,8 @@ def test_unpacking_lists(shape, seed):
         [group := FieldGroup("x", dtype.name, (count,), count, (random_field(rng, dtype),))]
     )
     records = random_records(rng, record, 20)
-    spans, offsets = rng.integers(0, 11, (30, 2)), np.empty(31, np.int64)
-    assert cpu.list_offsets(spans, 20, offsets)
+    spans = rng.integers(0, 11, (30, 2))
+    offsets = np.cumsum([0, *spans[:, 1]])
     out, _ = guarded(group, offsets[-1])
     Unpacker(record, lists=True, shape=shape).take_lists(address(records.base), spans, offsets, out)
     items = np.concatenate([np.arange(start, start + length) for start, length in spans])
@@ -184,17 +184,6 @@ def test_every_row_finds_its_pack_at_any_row_count(counts):
     indices, out = np.r_[firsts[:-1], firsts[1:] - 1], np.empty(2 * len(counts), np.int64)
     unpacker.take(unpacker.place([address(slack)] * len(counts)), indices, np.array([address(out)]))
     assert out.tolist() == [*range(len(counts))] * 2
-
-
-@pytest.mark.parametrize("span", [(0, 6), (1 << 44, 3), (2 << 44, 0), (-1, 0), (6, 0)])
-def test_a_list_outside_its_own_pack_is_caught(span):
-    assert cpu.lists_fit(np.array([(0, 5), (1 << 44, 2), (5, 0)]), np.array([5, 2]))
-    assert not cpu.lists_fit(np.array([span]), np.array([5, 2]))
-
-
-@pytest.mark.parametrize("span", [(-1, 1), (0, -1), (3, 3), (2**63 - 1, 2**63 - 1), (6, 0)])
-def test_a_list_outside_its_heap_is_caught(span):
-    assert not cpu.list_offsets(np.array([(0, 5), span]), 5, np.empty(3, np.int64))
 
 
 @given(st.integers(0, 2**32))

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pytest
+from store_kinds import assert_loads, assert_takes
 from support import assert_same, lists_of, numbered, refused
 
 import rowlane as rl
@@ -54,25 +55,9 @@ def test_packs_act_as_one(both):
     joined, one = both
     assert len(joined) == len(one)
     assert dict(joined.features) == dict(one.features)
-    for indices in np.random.default_rng(0).integers(-len(one), len(one), 30_000), [700], []:
-        assert_same(joined.take(indices), one.take(indices))
-    assert_same(joined[-1], one[-1])
-    with refused(IndexError, "6601"):
-        joined.take([len(one)])
-
-
-@pytest.mark.parametrize("shuffle", [True, False, "block"])
-def test_the_loader_gives_the_same_batches(both, shuffle):
-    loaders = (rl.Loader(rows, 500, shuffle=shuffle, rank=1, world_size=2) for rows in both)
-    for got, expected in zip(*loaders, strict=True):
-        assert_same(got, expected)
-
-
-def test_out_is_filled_in_place(both):
-    joined, one = both
-    out = {"dense": np.zeros((3, 2), np.float32)}
-    assert joined.take([6000, 0, 700], out=out)["dense"] is out["dense"]
-    assert_same(out["dense"], one.take([6000, 0, 700])["dense"])
+    assert_takes(joined, one.take)
+    assert_loads(joined, one.take, rank=1, world_size=2)
+    assert_same(joined[700], one[700])
 
 
 def test_pickling_names_files_and_copies_the_rest(tmp_path):

@@ -13,7 +13,7 @@ from rowlane._bench.timing import speedup, take_turns
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import DataError
 from rowlane._loader.loader import Loader
-from rowlane._loader.order import shuffled
+from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._queue import Steps, run_parts
 from rowlane._stores.rows import Rows
 from rowlane._system.memory import Array
@@ -30,7 +30,7 @@ class Contender(NamedTuple):
     """Rowlane's speed over this one's."""
 
 
-def loader_epoch(rows: Rows[Any], batch_size: int, **options: Any) -> Callable[[], object]:
+def loader_epoch(rows: Rows, batch_size: int, **options: Any) -> Callable[[], object]:
     loader = Loader(rows, batch_size, **options)
     return lambda: collections.deque(loader, maxlen=1)
 
@@ -57,9 +57,9 @@ def numpy_epoch(
     return lambda: run_parts(take, shares, label="np.take")
 
 
-def check_epoch(rows: Rows[Any], decoded: dict[str, Array], batch_size: int) -> None:
+def check_epoch(rows: Rows, decoded: dict[str, Array], batch_size: int) -> None:
     """Raises unless an epoch gives every decoded row, bit for bit, and each once."""
-    order, start = shuffled(len(rows), 0, 0).rows(0, len(rows)), 0
+    order, start = Shuffled(len(rows), 0, 0).rows(0, len(rows)), 0
     is_right = bool((np.bincount(order, minlength=len(rows)) == 1).all())
     for batch in Loader(rows, batch_size):
         indices = order[start : (start := start + batch_size)]
@@ -70,7 +70,7 @@ def check_epoch(rows: Rows[Any], decoded: dict[str, Array], batch_size: int) -> 
         raise DataError("the Loader's batches differ from the decoded rows. Please report this.")
 
 
-def compare_with_numpy(dataset: Dataset, rows: Rows[Any], batch_size: int) -> list[Contender]:
+def compare_with_numpy(dataset: Dataset, rows: Rows, batch_size: int) -> list[Contender]:
     if len(rows) == 0:
         raise DataError("there are no rows to time")
     decoded = dataset.read(rows.features)

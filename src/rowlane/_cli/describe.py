@@ -16,8 +16,8 @@ from rowlane._formats.vortex import VortexReader
 from rowlane._formats.vortex.survey import survey
 from rowlane._progress import progress
 from rowlane._records.layout import RECORDS
+from rowlane._stores.pack import PackStore
 from rowlane._stores.rows import PackedRows, open_packed
-from rowlane._stores.store import MappedStore
 
 STAGES = {
     "read": "reading the file",
@@ -62,7 +62,7 @@ def pack(rows: PackedRows) -> None:
     table(["feature", "column", "type", "codec", "bits", "table"], _fields(store), text_columns=4)
 
 
-def _fields(store: MappedStore) -> Iterator[list[object]]:
+def _fields(store: PackStore) -> Iterator[list[object]]:
     for section, record in store.layout.items():
         for group in record.groups:
             sources = [

@@ -80,9 +80,13 @@ def gil_kernel(function: Function) -> Function:
 
 def _cached(function: Function, **options: bool) -> Function:
     compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
-    with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles
-        compiled._cache = _KernelCache(function)
+    cache_on_disk(compiled, function)
     return cast(Function, compiled)
+
+
+def cache_on_disk(compiled: object, function: Callable[..., object]) -> None:
+    with contextlib.suppress(RuntimeError):  # no folder is writable, so every process compiles
+        compiled._cache = _KernelCache(function)  # type: ignore[attr-defined]
 
 
 def inline(function: Function) -> Function:

@@ -1,21 +1,21 @@
-"""A pass whose batches a GPU unpacks, on a side stream."""
+"""The stage of a pass whose batches a GPU unpacks, on a side stream."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from rowlane._features.output import Batch
 from rowlane._features.ragged import Ragged
-from rowlane._loader import cpu, gpu
-from rowlane._loader.order import Order, Permutation, in_sequence
-from rowlane._loader.runs import Pass, Shares
-from rowlane._loader.schedule import Schedule
-from rowlane._stores.device.resident import ResidentRows, expanded
-from rowlane._stores.store import Store
-from rowlane._torch.gpu import launch
+from rowlane._loader.orders.order import Order
+from rowlane._stores.device.resident import expanded
+from rowlane._stores.store import DeviceStore
+from rowlane._system.memory import Array
 from rowlane._torch.streams import SideStream
 from rowlane._torch.tensors import to_device
 from rowlane.trace._device import device_span
@@ -26,53 +26,49 @@ RUNS_IN_MEMORY = 256  # a run takes no more than this share of the GPU
 FETCHING_WORKERS = 8
 
 
-class DevicePass(Pass):
-    def __init__(self, store: Store, order: Order, schedule: Schedule, source: Any) -> None:
-        """`source` is what `rows` unpack with on the device."""
-        device, self._is_resident = source.device, isinstance(source, ResidentRows)
-        most_workers = 1 if self._is_resident else FETCHING_WORKERS
-        super().__init__(store, order, schedule, device, {}, most_workers)
-        self._source, self._side = source, SideStream(device)
-        self.run_bytes = RESIDENT_RUN_BYTES if self._is_resident else STAGED_RUN_BYTES
+class GpuStage:
+    def __init__(self, store: DeviceStore, device: torch.device, order: Order) -> None:
+        self.store, self._device, self._side = store, device, SideStream(device)
+        self.to_rows = order.on_device if store.is_resident else None
+        self.most_workers = 1 if store.is_resident else FETCHING_WORKERS
+        self.run_bytes = RESIDENT_RUN_BYTES if store.is_resident else STAGED_RUN_BYTES
         if device.type == "cuda":
             memory = torch.cuda.get_device_properties(device).total_memory
             self.run_bytes = min(self.run_bytes, memory // RUNS_IN_MEMORY)
 
-    def make(self, shares: Shares) -> list[dict[str, Any]]:
-        rows = [stop - first for first, stop in shares]
+    def batches(self, rows: Array, shares: list[tuple[int, int]], sizes: list[int]) -> list[Batch]:
+        """The host's `rows` count only if the device does not compute them from `shares`."""
         with self._side.running():
-            tensors = self._source.take(self._indices(shares))
-            columns = [_split(values, rows) for values in tensors.values()]
+            if self.to_rows is not None:
+                with device_span("order", self._device):
+                    self.to_rows(rows := self._positions(shares, sum(sizes)))
+            tensors = self.store.take(rows)
+            columns = [_split(values, sizes) for values in tensors.values()]
         self._side.hand_over(*(column[0] for column in columns))
         return [dict(zip(tensors, batch, strict=True)) for batch in zip(*columns, strict=True)]
 
-    def _indices(self, shares: Shares) -> Any:
-        rule = self.order.rows
-        if not (self._is_resident and (rule is in_sequence or isinstance(rule, Permutation))):
-            return self.indices(shares)
-        with device_span("order", self.device):
-            if self.schedule.world_size == 1:
-                positions = torch.arange(shares[0][0], shares[-1][1], device=self.device)
-            else:
-                firsts, stops = to_device(np.array(shares), "int64", self.device).unbind(1)
-                total = sum(stop - first for first, stop in shares)
-                positions = expanded(firsts, stops - firsts, total)
-            if isinstance(rule, Permutation):
-                permute(rule, positions)
-        return positions
+    def _positions(self, shares: list[tuple[int, int]], total: int) -> Tensor:
+        if len(shares) == 1:
+            return torch.arange(*shares[0], device=self._device)
+        firsts, stops = to_device(np.array(shares), "int64", self._device).unbind(1)
+        return expanded(firsts, stops - firsts, total)
 
 
-def permute(permutation: Permutation, positions: Any) -> None:
-    count, low_bits, device = permutation.count, permutation.low_bits, positions.device
-    highs = max(((count - 1) >> low_bits) + 1, 1 << cpu.MIN_HALF_BITS)
-    words = to_device(
-        np.array([count, low_bits, highs, *permutation.keys.tolist()]), "int64", device
-    )
-    grid = (-(-len(positions) // gpu.TILE.value),)
-    launch(gpu.permute, grid, device, positions, len(positions), words, ROUNDS=cpu.ROUNDS)
+def current_stream(device: torch.device) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes a context in which another thread works on this thread's GPU and stream."""
+    if device.type != "cuda":
+        return contextlib.nullcontext
+    stream = torch.cuda.current_stream(device)
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            yield
+
+    return context
 
 
-def _split(values: Any, rows: list[int]) -> list[Any]:
+def _split(values: Tensor | Ragged, rows: list[int]) -> list[Tensor | Ragged]:
     """Views for batches of these sizes. All of a feature's share their allocations."""
     if not isinstance(values, Ragged):
         return list(values.split(rows))

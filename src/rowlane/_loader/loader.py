@@ -5,51 +5,74 @@ from __future__ import annotations
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Generic, Literal
 
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
-from rowlane._features.output import output_device
+from rowlane._features.output import Batch, output_device
 from rowlane._lazy import cached_property
-from rowlane._loader import order as orders
 from rowlane._loader import ranks
 from rowlane._loader import state as states
 from rowlane._loader.agreement import Agreement, Description
 from rowlane._loader.cursor import Cursor, Progress
-from rowlane._loader.order import Order
-from rowlane._loader.prefetch import prefetched
+from rowlane._loader.orders import SHUFFLES
+from rowlane._loader.orders.given import Given
+from rowlane._loader.orders.order import Order
+from rowlane._loader.passes import Pass
 from rowlane._loader.read_ahead import warn_if_too_large
-from rowlane._loader.runs import Pass
 from rowlane._loader.schedule import Schedule
 from rowlane._stores import digests
 from rowlane._stores.rows import Rows
 from rowlane._stores.store import Store
-from rowlane._torch.tensors import resolve_device, row_indices
+from rowlane._torch.tensors import resolve_device
+from rowlane._types import Device, Indices
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Item = TypeVar("Item", default=Batch)
+    """What the transform returns."""
+else:
+    Item = typing.TypeVar("Item")
 
 BOTTLENECK_SHARE = 0.1
 
 
-class Loader:
-    """Iterates over batches of `rows`, each row once an epoch, prefetched on all cores.
+class Loader(Generic[Item]):
+    """Iterates over batches of packed rows, each row once an epoch, prefetched on all cores.
 
-    `shuffle` is True, False, or "block" for data larger than RAM. `order(epoch)` gives the row
-    indices instead. `transform(batch, rng)` runs during prefetch, and its result is delivered.
-    `batch_size` is per rank; `rank` and `world_size` default to those of `torch.distributed`.
+    Args:
+        rows: From `Dataset.pack`, `open_packed` or `concat`.
+        batch_size: Rows in a batch, on each rank.
+        shuffle: True, False, or "block" for data larger than RAM.
+        order: A function from the epoch to row indices, in place of the shuffle.
+        transform: `transform(batch, rng)` runs during prefetch, and its result is delivered.
+        seed: Any integer of 64 bits.
+        drop_last: Whether to drop the last step if it is partial.
+        device: None gives NumPy arrays, and any other gives tensors there.
+        rank: By default `torch.distributed`'s.
+        world_size: By default `torch.distributed`'s. With 1, each rank loads all rows.
+
+    Example:
+        >>> loader = rl.Loader(rl.open({"x": np.arange(5)}).pack(["x"]), batch_size=2)
+        >>> [batch["x"].tolist() for batch in loader]
+        [[0, 3], [1, 4], [2]]
     """
 
     def __init__(
         self,
-        rows: Rows[Any],
+        rows: Rows,
         batch_size: int,
         *,
         shuffle: bool | Literal["block"] = True,
-        order: Callable[[int], Any] | None = None,
-        transform: Callable[[dict[str, Any], np.random.Generator], Any] | None = None,
+        order: Callable[[int], Indices | Iterable[int]] | None = None,
+        transform: Callable[[Batch, np.random.Generator], Item] | None = None,
         seed: int = 0,
         drop_last: bool = False,
-        device: Any = None,
+        device: Device | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
@@ -57,31 +80,35 @@ class Loader:
             raise ArgumentTypeError(
                 f"a Loader takes rows from dataset.pack(features), not a {type(rows).__name__}"
             )
-        is_block = isinstance(shuffle, str) and shuffle == "block"
-        if not (is_block or isinstance(shuffle, bool | np.bool_)):
-            raise ArgumentError(f"shuffle must be True, False or 'block', not {shuffle!r}")
+        named = bool(shuffle) if isinstance(shuffle, np.bool_) else shuffle
+        if not (isinstance(named, bool | str) and named in SHUFFLES):
+            raise ArgumentError(f"shuffle must be one of {list(SHUFFLES)}, not {shuffle!r}")
+        if order is not None and isinstance(named, str):
+            raise ArgumentError(
+                f"order= takes the place of the shuffle, so shuffle={named!r} would do nothing. "
+                "Pass only one of them."
+            )
         for name, function in (("order", order), ("transform", transform)):
             if function is not None and not callable(function):
                 raise ArgumentTypeError(f"{name} must be a function, not {type(function).__name__}")
         output_device(rows.features, device)
         self._rows, self._batch_size = rows, whole_number("batch_size", batch_size, 1)
-        self._shuffle = "order" if order is not None else "block" if is_block else bool(shuffle)
-        self._order, self._transform = order, transform
+        self._shuffle, self._transform = named if order is None else "order", transform
+        self._order_for = SHUFFLES[named] if order is None else functools.partial(Given, order)
         self._seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
         self._drop_last, self._device = bool(drop_last), device
         self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
         last_rank = (self._world_size or 2**31) - 1
         self._rank = None if rank is None else whole_number("rank", rank, 0, last_rank)
         self._cursor, self._stats = Cursor(), _Stats()
-        self._given_order: tuple[int, Order] | None = None
+        self._latest_order: Order | None = None
         self._order_digests: dict[int, str] = {}
         """What `order` gave for each epoch."""
         self._is_lightnings = False
-        self._buffers: dict[str, Any] = {}
-        if self._shuffle in (True, "block"):
-            warn_if_too_large(rows._store, by_blocks=is_block)
+        if order is None:
+            warn_if_too_large(rows._store, SHUFFLES[named])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         resumed = time.perf_counter()
         ranks.refuse_dataloader_worker()
         cursor, stats, device = self._cursor, self._stats, resolve_device(self._device)
@@ -90,26 +117,29 @@ class Loader:
         order, schedule = self._plan(start, member)
         epoch, steps, step = start.epoch, schedule.steps, 0
         before = start.batches or start.position // (self._batch_size * member.world_size)
-        work, guard = self._pass(order, schedule, device), self._guard(start, member)
+        store, there = self._rows._store, self._rows._on_device(device)
+        runs = Pass(store, order, schedule, device, there, self._transform).runs()
+        guard = self._guard(start, member)
         token = cursor.begin(member.has_others)
         try:
             if guard and not steps:
                 guard.check(is_last=True)
-            for run in prefetched(work, self._transform, (self._seed % 2**64, epoch)):
+            for batches, sizes, error in runs:
                 stats.waiting += time.perf_counter() - resumed
-                while run.batches:
+                while batches:
                     step += 1
                     is_peek = step == 1 and steps > 1
                     if guard and not is_peek:
                         guard.check(step == steps)
-                    stats.batches, stats.rows = stats.batches + 1, stats.rows + run.rows.pop()
+                    stats.batches, stats.rows = stats.batches + 1, stats.rows + sizes.pop()
                     cursor.deliver(token, (epoch, schedule.position(step), before + step), is_peek)
-                    yield run.batches.pop()
+                    yield batches.pop()  # type: ignore[misc]
                     stats.elapsed += (now := time.perf_counter()) - resumed
                     resumed = now
-                if run.error is not None:
-                    raise run.error
+                if error is not None:
+                    raise error
         finally:
+            runs.close()  # now, though a traceback may keep this frame
             if guard:
                 guard.close()
         cursor.exhaust(token)
@@ -120,27 +150,61 @@ class Loader:
         return self._schedule(0, self._order_of(self._cursor.saved[0]), member).steps
 
     def set_epoch(self, epoch: int) -> None:
-        """Names the next pass's epoch. A restored position is kept if it is in that epoch."""
+        """Names the next pass's epoch, which is otherwise the one after the last.
+
+        Args:
+            epoch: From 0. A restored position is kept if it is in this epoch.
+
+        Example:
+            >>> loader.set_epoch(0)
+            >>> next(iter(loader))
+            {'x': array([0, 3])}
+        """
         self._cursor.name_epoch(whole_number("epoch", epoch, 0))
 
     @property
     def sampler(self) -> _Sampler:
-        """Where frameworks look for `set_epoch`."""
+        """Where frameworks look for `set_epoch`.
+
+        Example:
+            >>> loader.sampler.set_epoch(3)
+        """
         return _Sampler(self)
 
     @property
     def batch_sampler(self) -> _Sampler:
-        """Lightning asks this of every validation loader that has a `sampler`."""
+        """Lightning asks this of every validation loader that has a `sampler`.
+
+        Example:
+            >>> loader.batch_sampler.batch_size
+            2
+        """
         return _Sampler(self)
 
     def state_dict(self) -> states.State:
-        """Plain JSON, equal on all ranks. It counts delivered rows, not prefetched ones."""
+        """Plain JSON, equal on all ranks. It counts delivered rows, not prefetched ones.
+
+        Example:
+            >>> first = next(iter(loader))
+            >>> loader.state_dict()["position"]
+            2
+        """
         progress = Progress(*self._cursor.saved)
         order = self._order_digests.get(progress.epoch) if progress.position else None
         return states.saved(self._identity, progress, self._sample, order)
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        """Makes the next pass continue from `state`, at any batch size and world size."""
+        """Makes the next pass continue from a state, at any batch size and world size.
+
+        Args:
+            state: From `state_dict`, of a Loader with the same rows, seed and shuffle.
+
+        Example:
+            >>> first = next(iter(loader))
+            >>> loader.load_state_dict(loader.state_dict())
+            >>> [len(batch["x"]) for batch in loader]
+            [2, 1]
+        """
         progress = states.checked(state, self._identity, self._rows._store)
         self._cursor.restore(progress)
         self._order_digests = {progress.epoch: str(state["order"])} if "order" in state else {}
@@ -149,18 +213,16 @@ class Loader:
         self._is_lightnings = caller.startswith(("lightning.", "pytorch_lightning."))
 
     def stats(self) -> str:
-        """Rows a second, and whether the loop waits for data. The text is for people."""
+        """Rows a second, and whether the loop waits for data. The text is for people.
+
+        Example:
+            >>> print(loader.stats())
+            5 rows in 3 batches and ...
+        """
         return str(self._stats)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_buffers": {}, "_given_order": None}
-
-    def _pass(self, order: Order, schedule: Schedule, device: Any) -> Pass:
-        if (source := self._rows._source_for(device)) is None:
-            return Pass(self._rows._store, order, schedule, device, self._buffers)
-        from rowlane._loader.device import DevicePass
-
-        return DevicePass(self._rows._store, order, schedule, source)
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_latest_order": None}
 
     @property
     def _identity(self) -> states.Identity:
@@ -174,8 +236,7 @@ class Loader:
         """A pass's order and steps, once it is clear that they continue what came before."""
         order = self._order_of(start.epoch)
         _ = self._sample  # now, since a state may be asked for after the rows are closed
-        if self._order is not None:
-            digest = digests.of_bytes(order.rows(0, order.length))
+        if (digest := order.digest) is not None:
             is_other = start.position and self._order_digests.get(start.epoch, digest) != digest
             if is_other or start.position > order.length:
                 raise ArgumentError(
@@ -218,23 +279,17 @@ class Loader:
         }
 
     def _order_of(self, epoch: int) -> Order:
-        count = len(self._rows)
-        if self._order is not None:
-            if self._given_order is None or self._given_order[0] != epoch:
-                self._given_order = epoch, orders.given(row_indices(self._order(epoch), count))
-            return self._given_order[1]
-        if not self._shuffle:
-            return orders.sequential(count)
-        shuffle = orders.block_shuffled if self._shuffle == "block" else orders.shuffled
-        return shuffle(count, self._seed, epoch)
+        if (order := self._latest_order) is None or order.epoch != epoch:
+            order = self._latest_order = self._order_for(len(self._rows), self._seed, epoch)
+        return order
 
     def _schedule(self, start: int, order: Order, member: ranks.Membership) -> Schedule:
         sizes = self._batch_size, member.rank, member.world_size
-        return Schedule(start, order.length, *sizes, self._drop_last)
+        return order.schedule(start, *sizes, self._drop_last)
 
 
 class _Sampler:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader[Item]) -> None:
         self.set_epoch, self.batch_size = loader.set_epoch, loader._batch_size
 
 

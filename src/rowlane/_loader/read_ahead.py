@@ -6,7 +6,6 @@ The windows lie in the page cache, so that all ranks of a host share one copy an
 from __future__ import annotations
 
 import collections
-import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
@@ -14,17 +13,15 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from rowlane._loader.order import BLOCK_ROWS, WINDOW_BLOCKS, Windows
+from rowlane._loader.orders import SHUFFLES
+from rowlane._loader.orders.order import Order, Windows
 from rowlane._queue import Event, WorkerPool
 from rowlane._stores import pieces
 from rowlane._stores.pieces import Piece
-from rowlane._stores.store import HostStore, Store
+from rowlane._stores.store import Store
 from rowlane._system import paging
 from rowlane._system.cgroups import memory_limit
-from rowlane._system.memory import Array
-from rowlane.trace._spans import stage
 
-WINDOW_ROWS = BLOCK_ROWS * WINDOW_BLOCKS
 BYTES_AHEAD, MAX_WINDOWS_AHEAD = 256 << 20, 8
 READERS, PIECES_A_READ = 8, 8
 MEMORY_SHARE = 0.75
@@ -35,18 +32,18 @@ Key = TypeVar("Key")
 _warned: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
-def warn_if_too_large(store: Store, *, by_blocks: bool) -> None:
+def warn_if_too_large(store: Store, kind: type[Order]) -> None:
     """Once for any rows, on behalf of the caller's caller."""
-    size, limit = store.paged_bytes, memory_limit()
-    if size <= limit or store in _warned or (by_blocks and can_read_ahead(store)):
+    size, limit = sum(map(len, store.mappings)), memory_limit()
+    if size <= limit or store in _warned or fits_in_memory(store, kind):
         return
     _warned.add(store)
-    if can_read_ahead(store):
+    if fits_in_memory(store, blocks := SHUFFLES["block"]):
         remedy = "Pass shuffle='block', or share the rows out with rl.distributed.pack"
     else:
         remedy = (
-            f"shuffle='block' would need {_two_windows(store) / MEMORY_SHARE / 1e9:.3g} GB for "
-            "such wide rows. Pack fewer features, or share the rows out with rl.distributed.pack"
+            f"shuffle='block' would need {_two_windows(store, blocks) / MEMORY_SHARE / 1e9:.3g} GB "
+            "for such wide rows. Pack fewer features, or share them out with rl.distributed.pack"
         )
     warnings.warn(
         f"the packed rows take {size / 1e9:.3g} GB, and this process may use {limit / 1e9:.3g} GB "
@@ -57,88 +54,72 @@ def warn_if_too_large(store: Store, *, by_blocks: bool) -> None:
     )
 
 
-def can_read_ahead(store: Store) -> bool:
-    return _two_windows(store) <= MEMORY_SHARE * memory_limit()
+def fits_in_memory(store: Store, kind: type[Order]) -> bool:
+    return _two_windows(store, kind) <= MEMORY_SHARE * memory_limit()
 
 
-def _two_windows(store: Store) -> int:
-    return store.paged_bytes * min(2 * WINDOW_ROWS, store.rows) // max(store.rows, 1)
+def _two_windows(store: Store, kind: type[Order]) -> int:
+    rows = min(2 * kind.scattered_rows, store.rows)
+    return sum(map(len, store.mappings)) * rows // max(store.rows, 1)
 
 
 class _Held(NamedTuple):
     pieces: set[Piece]
-    reads: set[Event]
+    reads: set[Event[None]]
 
 
 class ReadAhead:
-    """An order that gives rows once their records are in memory, and have passed their checksums.
+    """Brings windows into memory, with their checksums checked, from position `start` on.
 
-    It reads from position `start` on, and evicts what lies behind if the pack cannot stay. Other
-    threads may still be fetching up to `in_flight` positions before the latest that it gave.
+    It evicts what lies behind if the files cannot stay.
     """
 
-    def __init__(self, store: HostStore, windows: Windows, start: int, in_flight: int) -> None:
-        self._store, self._windows, self._in_flight = store, windows, in_flight
-        self._evicts = store.paged_bytes > MEMORY_SHARE * memory_limit()
-        ahead = 2 * BYTES_AHEAD // max(_two_windows(store), 1)
+    def __init__(self, store: Store, kind: type[Order], windows: Windows, start: int) -> None:
+        self._store, self._windows = store, windows
+        self._evicts = sum(map(len, store.mappings)) > MEMORY_SHARE * memory_limit()
+        ahead = 2 * BYTES_AHEAD // max(_two_windows(store, kind), 1)
         self._ahead = max(1, min(MAX_WINDOWS_AHEAD, ahead))
-        self._lock = threading.Lock()
         self._planned: dict[int, Event[_Held]] = {}
-        self._oldest = self._next = windows.number_at(start)
-        self._loaded: set[int] = set()
+        self._oldest = self._loaded = self._next = windows.number_at(start)
         # Only the planner's commands use these three, one command at a time.
-        self._reads: dict[Piece, Event] = {}
+        self._reads: dict[Piece, Event[None]] = {}
         self._holders: collections.Counter[Piece] = collections.Counter()
         self._page_holders: collections.Counter[tuple[int, int]] = collections.Counter()
         self._planner = WorkerPool("planner", workers=1, in_order=True)
         self._readers = WorkerPool("disk", workers=READERS)
-        for member in store.members:
-            paging.begin_reading_ahead(member.container.bytes)
+        for mapping in store.mappings:
+            paging.begin_reading_ahead(mapping)
 
-    def __call__(self, start: int, stop: int) -> Array:
-        number_at = self._windows.number_at
-        needed = range(number_at(start), number_at(stop - 1) + 1) if start < stop else range(0)
-        with self._lock:
-            self._move_on(number_at(max(0, start - self._in_flight)), needed.stop)
-            plans = {
-                number: self._planned.get(number) for number in needed if number not in self._loaded
-            }
-        for number, plan in plans.items():
-            with stage("wait"):
-                # Only a straggler finds its window given up, and `take` checks what it reads.
-                for read in plan.result().reads if plan else ():
-                    read.wait()
-            self._loaded.add(number)
-        return self._windows(start, stop)
-
-    def _move_on(self, oldest: int, stop: int) -> None:
-        """Gives up the windows before `oldest`, and asks for those after it, at least to `stop`."""
-        while self._oldest < min(oldest, self._next):
+    def wait_for(self, start: int, stop: int) -> None:
+        """Returns once these positions are in memory. Those before them are no longer needed."""
+        oldest, last = self._windows.number_at(start), self._windows.number_at(stop - 1)
+        while self._oldest < min(oldest, self._loaded):
             self._planner.submit(self._give_up, self._planned.pop(self._oldest))
-            self._loaded.discard(self._oldest)
             self._oldest += 1
-        while self._next < min(max(stop, self._oldest + 1 + self._ahead), len(self._windows)):
+        while self._next <= min(max(last, oldest + self._ahead), len(self._windows) - 1):
             self._planned[self._next] = self._planner.submit(self._plan, self._next)
             self._next += 1
+        while self._loaded <= last:
+            for read in self._planned[self._loaded].result().reads:
+                read.wait()
+            self._loaded += 1
 
     def _plan(self, number: int) -> _Held:
         ranges = self._windows.ranges(number)
-        held = self._hold(pieces.of_records(self._store, ranges))
-        if not self._store.heaps:
-            return held
-        for read in held.reads:
+        reads = self._hold(records := self._store.record_pieces(ranges))
+        for read in reads if self._store.heaps else ():
             read.wait()
-        lists = self._hold(pieces.of_lists(self._store, ranges))
-        return _Held(held.pieces | lists.pieces, lists.reads)
+        lists = self._store.list_pieces(ranges)
+        return _Held(records | lists, reads | self._hold(lists))
 
-    def _hold(self, wanted: set[Piece]) -> _Held:
+    def _hold(self, wanted: set[Piece]) -> set[Event[None]]:
         new = sorted(wanted - self._reads.keys(), key=lambda piece: piece.addresses)
         for first in range(0, len(new), PIECES_A_READ):
             some = new[first : first + PIECES_A_READ]
             self._reads |= dict.fromkeys(some, self._readers.submit(pieces.load, some))
         self._holders.update(wanted)
         self._page_holders.update(page for piece in new for page in piece.huge_pages)
-        return _Held(wanted, {self._reads[piece] for piece in wanted})
+        return {self._reads[piece] for piece in wanted}
 
     def _give_up(self, plan: Event[_Held]) -> None:
         free: list[tuple[int, int]] = []
@@ -152,8 +133,8 @@ class ReadAhead:
         """A garbage collection may call this, so it waits for nothing."""
         self._planner.close_later()
         self._readers.close_later()
-        for member in self._store.members:
-            paging.end_reading_ahead(member.container.bytes)
+        for mapping in self._store.mappings:
+            paging.end_reading_ahead(mapping)
 
 
 def _release(holders: collections.Counter[Key], keys: Iterable[Key]) -> Iterator[Key]:

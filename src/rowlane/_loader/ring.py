@@ -1,116 +1,92 @@
-"""Prefetch with no Python on the workers, for a shuffle of fixed-size features.
+"""A ring of slots, in which threads that hold no GIL call an order and a store.
 
-Workers that never take the GIL can afford runs small enough to stay in the cache, and they carry
-on whatever the caller's Python does. The caller posts empty arrays to a ring, and `cpu.serve`
-fills them.
+Such workers can afford runs small enough to stay in the cache, and they carry on whatever the
+caller's Python does. The caller posts empty arrays, and helps whenever it would otherwise wait.
 """
 
 from __future__ import annotations
 
-import collections
-import os
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 
-from rowlane._errors import CancelledError
+from rowlane._compile.native import Native
 from rowlane._loader import cpu
-from rowlane._loader.order import Permutation
-from rowlane._loader.ring_log import ENTRIES, RingLog
-from rowlane._loader.runs import Pass, Run
-from rowlane._queue import Event
-from rowlane._stores.store import HostStore
-from rowlane._system.memory import Array
-from rowlane.trace import _recorder
+from rowlane._loader.orders.order import Order
+from rowlane._loader.ring_log import RingLog
+from rowlane._queue import Event, WorkerPool
+from rowlane._stores.cpu import UNCHECKED
+from rowlane._stores.outputs import Outputs
+from rowlane._stores.store import Store
+from rowlane._system.memory import address
+from rowlane._system.recycling import pooled
 
-RUN_BYTES = 1 << 20
-MAX_RUN_BATCHES = 128
+_ORDER, _ORDER_CONTEXT, _SHARE_COUNT = map(
+    (cpu.JOB.names or ()).index, ("order", "order_context", "share_count")
+)
+
+
+class Slot:
+    """The memory of one run of batches at a time."""
+
+    def __init__(self, number: int, store: Store, batches: int, rows: int) -> None:
+        self.number, self.outputs = number, Outputs(store)
+        self.share_words = np.zeros(2 * batches, np.int64).data
+        self.indices = pooled((rows,), np.dtype(np.int64))
+        self.order: Native | None = None
+        self.steps = range(0)
+        self.sizes: list[int] = []
+        self.shares: list[tuple[int, int]] = []
+        """The ranges of the order's positions that this rank has in those steps."""
 
 
 class Ring:
-    """Workers hold the ring, and it holds the arrays and the store that they use."""
+    """Workers hold the ring, and it holds all that they touch. Without `take` it only orders."""
 
-    def __init__(self, work: Pass, store: HostStore) -> None:
-        self._work, self._batches = work, work.batches_in(RUN_BYTES, MAX_RUN_BATCHES)
-        # Two for each thread, so that none waits for a post.
-        slots = work.depth(2 * (work.workers + 1), self._batches)
-        run_rows = min(self._batches * work.schedule.batch_size, work.order.length)
-        keyed: tuple[int, int, Any] = 0, 0, 0
-        self._is_given = True  # then the order has seen to the checksums of the rows that it gives
-        if isinstance(order := work.order.rows, Permutation):
-            self._is_given = False
-            keyed = order.count, order.low_bits, order.keys
-            store.verify_records()
-        self._given = np.empty((slots, run_rows * self._is_given), np.int64)
-        plans = np.array([(*store.native_take(), run_rows, *keyed)], cpu.PLAN)
-        self._counters = np.zeros(cpu.FIRST_SLOT + slots, np.int64)
-        self._counters[cpu.FIRST_SLOT :] = -1
-        self._shares = np.zeros((slots, self._batches, 2), np.int64)
-        self._outputs = np.zeros((slots, len(store.groups)), np.int64)
-        self._log = RingLog(store.record_bytes)
-        self._shared = (
-            plans,
-            self._counters,
-            self._shares,
-            self._outputs,
-            self._given,
-            self._log.entries,
-        )
-        self._share_cells: Any = self._shares.data
-        self._output_cells: Any = self._outputs.data
-        self._posted: collections.deque[tuple[dict[str, Array], list[int]]] = collections.deque()
+    def __init__(self, store: Store, take: Native | None, depth: int, batches: int, rows: int):
+        self._store, self._take, self._workers = store, take, list[Event[None]]()
+        self.slots = [Slot(number, store, batches, rows) for number in range(depth)]
+        self.log = RingLog(store.record_bytes)
+        self._control = np.zeros(cpu.FIRST_STATE + depth, np.int64)
+        self._jobs = jobs = np.zeros(depth, cpu.JOB)
+        jobs["shares"] = [address(np.asarray(slot.share_words)) for slot in self.slots]
+        jobs["indices"] = [address(slot.indices) for slot in self.slots]
+        jobs["outputs"] = [slot.outputs.address for slot in self.slots]
+        if take is not None:
+            jobs["take"], jobs["store"] = take.function, take.context
+        self.job_words = [job.data for job in jobs.view(np.int64).reshape(depth, -1)]
 
-    def __iter__(self) -> Iterator[Run]:
-        work, slots, process = self._work, len(self._shares), os.getpid()
-        runs, posted, awaited = work.runs(self._batches), 0, 0
-        workers: list[Event] = []
-        log, thread = self._log, 0
-        try:
-            while True:
-                while posted < awaited + slots and (steps := next(runs, None)) is not None:
-                    self._post(posted % slots, steps)
-                    posted += 1
-                if awaited == posted:
-                    return
-                if os.getpid() != process:
-                    raise CancelledError("this pass belongs to the parent process. Begin another.")
-                if not workers or workers[awaited % len(workers)].done():
-                    workers = [worker for worker in workers if not worker.done()]
-                    for _ in range(min(work.workers, posted - awaited - 1) - len(workers)):
-                        workers.append(work.queue.submit(self._prefetch))
-                if (recorder := _recorder.active) is not log.recorder:
-                    self._counters[cpu.TRACED], thread = recorder is not None, log.this_thread()
-                    log.follow(recorder, awaited)
-                cpu.serve(*self._shared, thread, posted, awaited)
-                work.store.check()
-                arrays, rows = self._posted.popleft()
-                log.delivered = awaited = awaited + 1
-                if recorder is not None and awaited - log.emitted > ENTRIES // 2:
-                    recorder.flush()
-                yield Run(work.split(arrays, rows)[::-1], rows[::-1])
-                del arrays
-        finally:
-            self._counters[cpu.STOPPED] = True
-            if os.getpid() == process:
-                log.finish()
+    def prepare(self, slot: Slot, order: Order) -> None:
+        job, words, shares = self.job_words[slot.number], slot.share_words, slot.shares
+        if (native := order.native(shares[0][0], shares[-1][1])) is not slot.order:
+            slot.order, job[_ORDER], job[_ORDER_CONTEXT] = native, native.function, native.context
+        job[_SHARE_COUNT] = len(shares)
+        for number, (first, stop) in enumerate(shares):
+            words[2 * number], words[2 * number + 1] = first, stop
+        if self._take is not None:
+            slot.outputs.allocate(sum(slot.sizes))
+
+    def make(self, slot: Slot, posted: int) -> int:
+        """Posts the slots whose bits are set, and helps until this one is made. See `cpu.serve`."""
+        thread, own = 0 if self.log.recorder is None else self.log.this_thread(), 1 << slot.number
+        while not own & (made := cpu.serve(self._jobs, self._control, thread, posted, slot.number)):
+            states, posted = self._control[cpu.FIRST_STATE :].tolist(), own
+            self._store.remedy(states[slot.number], slot.outputs)
+            if self._workers:  # then no other thread waits for a slot
+                posted |= sum(1 << at for at, state in enumerate(states) if state == UNCHECKED)
+        return made
+
+    def keep_workers(self, queue: WorkerPool, count: int, turn: int) -> None:
+        """Workers leave when they are idle, so each turn looks whether one has."""
+        workers = self._workers
+        if not workers or workers[turn % len(workers)].done():
+            workers[:] = [worker for worker in workers if not worker.done()]
+            workers += [queue.submit(self._prefetch) for _ in range(count - len(workers))]
+
+    def trace(self, is_on: bool) -> None:
+        self._control[cpu.TRACED] = is_on
+
+    def stop(self) -> None:
+        self._control[cpu.STOPPED] = True
+        self._workers = []
 
     def _prefetch(self) -> None:
-        cpu.serve(*self._shared, self._log.this_thread(), 0, cpu.AS_WORKER)
-
-    def _post(self, slot: int, steps: range) -> None:
-        """This runs for every batch, in a cold cache, so it calls as little as it can."""
-        share, shares, outputs = self._work.schedule.share, self._share_cells, self._output_cells
-        rows, arrays = [], {}
-        for number, step in enumerate(steps):
-            shares[slot, number, 0], shares[slot, number, 1] = first, stop = share(step)
-            rows.append(stop - first)
-        if len(steps) < self._batches:
-            self._shares[slot, len(steps) :] = 0
-        total = sum(rows)
-        if self._is_given:
-            own = self._shares[slot, : len(steps)].tolist()
-            self._given[slot, :total] = self._work.rows_of(own)
-        for number, (name, pool) in enumerate(self._work.pools.items()):
-            arrays[name], outputs[slot, number] = pool.lease(total)
-        self._posted.append((arrays, rows))
+        cpu.serve(self._jobs, self._control, self.log.this_thread(), 0, cpu.AS_WORKER)

@@ -1,73 +1,80 @@
-"""Turns the times that the ring's kernel logs into a trace's spans and counters."""
+"""Turns the times that the ring's kernel notes into a trace's spans and counters."""
 
 from __future__ import annotations
 
+import collections
 import threading
 
 import numpy as np
 
 from rowlane._loader import cpu
 from rowlane._system.memory import Array
-from rowlane.trace._events import Kind, Series, Track
+from rowlane.trace._events import Kind, Series, Track, now
 from rowlane.trace._recorder import Recorder
 
-ENTRIES = 4096
+MAX_ENTRIES = 2048
 
 
 class RingLog:
     """Entries are emitted thousands at a time, which keeps tracing cheap beside a 100 µs batch."""
 
     def __init__(self, row_bytes: int) -> None:
-        self.entries = np.zeros(ENTRIES, cpu.LOG_ENTRY)
         self.recorder: Recorder | None = None
-        self.delivered = self.emitted = 0
-        self.threads: dict[int, str] = {}
+        self._entries = collections.deque[tuple[bytes, int, int, int, int]]()
+        self._threads: dict[int, str] = {}
         self._row_bytes, self._is_finished = row_bytes, False
 
     def this_thread(self) -> int:
-        thread = threading.get_native_id()
-        self.threads[thread] = threading.current_thread().name
+        if (thread := threading.get_native_id()) not in self._threads:
+            self._threads[thread] = threading.current_thread().name
         return thread
 
-    def follow(self, recorder: Recorder | None, delivered: int) -> None:
-        """Hands what is left to the old recorder, and all after `delivered` to the new."""
+    def follow(self, recorder: Recorder | None) -> None:
+        """Hands what is left to the old recorder, and all that follows to the new."""
         if self.recorder is not None:
             self.recorder.remove_source(self._emit)
-        self.recorder, self.delivered, self.emitted = recorder, delivered, delivered
+        self.recorder = recorder
+        self._entries.clear()
         if recorder is not None:
             recorder.sources.add(self._emit)
             recorder.ensure_flusher()
+
+    def add(self, job: memoryview, awaited: int, ready: int) -> None:
+        """A run is delivered. It was asked for at time `awaited`, and so many more are `ready`."""
+        self._entries.append((job.tobytes(), self.this_thread(), awaited, now(), ready))
+        if len(self._entries) > MAX_ENTRIES and self.recorder is not None:
+            self.recorder.flush()
 
     def finish(self) -> None:
         """The next flush emits the rest. A garbage collection may call this, so no lock."""
         self._is_finished = True
 
     def _emit(self) -> None:
-        is_last, recorder, stop = self._is_finished, self.recorder, self.delivered
+        recorder = self.recorder
         assert recorder is not None
-        if is_last:
+        if self._is_finished:
             recorder.sources.discard(self._emit)
-        if len(runs := np.arange(self.emitted, stop)) == 0:
+        if not (entries := [self._entries.popleft() for _ in range(len(self._entries))]):
             return
-        log = self.entries[runs % ENTRIES]
-        self.emitted = stop
-        self._spans(recorder, "wait", log["caller"], log["awaited"], log["delivered"])
-        made = log[log["run"] == runs + 1]  # the first few may have been made before tracing began
-        fetched = made["ordered"] + made["fetching"]
+        jobs, *waits = zip(*entries, strict=True)
+        callers, awaited, delivered, ready = np.array(waits)
+        self._spans(recorder, "wait", callers, awaited, delivered)
+        recorder.emit(Series(Kind.COUNTER, delivered, Track("prefetch depth"), "", ready))
+        made = np.frombuffer(b"".join(jobs), cpu.JOB)
         self._spans(recorder, "order", made["maker"], made["claimed"], made["ordered"])
+        made = made[(made["maker"] != 0) & (made["take"] != 0)]
+        fetched = made["ordered"] + made["fetching"]
         self._spans(recorder, "fetch", made["maker"], made["ordered"] + 1, fetched)
         self._spans(recorder, "unpack", made["maker"], fetched + 1, made["made"])
-        recorder.emit(
-            Series(Kind.COUNTER, log["awaited"], Track("prefetch depth"), "", log["ready"])
-        )
-        for name, amounts in ("rows", made["rows"]), ("bytes", made["rows"] * self._row_bytes):
+        counters = ("rows", made["rows"]), ("bytes", made["rows"] * self._row_bytes)
+        for name, amounts in counters if len(made) else ():
             totals = recorder.add(name, int(amounts.sum())) + amounts.cumsum()
             recorder.emit(Series(Kind.COUNTER, np.sort(made["made"]), Track(name), "", totals))
 
     def _spans(
         self, recorder: Recorder, name: str, threads: Array, starts: Array, stops: Array
     ) -> None:
-        for thread, thread_name in list(self.threads.items()):
+        for thread, thread_name in list(self._threads.items()):
             own, track = (threads == thread) & (starts < stops), Track(thread_name, thread)
             if own.any():
                 recorder.emit(Series(Kind.BEGIN, starts[own], track, name))

@@ -33,3 +33,14 @@ class Schedule:
         each, extra = divmod(self.position(step + 1) - first, self.world_size)
         first += self.rank * each + min(self.rank, extra)
         return first, first + each + (self.rank < extra)
+
+    def shares(self, steps: range) -> tuple[list[tuple[int, int]], list[int]]:
+        """This rank's ranges of positions in several steps, and the size of each batch."""
+        if steps.stop > self._plain_steps:
+            shares = list(map(self.share, steps))
+            return shares, [stop - first for first, stop in shares]
+        size, step, count = self.batch_size, self._step, len(steps)
+        start = self._start + steps.start * step + self.rank * size
+        if count == 1 or size == step:
+            return [(start, start + count * size)], [size] * count
+        return [(at, at + size) for at in range(start, start + count * step, step)], [size] * count

@@ -28,6 +28,7 @@ VERSION = 1
 HEADER_ALIGNMENT = 4096
 MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 BLOCK_BYTES = 1 << 20
+BLOCK = np.dtype([("is_checked", bool), ("is_wanted", bool)])
 VERIFIED_AT_ONCE_BYTES = 16 << 20
 SETTLING_SECONDS = 2.0
 """A write sets a file's time as it begins, and may go on for this long."""
@@ -186,36 +187,33 @@ class Section:
     def __init__(self, name: str, data: Array, sums: Array, origin: str) -> None:
         self.name, self.shape, self.address = name, data.shape, address(data)
         self._bytes, self._sums, self._origin = data.reshape(-1), sums, origin
-        self._checked = np.zeros(len(sums), bool)
-        self.is_verified = len(sums) == 0
+        self.blocks = np.zeros(len(sums), BLOCK)
+        self._checked, self._unchecked = self.blocks["is_checked"], set(range(len(sums)))
         if data.size <= VERIFIED_AT_ONCE_BYTES:
             self.read()
 
+    @property
+    def is_verified(self) -> bool:
+        return not self._unchecked
+
     def read(self) -> Array:
-        self.verify_blocks(range(len(self._sums)))
+        for block in sorted(self._unchecked):
+            self.verify_block(block)
         return self._bytes
 
-    def verify_rows(self, starts: Array, counts: Array | int = 1) -> None:
-        """Checks the blocks that hold `counts` rows from each of `starts`."""
-        size = self.shape[1]
-        ends = (starts + counts) * size
-        first, last = (starts * size // BLOCK_BYTES), (ends - 1) // BLOCK_BYTES
-        settled = self._checked.take(first, mode="clip") & self._checked.take(last, mode="clip")
-        open_ = (~settled | (last - first > 1)) & (ends > starts * size)
-        # In the rows' order, so that threads with different rows begin on different blocks.
-        spans = dict.fromkeys(zip(first[open_].tolist(), last[open_].tolist(), strict=True))
-        self.verify_blocks(block for low, high in spans for block in range(low, high + 1))
+    def verify_block(self, block: int) -> None:
+        if not (self._checked[block] or self._passes(block)):
+            raise damaged(self._origin, f"block {block} of {self.name!r} fails its checksum")
+        self._checked[block] = True
+        self._unchecked.discard(block)
 
-    def verify_blocks(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            if not self._checked[block]:
-                if not self._passes(block):
-                    raise damaged(
-                        self._origin, f"block {block} of {self.name!r} fails its checksum"
-                    )
-                self._checked[block] = True
-        if self._checked.all():
-            self.is_verified = True
+    def due(self, wanted: bool) -> list[int]:
+        """The unchecked blocks, or those that kernels have asked for since the last call."""
+        if not wanted:
+            return sorted(self._unchecked)
+        blocks = np.flatnonzero(self.blocks["is_wanted"])
+        self.blocks["is_wanted"][blocks] = False
+        return list(blocks.tolist())
 
     def still_passes(self) -> bool:
         return all(map(self._passes, np.flatnonzero(self._checked).tolist()))
@@ -223,10 +221,6 @@ class Section:
     def _passes(self, block: int) -> bool:
         with stage("verify"):
             return _checksum(self._bytes[block * BLOCK_BYTES :][:BLOCK_BYTES]) == self._sums[block]
-
-    @property
-    def block_count(self) -> int:
-        return len(self._sums)
 
 
 class Container:
@@ -311,7 +305,7 @@ class Container:
                 self._is_changed = True
             elif is_settled:
                 self._version = version
-        if self._is_changed or self.canary != self.expected_canary:
+        if self._is_changed or self.canary.tobytes() != self.expected_canary:
             self._is_changed = True
             raise FileError(
                 f"{self.origin} was overwritten in place, or became unreadable, while it was open. "
@@ -319,12 +313,12 @@ class Container:
             )
 
 
-def verify(sections: Iterable[Section]) -> None:
-    """Checks the blocks that have not been checked yet, on all threads."""
-    blocks = [(one, at) for one in sections if not one.is_verified for at in range(one.block_count)]
+def verify(sections: Iterable[Section], *, wanted: bool = False) -> None:
+    """Checks the blocks that have not been checked yet, or only the `wanted`, on all threads."""
+    blocks = [(one, at) for one in sections for at in one.due(wanted)]
 
     def check(block: tuple[Section, int]) -> Steps:
-        block[0].verify_blocks([block[1]])
+        block[0].verify_block(block[1])
         yield 1
 
     if blocks:

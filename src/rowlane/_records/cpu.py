@@ -1,4 +1,4 @@
-"""CPU kernels for packing, and for the offsets of ragged fields."""
+"""The CPU kernel for packing."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from rowlane._compile.vector import CACHE_LINE
 from rowlane._system.memory import Array
 
 TILE_ROWS = 256
-MEMBER_SHIFT = 44
-"""In a concatenation, a list's start holds the number of its pack from this bit on."""
 FIELD_CODES = np.dtype(
     [(name, np.int64) for name in ("address", "item_size", "base", "count", "bit", "width")]
 )
@@ -72,26 +70,3 @@ def pack(fields: Array, rows: int, size: int, words: Array, records: Array) -> i
             for k in range(len(words) - 1):
                 store_u64(records, (first + row) * size + 8 * k, words[k, row])
     return -1
-
-
-@kernel
-def list_offsets(spans: Array, heap_rows: int, offsets: Array) -> bool:
-    """Sums the lengths of (start, length) rows. False if a list leaves the heap."""
-    offsets[0] = 0
-    for row in range(len(spans)):
-        start, length = spans[row, 0], spans[row, 1]
-        is_in_heap = start >= 0 and 0 <= length <= heap_rows - start
-        if not is_in_heap or offsets[row] > 2**62 - length:
-            return False
-        offsets[row + 1] = offsets[row] + length
-    return True
-
-
-@kernel
-def lists_fit(spans: Array, heap_rows: Array) -> bool:
-    """Whether each (start, length) of a concatenation ends within the heap of its own pack."""
-    for row in range(len(spans)):
-        member, start = divmod(spans[row, 0], 1 << MEMBER_SHIFT)
-        if not 0 <= member < len(heap_rows) or spans[row, 1] > heap_rows[member] - start:
-            return False
-    return True

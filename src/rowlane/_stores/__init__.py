@@ -1,1 +1,1 @@
-"""Reading packed rows by number, wherever they lie."""
+"""Rows by number. Each kind of store is a subclass of `store.Store`, and needs no registering."""

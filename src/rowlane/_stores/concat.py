@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import itertools
+import time
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from rowlane._errors import ArgumentError, ArgumentTypeError
+from rowlane._errors import ArgumentError, ArgumentTypeError, FileError
 from rowlane._features.fitted import covering
-from rowlane._lazy import cached_property
-from rowlane._records import cpu
-from rowlane._records.container import damaged
-from rowlane._records.layout import RECORDS, Record
-from rowlane._records.unpack import Unpacker
-from rowlane._stores.rows import Rows, recipe
-from rowlane._stores.store import HostStore, MappedStore
-from rowlane._system.memory import Array
+from rowlane._stores.pack import MEMBER_SHIFT, FileStore, PackStore
+from rowlane._stores.rows import Rows
 
-MAX_MEMBERS = 2 ** (62 - cpu.MEMBER_SHIFT)
+MAX_MEMBERS = 2 ** (62 - MEMBER_SHIFT)
+SECONDS_A_FILE = 200e-6  # asking the system about one takes a hundredth of this
 
 
-def concat(packs: Iterable[Rows[Any]]) -> ConcatRows:
-    """The rows of several packs with equal features, one after another. Nothing is copied."""
+def concat(packs: Iterable[Rows]) -> Rows:
+    """The rows of several packs, one after another. Nothing is copied.
+
+    It keeps the packs open, and closing it does not close them.
+
+    Args:
+        packs: Rows with equal features, which packing with the first one's `features` gives.
+
+    Example:
+        >>> monday = rl.open({"x": [1, 2]}).pack(["x"])
+        >>> tuesday = rl.open({"x": [3]}).pack(monday.features)
+        >>> rl.concat([monday, tuesday]).take([2, 0])
+        {'x': array([3, 1])}
+    """
     if isinstance(packs, Rows) or not isinstance(packs, Iterable):
         raise ArgumentTypeError(f"rl.concat takes a list of packed rows, not {packs!r}")
-    stores: list[HostStore] = []
+    stores: list[FileStore] = []
     for rows in packs:
         if not isinstance(rows, Rows):
             raise ArgumentTypeError(
                 "rl.concat takes rows from dataset.pack(features) or rl.open_packed(path), "
                 f"not a {type(rows).__name__}"
             )
-        if not isinstance(rows._store, HostStore):
+        if not isinstance(rows._store, FileStore):
             raise ArgumentTypeError(
                 "rl.concat takes packs in this host's files, not rows that are sharded over ranks"
             )
@@ -42,93 +47,33 @@ def concat(packs: Iterable[Rows[Any]]) -> ConcatRows:
     if not 0 < len(members) <= MAX_MEMBERS:
         raise ArgumentError(f"rl.concat takes 1 to {MAX_MEMBERS:,} packs, not {len(members):,}")
     covering([store.features for store in stores])  # an error counts packs as the caller does
-    return ConcatRows(ConcatStore([one for one in members if one.rows] or members[:1]))
+    return Rows(ConcatStore([one for one in members if one.rows] or members[:1]))
 
 
-class ConcatStore(HostStore):
-    """No member is empty, unless it is the only one."""
-
-    def __init__(self, members: list[MappedStore]) -> None:
+class ConcatStore(FileStore):
+    def __init__(self, members: list[PackStore]) -> None:
         self._members = members
-        self.firsts = np.cumsum([0, *(one.rows for one in members)])
-        self.rows, self.nbytes = int(self.firsts[-1]), sum(one.nbytes for one in members)
-        self.features = covering([one.features for one in members])
-        self.groups, self.heaps = members[0].groups, members[0].heaps
-        self._sections = {
-            name: [one.container.sections[name] for one in members] for name in members[0].layout
-        }
-        self._heap_rows = {
-            name: np.array([heap.shape[0] for heap in self._sections[name]])
-            for name in self.heaps.values()
-        }
-        self._unverified = set(self._sections)
+        super().__init__(members, covering([one.features for one in members]))
+        self._files = list(dict.fromkeys(one.container for one in members))
+        self._canaries = [one.canary for one in self._files]
+        self._expected = b"".join(one.expected_canary for one in self._files)
+        self._turns, self._checked_at = itertools.cycle(self._files), 0.0
 
     @property
-    def members(self) -> Sequence[MappedStore]:
+    def members(self) -> Sequence[PackStore]:
         return self._members
 
-    @cached_property
-    def _programs(self) -> dict[str, tuple[Unpacker, int]]:
-        programs = {}
-        for name, sections in self._sections.items():
-            records, firsts = [one.layout[name] for one in self._members], self.firsts
-            if name == RECORDS:
-                records = [self._numbered(record, at) for at, record in enumerate(records)]
-            else:
-                firsts = np.arange(len(firsts)) << cpu.MEMBER_SHIFT
-            unpacker = Unpacker(*records, firsts=firsts, lists=name != RECORDS)
-            programs[name] = unpacker, unpacker.place([one.address for one in sections])
-        return programs
+    def check(self) -> None:
+        """Reads every pack's canary, and asks about as many files as there is time for."""
+        now = time.monotonic()
+        due, self._checked_at = int((now - self._checked_at) / SECONDS_A_FILE), now
+        asks_all = due >= len(self._files) or b"".join(self._canaries) != self._expected
+        try:
+            for file in self._files if asks_all else itertools.islice(self._turns, due or 1):
+                file.check_unchanged()
+        except FileError:
+            self._expected = b""  # so every later check asks about all
+            raise
 
-    def _numbered(self, record: Record, member: int) -> Record:
-        """The same layout, but with the member's number in each list's start."""
-        mark, numbered = member << cpu.MEMBER_SHIFT, copy.copy(record)
-        numbered.groups = list(record.groups)
-        for at, group in enumerate(record.groups):
-            if group.feature in self.heaps:
-                start, length = group.fields
-                numbered.groups[at] = group._replace(fields=(start.plus(mark), length))
-        return numbered
-
-    def _program(self, section: str) -> tuple[Unpacker, int]:
-        return self._programs[section]
-
-    def _verify_rows(self, indices: Array) -> None:
-        if RECORDS in self._unverified:
-            owners = self.firsts.searchsorted(indices, "right") - 1
-            for member, own in self._unverified_shares(RECORDS, owners):
-                self._members[member]._verify_rows(indices[own] - self.firsts[member])
-
-    def _list_offsets(self, feature: str, spans: Array) -> Array:
-        name, offsets = self.heaps[feature], np.empty(len(spans) + 1, np.int64)
-        if not (
-            cpu.list_offsets(spans, 2**62, offsets) and cpu.lists_fit(spans, self._heap_rows[name])
-        ):
-            raise damaged("one of the packs", f"a list of {feature!r} lies outside its heap")
-        if name in self._unverified:
-            owners, starts = np.divmod(spans[:, 0], 1 << cpu.MEMBER_SHIFT)
-            for member, own in self._unverified_shares(name, owners):
-                self._sections[name][member].verify_rows(starts[own], spans[own, 1])
-        return offsets
-
-    def _unverified_shares(self, name: str, owners: Array) -> Iterator[tuple[int, Array]]:
-        """The members whose section has unchecked blocks, each with its places in `owners`."""
-        is_open = np.array([not section.is_verified for section in self._sections[name]])
-        if not is_open.any():
-            self._unverified.discard(name)
-        places = np.flatnonzero(is_open[owners])
-        places = places[np.argsort(owners[places])]
-        for own in np.split(places, np.flatnonzero(np.diff(owners[places])) + 1):
-            if len(own):
-                yield int(owners[own[0]]), own
-
-
-class ConcatRows(Rows[ConcatStore]):
-    """The rows of several packs. It keeps them open, and closing it does not close them."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_recipes, ([recipe(one.container) for one in self._store.members],)
-
-
-def _from_recipes(recipes: list[tuple[Any, tuple[Any, ...]]]) -> ConcatRows:
-    return concat(make(*arguments) for make, arguments in recipes)
+    def __reduce__(self) -> tuple[type[ConcatStore], tuple[object, ...]]:
+        return ConcatStore, (self._members,)

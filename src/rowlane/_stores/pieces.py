@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rowlane._records.container import BLOCK_BYTES, Section
-from rowlane._records.cpu import MEMBER_SHIFT
+from rowlane._records.container import BLOCK_BYTES, Container, Section
 from rowlane._records.layout import RECORDS
-from rowlane._stores.store import HostStore, MappedStore, allocate_new
 from rowlane._system import paging
 from rowlane._system.memory import HUGE_PAGE, Array, address
+from rowlane._torch.tensors import storage_dtype
 from rowlane.trace._spans import stage
+
+if TYPE_CHECKING:
+    from rowlane._stores.pack import FileStore
 
 
 class Piece(NamedTuple):
     """One checksummed block of a section."""
 
-    member: MappedStore
+    container: Container
     section: Section
     block: int
 
@@ -31,48 +33,48 @@ class Piece(NamedTuple):
     @property
     def huge_pages(self) -> set[tuple[int, int]]:
         """The addresses of the huge pages that it lies in, as far as they belong to its file."""
-        (start, stop), file = self.addresses, self.member.container.bytes
+        (start, stop), file = self.addresses, self.container.bytes
         origin = address(file)
         firsts = range((start - origin) // HUGE_PAGE * HUGE_PAGE, stop - origin, HUGE_PAGE)
         return {(origin + first, origin + min(first + HUGE_PAGE, len(file))) for first in firsts}
 
 
-def of_records(store: HostStore, ranges: Array) -> set[Piece]:
+def of_records(store: FileStore, ranges: Array) -> set[Piece]:
     """Where the records of some (start, stop) ranges of rows lie."""
-    return {
-        piece
-        for member, start, stop in _cut(store, ranges)
-        for piece in _covering(store.members[member], RECORDS, start, stop)
-    }
+    return {piece for cut in _cut(store, ranges) for piece in _covering(store, RECORDS, *cut)}
 
 
-def of_lists(store: HostStore, ranges: Array) -> set[Piece]:
+def of_lists(store: FileStore, ranges: Array) -> set[Piece]:
     """Where their lists lie. A heap is in the rows' order, so a range's first and last row tell."""
-    members, starts, stops = np.array(list(_cut(store, ranges))).T
-    ends = np.stack([starts, stops - 1], axis=1) + store.firsts[members, None]
-    arrays, pieces = store.take_records(ends.reshape(-1), allocate_new), set[Piece]()
+    cuts = np.array(list(_cut(store, ranges)))
+    ends, (unpacker, records) = (cuts[:, 1:] - [0, 1]).ravel(), store.sections[RECORDS].unpacker
+    arrays = {
+        group.feature: np.empty((len(ends), *group.shape), storage_dtype(group.dtype))
+        for group in store.groups
+    }
+    unpacker.take(records, ends, np.array(list(map(address, arrays.values()))))
+    pieces = set[Piece]()
     for feature, heap in store.heaps.items():
-        spans = arrays[feature].reshape(-1, 4) % (1 << MEMBER_SHIFT)
-        for member, (start, _, last, length) in zip(members, spans.tolist(), strict=True):
-            pieces.update(_covering(store.members[member], heap, start, last + length))
+        spans = arrays[feature].reshape(-1, 4).tolist()
+        for member, (start, _, last, length) in zip(cuts[:, 0], spans, strict=True):
+            pieces.update(_covering(store, heap, member, start, last + length))
     return pieces
 
 
-def _cut(store: HostStore, ranges: Array) -> Iterator[tuple[int, int, int]]:
-    """The ranges as (member, start, stop), in each member's own numbering."""
+def _cut(store: FileStore, ranges: Array) -> Iterator[tuple[int, int, int]]:
+    """The ranges as (member, start, stop)."""
     owners = store.firsts.searchsorted(ranges - [0, 1], "right") - 1
     for (start, stop), (low, high) in zip(ranges.tolist(), owners.tolist(), strict=True):
-        for member in range(low, high + 1):
-            first, last = store.firsts[member : member + 2].tolist()
-            yield member, max(start, first) - first, min(stop, last) - first
+        for member, part in enumerate(store.sections[RECORDS].parts[low : high + 1], low):
+            yield member, max(start, part.first), min(stop, part.stop)
 
 
-def _covering(member: MappedStore, name: str, start: int, stop: int) -> Iterator[Piece]:
-    section = member.container.sections[name]
-    rows, size = section.shape
-    first, last = start * size, min(stop, rows) * size
+def _covering(store: FileStore, name: str, member: int, start: int, stop: int) -> Iterator[Piece]:
+    container, part = store.members[member].container, store.sections[name].parts[member]
+    first = max(start - part.first, 0) * part.record.size
+    last = (min(stop, part.stop) - part.first) * part.record.size
     for block in range(first // BLOCK_BYTES, -(-last // BLOCK_BYTES)) if first < last else ():
-        yield Piece(member, section, block)
+        yield Piece(container, container.sections[name], block)
 
 
 def load(pieces: Sequence[Piece]) -> None:
@@ -80,4 +82,4 @@ def load(pieces: Sequence[Piece]) -> None:
     with stage("read", lambda: {"bytes": len(pieces) * BLOCK_BYTES}):
         paging.read_in(np.array([piece.addresses for piece in pieces]))
     for piece in pieces:
-        piece.section.verify_blocks([piece.block])
+        piece.section.verify_block(piece.block)

@@ -2,76 +2,85 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-import os
-import tempfile
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Self, cast
 
 import numpy as np
 
-from rowlane._errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    Error,
-    FileError,
-    FormatError,
-    file_error,
-)
+from rowlane._errors import ArgumentError, ArgumentTypeError
 from rowlane._features.fitted import Features
 from rowlane._features.output import Batch, Output, filled, output_device
-from rowlane._features.ragged import Ragged
+from rowlane._features.ragged import Ragged, offsets_of
 from rowlane._queue import Steps, run_parts
 from rowlane._records.container import Container
-from rowlane._records.layout import FieldGroup
-from rowlane._stores.store import HostStore, MappedStore, Store
-from rowlane._system.files import local_path, write_at
-from rowlane._system.memory import Array, address
+from rowlane._stores.pack import PackStore, open_container
+from rowlane._stores.store import DeviceStore, Store
+from rowlane._system.files import local_path
+from rowlane._system.recycling import pooled
 from rowlane._torch.gpu import runs_triton
 from rowlane._torch.tensors import resolve_device, row_indices
+from rowlane._types import ArrayOrTensor, Device, Indices, PathName, TorchDevice
 
 PART_BYTES = 2 << 20  # of output; less is not worth waking a thread for
 
-Held = TypeVar("Held", bound=Store)
+
+def open_packed(path: PathName) -> PackedRows:
+    """Maps a pack. Each block's checksum is checked at its first use.
+
+    Args:
+        path: A file that `Dataset.pack` wrote.
+
+    Example:
+        >>> rl.open({"x": [7, 8, 9]}).pack(["x"], path="day.rowlane").close()
+        >>> len(rl.open_packed("day.rowlane"))
+        3
+    """
+    return PackedRows(open_container(local_path(path, "rl.open_packed")))
 
 
-def open_packed(path: str | os.PathLike[str]) -> PackedRows:
-    """Maps a file that `Dataset.pack` wrote. Each block's checksum is checked at its first use."""
-    where = local_path(path, "rl.open_packed")
-    try:
-        if where.exists() and not where.is_file():
-            raise FormatError(f"{str(where)!r} is not a file, so it is not a pack")
-        with where.open("rb") as file:
-            return PackedRows(Container(file.fileno(), where))
-    except Error:
-        raise
-    except OSError as error:
-        raise file_error("open the pack", path, error) from error
+class Rows:
+    """Rows in fixed-width records, to be taken in any order, as `Dataset.pack` gives them.
 
+    `rows[i]` is one row, as NumPy values without the row axis. So they are also a map-style
+    dataset for torch's `DataLoader`, and can be pickled.
 
-class Rows(Generic[Held]):
-    """Rows in fixed-width records, to be taken in any order. Also a torch map-style dataset."""
+    Example:
+        >>> rows = rl.open({"x": [7, 8, 9]}).pack(["x"])
+        >>> len(rows), rows[-1]
+        (3, {'x': np.int64(9)})
+    """
 
-    def __init__(self, store: Held) -> None:
-        self._open_store: Held | None = store
+    def __init__(self, store: Store) -> None:
+        self._open_store: Store | None = store
         self._count, self._features, self._nbytes = store.rows, store.features, store.nbytes
-        self._sources: dict[Any, Any] = {}
-        """What unpacks these rows on each GPU."""
+        self._device_stores: dict[TorchDevice, DeviceStore | None] = {}
 
     @property
-    def _store(self) -> Held:
+    def _store(self) -> Store:
         if (store := self._open_store) is None:
             raise ArgumentError("the rows are closed")
         return store
 
     @property
     def features(self) -> Features:
-        """The fitted features, with which to pack or read other data alike."""
+        """The fitted features, with which to pack or read other data alike.
+
+        Example:
+            >>> rows.features["x"].size
+            10
+        """
         return self._features
 
     @property
     def nbytes(self) -> int:
-        """The size of the whole pack."""
+        """The size of the whole pack.
+
+        Example:
+            >>> rows.nbytes < 10_000
+            True
+        """
         return self._nbytes
 
     def __len__(self) -> int:
@@ -81,64 +90,71 @@ class Rows(Generic[Held]):
         return f"<rowlane rows: {self._count:,} of {list(self._features)}, {self._nbytes:,} bytes>"
 
     def take(
-        self, indices: Any, *, out: Mapping[str, Any] | None = None, device: Any = None
+        self,
+        indices: Indices,
+        *,
+        out: Mapping[str, ArrayOrTensor | Ragged] | None = None,
+        device: Device | None = None,
     ) -> Batch:
-        """The rows at `indices`, in any order and with any repeats. `out` is filled in place."""
+        """The rows at `indices`, as a dict by feature.
+
+        Args:
+            indices: In any order and with any repeats. Negative ones count from the end.
+            out: Arrays or tensors for some features, which are filled in place.
+            device: None gives NumPy arrays, and any other gives tensors there.
+
+        Example:
+            >>> rows.take([2, 0, 0])
+            {'x': array([9, 7, 7])}
+        """
         store, rows = self._store, row_indices(indices, self._count)
         device = output_device(self._features, device)
-        if (source := self._source_for(device)) is not None:
+        if (there := self._on_device(device)) is not None:
             with store.reading():
-                return filled(self._features, len(rows), out, lambda: source.take(rows))
+                return filled(self._features, len(rows), out, lambda: there.take(rows))
         output = Output(self._features, len(rows), out, device)
-        spans = {name: np.empty((len(rows), 2), np.int64) for name in store.heaps}
-        targets, step = output.arrays | spans, max(1, PART_BYTES // store.row_bytes)
+        step = max(1, PART_BYTES // store.row_bytes)
+        parts: dict[int, Batch] = {start: {} for start in range(0, len(rows) or 1, step)}
 
         def fill(start: int) -> Steps:
-            def place(group: FieldGroup, count: int) -> tuple[Array, int]:
-                part = targets[group.feature][start : start + count]
-                return part, address(part)
-
-            store.take_records(rows[start : start + step], place)
+            into = {name: array[start : start + step] for name, array in output.arrays.items()}
+            parts[start] = store.take(rows[start : start + step], into)
             yield step
 
-        with store.reading():
-            run_parts(fill, range(0, len(rows), step), label="Taking rows", total=len(rows))
-            return output.finish({name: store.take_lists(name, spans[name]) for name in spans})
+        run_parts(fill, list(parts), label="Taking rows", total=len(rows))
+        return output.finish(
+            {one: _joined([p[one] for p in parts.values()]) for one in store.heaps}
+        )
 
-    def to(self, device: Any) -> Rows[Held]:
+    def to(self, device: Device) -> Self:
         """The same rows, with a copy of their records in a GPU's memory, still packed.
 
-        Batches for that device are then made there. For any other, and for NumPy, they still come
-        from the host, which is also all that a pickle keeps.
+        Args:
+            device: Batches for it are then made there. For any other, and for NumPy, they still
+                come from the host, which is also all that a pickle keeps.
+
+        Example:
+            >>> rows.to("cpu").take([1], device="cpu")  # or "cuda"
+            {'x': tensor([8])}
         """
         if (device := resolve_device(device)) is None:
             raise ArgumentTypeError("rows.to takes a device, such as 'cuda', and not None")
         store, moved = self._store, object.__new__(type(self))
-        vars(moved).update(vars(self), _sources={})
+        Rows.__init__(moved, store)
         if runs_triton(device):
-            from rowlane._stores.device.resident import ResidentRows
-
-            if not isinstance(store, HostStore):
-                raise ArgumentError("sharded rows cannot move. Give the Loader the device.")
-            known = self._sources.get(device)
-            is_there = isinstance(known, ResidentRows)
+            known = self._device_stores.get(device)
             with store.reading():
-                moved._sources[device] = known if is_there else ResidentRows(store, device)
+                is_there = known is not None and known.is_resident
+                moved._device_stores[device] = known if is_there else store.copied_to(device)
         return moved
 
-    def _source_for(self, device: Any) -> Any:
+    def _on_device(self, device: TorchDevice | None) -> DeviceStore | None:
         """None if batches for this resolved device are unpacked on the CPU."""
-        store = self._store
-        if not runs_triton(device):
-            return None
-        if device not in self._sources:
-            from rowlane._stores.device.staged import source_for
-
-            self._sources[device] = source_for(store, device)
-        return self._sources[device]
+        if runs_triton(device) and device not in self._device_stores:
+            self._device_stores[device] = self._store.on_device(device)
+        return self._device_stores.get(device)
 
     def __getitem__(self, index: int) -> Batch:
-        """One row, as NumPy values without the row axis."""
         try:
             number = operator.index(index)
         except TypeError:
@@ -158,8 +174,17 @@ class Rows(Generic[Held]):
         return [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=False)]
 
     def close(self) -> None:
-        """Lets go of the file. Batches stay valid, and a pass that is under way still finishes."""
-        self._open_store, self._sources = None, {}
+        """Lets go of the file, as the end of a `with` block does.
+
+        Batches stay valid, and a pass that is under way still finishes. Sharded rows end it
+        instead, and serve the other ranks until all have closed.
+
+        Example:
+            >>> rows.close()
+        """
+        store, self._open_store, self._device_stores = self._open_store, None, {}
+        if store is not None:
+            store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -167,32 +192,32 @@ class Rows(Generic[Held]):
     def __exit__(self, *details: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[type[Rows], tuple[object, ...]]:
+        return Rows, (self._store,)
 
-class PackedRows(Rows[MappedStore]):
+
+class PackedRows(Rows):
     """The rows of one pack."""
 
     def __init__(self, container: Container) -> None:
-        super().__init__(MappedStore(container))
+        super().__init__(PackStore(container))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return recipe(self._store.container)
-
-
-def recipe(container: Container) -> tuple[Any, tuple[Any, ...]]:
-    """A function and its arguments, which give these rows in another process."""
-    if container.path is None:
-        return _from_bytes, (container.bytes.tobytes(),)
-    return _reopen, (str(container.path), container.fingerprint)
+    @property
+    def _store(self) -> PackStore:
+        return cast(PackStore, super()._store)
 
 
-def _reopen(path: str, fingerprint: int) -> PackedRows:
-    rows = open_packed(path)
-    if rows._store.container.fingerprint != fingerprint:
-        raise FileError(f"{path!r} now holds other rows than those that were pickled. Pack again.")
-    return rows
+def _joined(parts: list[Ragged]) -> Ragged:
+    if len(parts) == 1:
+        return parts[0]
+    offsets, like = offsets_of(np.concatenate([part.lengths for part in parts])), parts[0].values
+    values = pooled((int(offsets[-1]), *like.shape[1:]), like.dtype)
+    starts = itertools.accumulate((len(part.values) for part in parts), initial=0)
 
+    def join(pair: tuple[Ragged, int]) -> Steps:
+        part, start = pair
+        values[start : start + len(part.values)] = part.values
+        yield 1
 
-def _from_bytes(data: bytes) -> PackedRows:
-    with tempfile.TemporaryFile() as file:
-        write_at(file.fileno(), data, 0)
-        return PackedRows(Container(file.fileno(), None))
+    run_parts(join, list(zip(parts, starts, strict=False)), label=None)
+    return Ragged(values, offsets)

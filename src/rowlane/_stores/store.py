@@ -1,61 +1,128 @@
-"""What every holder of records offers, and the one that reads them from a mapped pack."""
+"""The protocol of a store, whose defaults suit a view of other stores."""
 
 from __future__ import annotations
 
-import abc
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from rowlane._errors import FormatError
-from rowlane._features import fitted
+from rowlane._compile.native import Native
+from rowlane._errors import ArgumentError, NoMemoryError
+from rowlane._features.fitted import Features
+from rowlane._features.output import Batch
 from rowlane._features.ragged import Ragged
 from rowlane._lazy import cached_property
-from rowlane._records import cpu, layout
-from rowlane._records.container import Container, damaged, verify
-from rowlane._records.layout import RECORDS, FieldGroup, Record
-from rowlane._records.unpack import Unpacker
-from rowlane._stores import digests
-from rowlane._stores.watch import Watch
+from rowlane._records.container import damaged
+from rowlane._records.layout import RECORDS, groups_of
+from rowlane._stores import cpu, digests
+from rowlane._stores.outputs import Outputs
 from rowlane._system.mapping import catch_bus_errors
 from rowlane._system.memory import Array, address
-from rowlane._system.recycling import pooled
-from rowlane._torch.tensors import storage_dtype
+from rowlane._types import ArrayOrTensor, Tensor, TorchDevice
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
-from rowlane.trace._spans import past_span, stage
+from rowlane.trace._spans import past_span
 
-Allocate = Callable[[FieldGroup, int], tuple[Array, int]]
-"""Gives a contiguous array for some rows of a group, and its address."""
-
-
-class NativeTake(NamedTuple):
-    """Call `program(records, tables, indices, count, outputs, timed)`, while the store lives."""
-
-    program: int
-    tables: int
-    records: int
+if TYPE_CHECKING:
+    from rowlane._stores.pieces import Piece
 
 
-def allocate_new(group: FieldGroup, rows: int) -> tuple[Array, int]:
-    array = np.empty((rows, *group.shape), storage_dtype(group.dtype))
-    return array, address(array)
+class DeviceStore(Protocol):
+    """A store's rows, unpacked by a GPU."""
+
+    is_resident: bool
+    """Then the records lie there, and `take` also accepts indices that do."""
+
+    def take(self, indices: ArrayOrTensor) -> dict[str, Tensor | Ragged]:
+        """Works on the current stream."""
 
 
-class Store(abc.ABC):
-    """Records, wherever they lie. Indices are checked, contiguous and int64."""
+class Store:
+    """A kind gives `native`, or else `fill`. Indices are checked, contiguous and int64."""
 
-    features: fitted.Features
-    rows: int
-    nbytes: int
-    groups: list[FieldGroup]
-    """The arrays that `take_records` fills. Callers may not rely on their fields."""
-    heaps: Collection[str]
-    """The ragged features."""
+    children: Sequence[Store] = ()
+    """The stores that it reads from."""
+    origin = "one of the packs"
     least_take_rows = 0
     """A take of fewer rows spends most of its time on messages."""
+
+    def __init__(self, features: Features, rows: int, nbytes: int, items: Mapping[str, int]):
+        """`items` has about how many items each ragged feature holds in all."""
+        self.features, self.rows, self.nbytes, self.items = features, rows, nbytes, items
+        sections = groups_of(features)
+        groups = {group.feature: group for group in sections.pop(RECORDS)}
+        self.heaps = {group.feature: name for name, (group,) in sections.items()}
+        """The section of each ragged feature's items."""
+        self.values = list((groups | {one.feature: one for (one,) in sections.values()}).values())
+        """The type and shape of each feature's rows, or of its items if it is ragged."""
+        lists = sum(items[one.feature] * one.row_bytes for (one,) in sections.values())
+        self.row_bytes = max(
+            1, sum(one.row_bytes for one in groups.values()) + lists // (rows or 1)
+        )
+        self.record_bytes = self.row_bytes
+        """What a row takes on average as it is stored. `row_bytes` is its unpacked size."""
+        self._idle_outputs: list[Outputs] = []
+        self._samples: dict[tuple[tuple[int, ...], int], dict[str, str]] = {}
+
+    @property
+    def native(self) -> Native | None:
+        """`take(context, indices, count, outputs, fetch_time)`, which gives a status of `cpu`.
+
+        `outputs` holds an address for each feature: of its array, or of a `cpu.LISTS`. Unless
+        `fetch_time` is 0, the nanoseconds of fetching are added to the word there. A store that
+        must wait in Python has none.
+        """
+        return None
+
+    def fill(self, indices: Array, outputs: Outputs) -> None:
+        """Writes the rows at `indices`."""
+        recorder, take = _recorder.active, self.native
+        assert take is not None
+        timed = 0 if recorder is None else address(fetch_time := np.zeros(1, np.int64))
+        start = now()
+        while (status := take(address(indices), len(indices), outputs.address, timed)) != cpu.DONE:
+            self.remedy(status, outputs)
+            start = now()
+        if recorder is not None:
+            past_span(recorder, "fetch", start, fetched := min(start + int(fetch_time[0]), now()))
+            past_span(recorder, "unpack", fetched + 1, now())
+            recorder.count("rows", len(indices))
+            recorder.count("bytes", len(indices) * self.record_bytes)
+
+    def check(self) -> None:
+        """Raises if what has been read so far cannot be trusted."""
+        for child in self.children:
+            child.check()
+
+    def verify_wanted(self) -> None:
+        """Verifies the blocks for which a take has given `cpu.UNCHECKED`."""
+        for child in self.children:
+            child.verify_wanted()
+
+    @property
+    def mappings(self) -> list[Array]:
+        """The files that a shuffle needs in this host's page cache, once each."""
+        return list({id(one): one for child in self.children for one in child.mappings}.values())
+
+    def record_pieces(self, ranges: Array) -> set[Piece]:
+        """What to read ahead for some (start, stop) ranges of rows."""
+        return set()
+
+    def list_pieces(self, ranges: Array) -> set[Piece]:
+        """What to read ahead for their lists, once the records are in memory."""
+        return set()
+
+    def on_device(self, device: TorchDevice) -> DeviceStore | None:
+        """Without one, the host makes batches and copies them."""
+        return None
+
+    def copied_to(self, device: TorchDevice) -> DeviceStore:
+        raise ArgumentError("only packs in this host's files can move. Give the Loader the device.")
+
+    def close(self) -> None:
+        """Its `Rows` were closed. Views and passes may still hold it."""
 
     @property
     def bounds(self) -> list[int]:
@@ -64,42 +131,35 @@ class Store(abc.ABC):
 
     @property
     def checksum(self) -> str:
-        """Equal for stores of equal bytes. Ranks that packed together need none."""
+        """Equal for stores of equal bytes. Without one, ranks compare only samples."""
         return ""
 
-    @cached_property
-    def content_digest(self) -> str:
-        """Equal for equal rows. It reads them all."""
-        return digests.of_bytes(*(one.encode() for _, one in sorted(digests.of_all(self).items())))
+    # No kind overrides the rest.
 
-    def sample_digests(self, bounds: tuple[int, ...], run_rows: int) -> dict[str, str]:
-        if (known := self._samples.get((bounds, run_rows))) is None:
-            known = self._samples[bounds, run_rows] = digests.of_sample(self, bounds, run_rows)
-        return known
-
-    @cached_property
-    def _samples(self) -> dict[tuple[tuple[int, ...], int], dict[str, str]]:
-        return {}
-
-    @property
-    def paged_bytes(self) -> int:
-        """What a shuffle needs in this host's page cache. Rows that lie elsewhere need none."""
-        return 0
-
-    @property
-    @abc.abstractmethod
-    def row_bytes(self) -> int:
-        """The mean size of an unpacked row."""
-
-    def take(self, indices: Array, allocate: Allocate = allocate_new) -> dict[str, Any]:
+    def take(self, indices: Array, into: Mapping[str, Array] = {}) -> Batch:
+        """`into` has contiguous arrays for some features of fixed size."""
+        try:
+            outputs = self._idle_outputs.pop()
+        except IndexError:
+            outputs = Outputs(self)
+        outputs.allocate(len(indices), into)
         with self.reading():
-            arrays = self.take_records(indices, allocate)
-            for name in self.heaps:
-                arrays[name] = self.take_lists(name, arrays[name])
-        return arrays
+            self.fill(indices, outputs)
+        batch = outputs.collect()
+        self._idle_outputs.append(outputs)
+        return batch
 
-    def check(self) -> None:  # noqa: B027
-        """Raises if what has been read so far cannot be trusted."""
+    def remedy(self, status: int, outputs: Outputs) -> None:
+        """Does what a native take needs before it is called again, or raises its error."""
+        self.check()  # garbage could ask for any amount of memory
+        if status == cpu.UNCHECKED:
+            self.verify_wanted()
+        elif status == cpu.TOO_SMALL:
+            outputs.grow()
+        elif status == cpu.OUTSIDE:
+            raise damaged(self.origin, f"a list of {outputs.outside()!r} lies outside its heap")
+        else:
+            raise NoMemoryError("there is no memory to take these rows. Take fewer at a time.")
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -112,174 +172,12 @@ class Store(abc.ABC):
             raise
         self.check()
 
-    @abc.abstractmethod
-    def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
-        """As `take`, but a ragged feature is still (start, length)."""
-
-    @abc.abstractmethod
-    def take_lists(self, feature: str, spans: Array) -> Ragged:
-        """The items of the lists that `take_records` gave."""
-
-
-class RemoteStore(Store):
-    """Records of one layout, which may have to come from other processes."""
-
-    layout: dict[str, Record]
-
-    @abc.abstractmethod
-    def fetch(self, indices: Array, out: Array) -> None:
-        """Copies whole records into contiguous `[len(indices), record size]` bytes."""
-
-
-class HostStore(Store):
-    """Records in one or more mapped packs, which one compiled program a section unpacks."""
-
-    heaps: dict[str, str]
-    """Each ragged feature's section."""
-    firsts: Array
-    """Each member's first row, and then the number of rows."""
-
-    @property
-    @abc.abstractmethod
-    def members(self) -> Sequence[MappedStore]: ...
-
-    @abc.abstractmethod
-    def _program(self, section: str) -> tuple[Unpacker, int]:
-        """A section's unpacker, and what it takes as `records`."""
-
-    @abc.abstractmethod
-    def _verify_rows(self, indices: Array) -> None: ...
-
-    @abc.abstractmethod
-    def _list_offsets(self, feature: str, spans: Array) -> Array:
-        """The lists' offsets, once each is known to lie in its heap and to pass its checksum."""
-
     @cached_property
-    def row_bytes(self) -> int:
-        lists = sum(
-            one.container.sections[heap].shape[0] * one.layout[heap].groups[0].row_bytes
-            for one in self.members
-            for heap in self.heaps.values()
-        )
-        return max(1, sum(group.row_bytes for group in self.groups) + lists // max(self.rows, 1))
+    def content_digest(self) -> str:
+        """Equal for equal rows. It reads them all."""
+        return digests.of_bytes(*(one.encode() for _, one in sorted(digests.of_all(self).items())))
 
-    @property
-    def paged_bytes(self) -> int:
-        return sum(one.nbytes for one in set(self.members))
-
-    @property
-    def bounds(self) -> list[int]:
-        return list(self.firsts.tolist())
-
-    @cached_property
-    def checksum(self) -> str:
-        return digests.of_bytes(*(one.container.content_checksum for one in self.members))
-
-    @cached_property
-    def record_bytes(self) -> int:
-        """The mean size of a record."""
-        size = sum(one.rows * one.layout[RECORDS].size for one in self.members)
-        return size // max(self.rows, 1)
-
-    @cached_property
-    def _watch(self) -> Watch:
-        return Watch(one.container for one in self.members)
-
-    def check(self) -> None:
-        self._watch.check()
-
-    def native_take(self) -> NativeTake:
-        """Lets a kernel take records without Python. The caller sees to the checksums."""
-        unpacker, records = self._program(RECORDS)
-        return NativeTake(*unpacker.entry, records)
-
-    def verify_records(self) -> None:
-        verify(one.container.sections[RECORDS] for one in self.members)
-
-    def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
-        self._verify_rows(indices)
-        arrays, addresses = {}, np.empty(len(self.groups), np.int64)
-        for number, group in enumerate(self.groups):
-            arrays[group.feature], addresses[number] = allocate(group, len(indices))
-        unpacker, records = self._program(RECORDS)
-        if (recorder := _recorder.active) is None:
-            unpacker.take(records, indices, addresses)
-            return arrays
-        start = now()
-        fetched = start + unpacker.take(records, indices, addresses, timed=True)
-        stop = now()
-        past_span(recorder, "fetch", start, fetched)
-        past_span(recorder, "unpack", fetched + 1, stop)
-        recorder.count("rows", len(indices))
-        recorder.count("bytes", len(indices) * self.record_bytes)
-        return arrays
-
-    def take_lists(self, feature: str, spans: Array) -> Ragged:
-        self.check()  # garbage could ask for any amount of memory
-        name, offsets = self.heaps[feature], self._list_offsets(feature, spans)
-        (group,) = self.members[0].layout[name].groups
-        values = pooled((int(offsets[-1]), *group.shape), storage_dtype(group.dtype))
-        unpacker, records = self._program(name)
-        with stage("unpack", lambda: {"feature": feature, "items": len(values)}):
-            unpacker.take_lists(records, spans, offsets, values)
-        return Ragged(values, offsets)
-
-
-class MappedStore(HostStore):
-    """Everything that a kernel relies on is checked here, when the pack is opened."""
-
-    def __init__(self, container: Container) -> None:
-        self.container = container
-        sections = container.sections
-        try:
-            origin = container.origin.strip("'")
-            self.features = fitted.from_bytes(sections["features"].read().tobytes(), origin)
-            self.layout = layout.parse(
-                self.features,
-                container.metadata["fields"],
-                sections["tables"].read(),
-                container.origin,
-            )
-            for name, record in self.layout.items():
-                if sections[name].shape[1:] != (record.size,):
-                    raise ValueError("the records and their fields differ in size")
-        except FormatError:
-            raise
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise damaged(container.origin, "its layout is malformed") from error
-        self._records = sections[RECORDS]
-        self.rows: int = self._records.shape[0]
-        self.groups = self.layout[RECORDS].groups
-        self.nbytes = len(container.bytes)
-        self.firsts = np.array([0, self.rows])
-        self.heaps = {
-            record.groups[0].feature: name
-            for name, record in self.layout.items()
-            if name != RECORDS
-        }
-
-    @property
-    def members(self) -> Sequence[MappedStore]:
-        return [self]
-
-    @cached_property
-    def _unpackers(self) -> dict[str, Unpacker]:
-        return {
-            name: Unpacker(record, lists=name != RECORDS) for name, record in self.layout.items()
-        }
-
-    def _program(self, section: str) -> tuple[Unpacker, int]:
-        return self._unpackers[section], self.container.sections[section].address
-
-    def _verify_rows(self, indices: Array) -> None:
-        if not self._records.is_verified:
-            self._records.verify_rows(indices)
-
-    def _list_offsets(self, feature: str, spans: Array) -> Array:
-        heap = self.container.sections[self.heaps[feature]]
-        offsets = np.empty(len(spans) + 1, np.int64)
-        if not cpu.list_offsets(spans, heap.shape[0], offsets):
-            raise damaged(self.container.origin, f"a list of {feature!r} lies outside its heap")
-        if not heap.is_verified:
-            heap.verify_rows(spans[:, 0], spans[:, 1])
-        return offsets
+    def sample_digests(self, bounds: tuple[int, ...], run_rows: int) -> dict[str, str]:
+        if (known := self._samples.get((bounds, run_rows))) is None:
+            known = self._samples[bounds, run_rows] = digests.of_sample(self, bounds, run_rows)
+        return known

@@ -1,4 +1,4 @@
-"""Memory for large results, which is used again once the last view of a result is gone.
+"""Memory for results, which is used again once the last view of a result is gone.
 
 malloc returns large blocks to the system, and faulting them in again takes several times as long
 as filling them. A training loop asks for the same sizes at every step.
@@ -6,80 +6,111 @@ as filling them. A training loop asks for the same sizes at every step.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 import mmap
 import os
 import sys
 import weakref
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from rowlane._errors import NoMemoryError
-from rowlane._system.memory import Array
+from rowlane._system.memory import HUGE_PAGE, Array, address
 
-SMALLEST_POOLED, SMALLEST = 1 << 17, 1 << 20
+SMALLEST = 1 << 17
 RECLAIMABLE = 32 << 20
 """The system may take back an idle block of this size. For a smaller one, saying so is too slow."""
-IDLE_LIMIT = min(1 << 30, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 16)
-
-# Oldest first. A finalizer can run anywhere, so there is no lock: who pops a block owns it.
-_idle: dict[int, mmap.mmap] = {}
+MAX_BYTES, MAX_BLOCKS = min(1 << 30, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 16), 1024
 
 
-def pooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """As `np.empty`, for results of any size. Arrow's pool keeps middling ones for a moment."""
-    size = math.prod(shape) * dtype.itemsize
-    try:
-        if size < SMALLEST_POOLED:
-            return np.empty(shape, dtype)
-        memory = pa.allocate_buffer(size) if size < RECLAIMABLE else recycled(size)[0]
-        return np.ndarray(shape, dtype, memory)
-    except MemoryError as error:
-        raise NoMemoryError(
-            f"there is no memory for {dtype} values of shape {shape}. Scan them in batches."
-        ) from error
+class _Block(mmap.mmap):
+    address: int
+    loan: _Loan | None = None
 
 
-def recycled(size: int) -> tuple[Array, bool]:
-    """`size` bytes, and whether they are known to be zero."""
-    step = 1 << size.bit_length() - 4  # eight sizes to a doubling, so that near ones share blocks
-    capacity = -(-size // step) * step
-    for key, block in reversed(_idle.copy().items()):
-        if len(block) == capacity and _idle.pop(key, None) is not None:
-            is_new = False
+class _Loan(weakref.ref[Array]):
+    """Ends with the array that was lent, at which NumPy points every view."""
+
+    __slots__ = ("block",)
+    block: _Block
+
+
+# A loan can end anywhere, so there is no lock: who pops one from `_ended` has its block.
+_ended = collections.defaultdict[int, list[_Loan]](list)
+"""By size, with the block that is likeliest to be in the cache last."""
+_blocks: dict[_Block, None] = {}
+"""Those that are kept, lent or not, oldest first."""
+
+
+class Lender:
+    """Gives arrays of one shape and type."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> None:
+        self._shape, self._dtype, self._size = shape, dtype, math.prod(shape) * dtype.itemsize
+        self.is_zero = False
+        """Whether the latest array is known to be."""
+        if self._size >= SMALLEST:  # eight sizes to a doubling, so that near ones share blocks
+            self._size += -self._size % (1 << self._size.bit_length() - 4)
+            self._ended = _ended[self._size]
+            # A callback in Python takes longer, and swallows a Ctrl-C that strikes within it.
+            self._on_end = self._ended.append if self._size < RECLAIMABLE else _end_large
+
+    def lend(self) -> tuple[Array, int]:
+        """An uninitialised array, and its address."""
+        if self._size < SMALLEST:
+            return (array := np.empty(self._shape, self._dtype)), address(array)
+        try:
+            block, self.is_zero = self._ended.pop().block, False
+        except IndexError:
+            block, self.is_zero = self._new_block(), True
+        array = np.ndarray(self._shape, self._dtype, block)
+        if block in _blocks:
+            block.loan = loan = _Loan(array, self._on_end)
+            loan.block = block
+        return array, block.address
+
+    def _new_block(self) -> _Block:
+        try:
+            block = _Block(-1, self._size, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise NoMemoryError(
+                f"there is no memory for {self._dtype} values of shape {self._shape}. Scan them in "
+                "batches."
+            ) from error
+        block.address = address(np.frombuffer(block, np.uint8))
+        if sys.platform == "linux" and self._size >= HUGE_PAGE:
+            with contextlib.suppress(OSError):  # the kernel may be built without them
+                block.madvise(mmap.MADV_HUGEPAGE)
+        if self._size <= MAX_BYTES:
+            _blocks[block] = None
+            _forget_oldest()
+        return block
+
+
+def pooled(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    """As `np.empty`."""
+    if math.prod(shape) * dtype.itemsize < SMALLEST:
+        return np.empty(shape, dtype)
+    return Lender(shape, dtype).lend()[0]
+
+
+def _end_large(loan: _Loan) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        loan.block.madvise(mmap.MADV_FREE)
+    _ended[len(loan.block)].append(loan)
+
+
+def _forget_oldest() -> None:
+    """A forgotten block is freed with its last view."""
+    blocks = list(_blocks)
+    excess = sum(map(len, blocks)) - MAX_BYTES
+    for number, block in enumerate(blocks):
+        if excess <= 0 and len(blocks) - number <= MAX_BLOCKS:
             break
-    else:
-        block, is_new = _new_block(capacity), True
-    root = np.frombuffer(block, np.uint8, size)  # NumPy points every view at this array
-    weakref.finalize(root, _keep, block).atexit = False
-    return root, is_new
-
-
-def _new_block(size: int) -> mmap.mmap:
-    try:
-        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot allocate {size:,} bytes") from error
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # the kernel may be built without them
-            block.madvise(mmap.MADV_HUGEPAGE)
-    return block
-
-
-def _keep(block: mmap.mmap) -> None:
-    if len(block) > IDLE_LIMIT:
-        return
-    if len(block) >= RECLAIMABLE:
-        with contextlib.suppress(OSError, AttributeError):
-            block.madvise(mmap.MADV_FREE)
-    _idle[id(block)] = block
-    blocks = _idle.copy()
-    excess = sum(map(len, blocks.values())) - IDLE_LIMIT
-    for key, oldest in blocks.items():
-        if excess <= 0:
-            break
-        _idle.pop(key, None)
-        excess -= len(oldest)
+        _blocks.pop(block, None)
+        excess, loan, block.loan = excess - len(block), block.loan, None
+        if loan is not None:
+            with contextlib.suppress(ValueError):  # it is still lent
+                _ended[len(block)].remove(loan)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import ArgumentError, ArgumentTypeError
@@ -25,7 +25,7 @@ def pack(
     *,
     group: ProcessGroup | None = None,
     placement: Literal["local", "sharded"] = "local",
-) -> Rows[Any]:
+) -> Rows:
     """As `dataset.pack(features)`, with the work shared out. Every rank can then read all rows.
 
     Args:
@@ -50,7 +50,7 @@ def pack(
             agree(team, dataset, resolved, placement)
             if placement == "sharded":
                 agree_on_contents(team, dataset, resolved)
-                rows: Rows[Any] = pack_sharded(team, dataset, resolved)
+                rows: Rows = pack_sharded(team, dataset, resolved)
             else:
                 rows = pack_locally(team, dataset, resolved)
             refuse_second_fit(resolved, rows.features)  # it may come from the cache

@@ -5,23 +5,28 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
+from rowlane._compile.native import Native
 from rowlane._dataset.dataset import Dataset
-from rowlane._errors import ArgumentTypeError, DataError, NoMemoryError
+from rowlane._errors import ArgumentTypeError, NoMemoryError
 from rowlane._features.fitted import Features
 from rowlane._features.kinds.base import Feature
-from rowlane._features.ragged import Ragged
+from rowlane._features.ragged import offsets_of
 from rowlane._lazy import cached_property
-from rowlane._records.cpu import list_offsets
 from rowlane._records.layout import RECORDS
 from rowlane._records.unpack import Unpacker
+from rowlane._stores.mapped import MappedSection, native_take
+from rowlane._stores.outputs import Outputs
 from rowlane._stores.rows import Rows
-from rowlane._stores.store import Allocate, RemoteStore, allocate_new
+from rowlane._stores.store import DeviceStore, Store
 from rowlane._system.cgroups import memory_limit
 from rowlane._system.memory import Array, address
+from rowlane._system.recycling import pooled
+from rowlane._torch.tensors import storage_dtype
+from rowlane._types import TorchDevice
 from rowlane._writing.plan import PackPlan
 from rowlane._writing.writer import SectionWriter, write_records
 from rowlane.distributed import _cpu
@@ -34,7 +39,7 @@ from rowlane.trace._spans import stage
 ROWS_A_MESSAGE = 1 << 14  # a transfer's Python costs as much as moving a few thousand records
 
 
-def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) -> ShardedRows:
+def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) -> Rows:
     begun: list[_Sections] = []
 
     def begin(plan: PackPlan) -> _Sections:
@@ -55,7 +60,7 @@ def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
     store = ShardedStore(plan, sections, team)
     team.barrier()
     store.service.start()
-    return ShardedRows(store)
+    return Rows(store)
 
 
 def _check_memory(team: Team, plan: PackPlan) -> None:
@@ -79,82 +84,82 @@ class _Sections(dict[str, Shards]):
         return self[section].stream(offset)
 
 
-class ShardedStore(RemoteStore):
-    """All ranks have one layout, so one unpack serves records from anywhere, by their addresses."""
+class ShardedStore(Store):
+    """Rows that lie in the memory of a group's ranks, all in one layout."""
 
     def __init__(self, plan: PackPlan, sections: Mapping[str, Shards], team: Team) -> None:
-        self.features, self.layout = Features(plan.fitted_features()), plan.sections
-        self._sections, self.service = sections, Service(team)
-        self.rows, self.groups = sections[RECORDS].count, self.layout[RECORDS].groups
-        self.nbytes = sum(sections[name].count * one.size for name, one in self.layout.items())
-        self.heaps: dict[str, str] = {
-            one.groups[0].feature: name for name, one in self.layout.items() if name != RECORDS
-        }
+        self.layout, self._sections, self.service = plan.sections, sections, Service(team)
+        self._team, heaps = team, [name for name in sections if name != RECORDS]
+        super().__init__(
+            Features(plan.fitted_features()),
+            sections[RECORDS].count,
+            sum(sections[name].count * one.size for name, one in self.layout.items()),
+            {self.layout[name].groups[0].feature: sections[name].count for name in heaps},
+        )
+        self.record_bytes = self.layout[RECORDS].size
+        self._is_mapped = not any(shards.remote_count for shards in sections.values())
         self.least_take_rows = ROWS_A_MESSAGE * team.size if sections[RECORDS].remote_count else 0
 
     @cached_property
+    def native(self) -> Native | None:
+        if not self._is_mapped:
+            return None
+        parts = {name: one.parts(self.layout[name]) for name, one in self._sections.items()}
+        return native_take(self, {name: MappedSection(name, own) for name, own in parts.items()})
+
+    @cached_property
     def _unpackers(self) -> dict[str, Unpacker]:
+        """For records from anywhere, by their addresses."""
         return {
             name: Unpacker(record, lists=name != RECORDS, by_address=True)
             for name, record in self.layout.items()
         }
 
-    @property
-    def row_bytes(self) -> int:
-        unpacked = sum(
-            self._sections[name].count * group.row_bytes
-            for name, record in self.layout.items()
-            for group in record.groups
-        )
-        return max(1, unpacked // max(self.rows, 1))
+    def fill(self, indices: Array, outputs: Outputs) -> None:
+        self.check()
+        if self._is_mapped:
+            return super().fill(indices, outputs)
+        located = self._sections[RECORDS].locate(indices)
+        spans = {name: np.empty((len(indices), 2), np.int64) for name in self.heaps}
+        addresses = np.array(list(map(address, (outputs.arrays | spans).values())))
+        with stage("unpack"):
+            self._unpackers[RECORDS].take(0, located.addresses, addresses)
+        for name in self.heaps:
+            outputs.arrays[name], outputs.offsets[name] = self.take_lists(name, spans[name])
+        if (recorder := _recorder.active) is not None:
+            recorder.count("rows", len(indices))
+            recorder.count("bytes", len(indices) * self.record_bytes)
+        return None
 
     def fetch(self, indices: Array, out: Array) -> None:
-        self.service.check_open()
+        """Copies whole records into contiguous `[len(indices), record size]` bytes."""
+        self.check()
         located = self._sections[RECORDS].locate(indices)
         _cpu.copy_records(located.addresses, out.shape[1], address(out))
 
-    def take_records(self, indices: Array, allocate: Allocate) -> dict[str, Any]:
-        self.service.check_open()
-        located = self._sections[RECORDS].locate(indices)
-        arrays, outputs = {}, np.empty(len(self.groups), np.int64)
-        for number, group in enumerate(self.groups):
-            arrays[group.feature], outputs[number] = allocate(group, len(indices))
-        with stage("unpack"):
-            self._unpackers[RECORDS].take(0, located.addresses, outputs)
-        if (recorder := _recorder.active) is not None:
-            recorder.count("rows", len(indices))
-            recorder.count("bytes", len(indices) * self.layout[RECORDS].size)
-        return arrays
-
-    def take_lists(self, feature: str, spans: Array) -> Ragged:
-        self.service.check_open()
-        name, offsets = self.heaps[feature], np.empty(len(spans) + 1, np.int64)
-        if not list_offsets(spans, self._sections[name].count, offsets):
-            raise DataError(f"a list of {feature!r} lies outside its heap, so a network is faulty")
-        starts, lengths = spans.T.copy()
-        located = self._sections[name].locate(starts, lengths)
-        values, _ = allocate_new(self.layout[name].groups[0], int(offsets[-1]))
+    def take_lists(self, feature: str, spans: Array) -> tuple[Array, Array]:
+        """The values and offsets of (start, length) lists."""
+        name, (starts, lengths) = self.heaps[feature], spans.T.copy()
+        located, offsets = self._sections[name].locate(starts, lengths), offsets_of(lengths)
+        (group,) = self.layout[name].groups
+        values = pooled((int(offsets[-1]), *group.shape), storage_dtype(group.dtype))
         with stage("unpack", lambda: {"feature": feature, "items": len(values)}):
             runs = np.stack([located.addresses, lengths], axis=1)
             self._unpackers[name].take_lists(0, runs, offsets, values)
-        return Ragged(values, offsets)
+        return values, offsets
 
+    def check(self) -> None:
+        self.service.check_open()
+        self._team.check()
 
-class ShardedRows(Rows[ShardedStore]):
-    """Rows that lie in the memory of a group's ranks."""
+    def on_device(self, device: TorchDevice) -> DeviceStore:
+        from rowlane.distributed._device import FetchedStore
 
-    def __init__(self, store: ShardedStore) -> None:
-        super().__init__(store)
-        self._service = store.service
+        return FetchedStore(self, device)
 
     def close(self) -> None:
-        """Serves the other ranks until all have closed. A pass that is under way fails.
-
-        While an exception is being handled, as in `finally` or at the end of `with`, it tells
-        them of that and does not wait.
-        """
-        super().close()
-        self._service.finish(sys.exception())
+        """While an exception is being handled, it tells the other ranks and does not wait."""
+        self.service.finish(sys.exception())
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(

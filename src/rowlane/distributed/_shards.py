@@ -11,6 +11,8 @@ import numpy as np
 from rowlane._compile.vector import OVERREAD
 from rowlane._errors import DataError
 from rowlane._queue import Event
+from rowlane._records.layout import Record
+from rowlane._stores.mapped import Part
 from rowlane._system.memory import Array, address
 from rowlane._system.recycling import pooled
 from rowlane._transfer.limits import MAX_ROWS
@@ -33,6 +35,10 @@ def guide_to(firsts: Sequence[int]) -> tuple[Array, int]:
     shift = max(0, int(firsts[-1]).bit_length() - GUIDE_BITS)
     marks = np.arange((firsts[-1] >> shift) + 1) << shift
     return (np.searchsorted(firsts[:-1], marks, "right") - 1).astype(np.uint16), shift
+
+
+def _outside() -> DataError:
+    return DataError("a list lies outside its shard, so a network or a memory is faulty")
 
 
 class Shards:
@@ -66,16 +72,23 @@ class Shards:
     def remote_count(self) -> int:
         return len(self._table) - len(self._memory)
 
+    def parts(self, record: Record) -> list[Part]:
+        """Of a section without remote shards."""
+        return [
+            Part(record, *shard) for shard in self._table[["first", "stop", "address"]].tolist()
+        ]
+
     def locate(self, starts: Array, lengths: Array | None = None) -> Located:
         """Brings runs of records within reach, with one descriptor list for each remote shard.
 
         Without `lengths`, each is one record, and the caller has checked that it exists.
         """
-        self._team.check()
+        if lengths is not None and ((starts | lengths) < 0).any() | (starts > self.count).any():
+            raise _outside()
         owners, addresses = np.empty(len(starts), np.uint16), np.empty(len(starts), np.int64)
         _cpu.locate(starts, self._size, self._table, *self._guide, owners, addresses)
-        if lengths is not None and (starts + lengths > self._table["stop"][owners]).any():
-            raise DataError("a list lies outside its shard, so a network or a memory is faulty")
+        if lengths is not None and (lengths > self._table["stop"][owners] - starts).any():
+            raise _outside()
         if not self.remote_count:
             return Located(addresses, None)
         sizes = np.full(len(starts), self._size) if lengths is None else lengths * self._size

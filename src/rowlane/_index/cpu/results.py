@@ -20,15 +20,16 @@ from rowlane._system.fork_join import (
     threads_for,
     useful_threads,
 )
-from rowlane._system.memory import address
 from rowlane._torch.tensors import array_dtype
 from rowlane._types import Like
+
+SMALLEST_RECYCLED = 1 << 20
 
 
 def allocate(like: Like, shape: Sequence[int], *, is_zeroed: bool = False) -> Like:
     """A contiguous array or CPU tensor, of the same kind and type as `like`."""
     size = math.prod(shape) * like.itemsize
-    if size < recycling.SMALLEST:
+    if size < SMALLEST_RECYCLED:
         if isinstance(like, np.ndarray):
             return (np.zeros if is_zeroed else np.empty)(shape, like.dtype)
         tensor = like.new_empty(*shape) if shape else like.new_empty(())  # a tuple parses slowly
@@ -37,12 +38,14 @@ def allocate(like: Like, shape: Sequence[int], *, is_zeroed: bool = False) -> Li
         return tensor
     if size > memory_limit() and not is_zeroed:  # the system may grant it, and kill who fills it
         raise MemoryError(f"a result of shape {tuple(shape)} takes {size:,} bytes")
-    memory, is_zero = recycling.recycled(size)
-    if is_zeroed and not is_zero:
-        _clear(address(memory), size, threads_for(size))
+    dtype = like.dtype if isinstance(like, np.ndarray) else array_dtype(like.dtype)
+    lender = recycling.Lender(tuple(shape), dtype)
+    memory, start = lender.lend()
+    if is_zeroed and not lender.is_zero:
+        _clear(start, size, threads_for(size))
     if isinstance(like, np.ndarray):
-        return np.ndarray(shape, like.dtype, memory)
-    tensor = sys.modules["torch"].from_numpy(np.ndarray(shape, array_dtype(like.dtype), memory))
+        return memory
+    tensor = sys.modules["torch"].from_numpy(memory)
     return tensor if tensor.dtype is like.dtype else tensor.view(like.dtype)
 
 

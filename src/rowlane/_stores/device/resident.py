@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
+from torch import Tensor
 
 from rowlane._errors import NoMemoryError
 from rowlane._features.ragged import Ragged
@@ -13,7 +12,7 @@ from rowlane._progress import progress
 from rowlane._records.container import damaged, verify
 from rowlane._records.layout import RECORDS
 from rowlane._records.unpack_device import DeviceUnpacker
-from rowlane._stores.store import HostStore
+from rowlane._stores.pack import FileStore
 from rowlane._system.memory import Array
 from rowlane._torch.streams import as_bytes, used_here
 from rowlane._torch.tensors import to_device
@@ -21,7 +20,7 @@ from rowlane._torch.tensors import to_device
 COPY_BYTES = 64 << 20
 
 
-def expanded(starts: Any, lengths: Any, total: int) -> Any:
+def expanded(starts: Tensor, lengths: Tensor, total: int) -> Tensor:
     """The integers of several ranges, end to end, without a wait for the device."""
     shifts = starts - (lengths.cumsum(0) - lengths)
     places = torch.arange(total, device=starts.device)
@@ -31,7 +30,7 @@ def expanded(starts: Any, lengths: Any, total: int) -> Any:
 class _Section:
     """The records of all packs, end to end."""
 
-    def __init__(self, store: HostStore, name: str, device: Any) -> None:
+    def __init__(self, store: FileStore, name: str, device: torch.device) -> None:
         sections = [member.container.sections[name] for member in store.members]
         verify(sections)
         self._unpacker = DeviceUnpacker([member.layout[name] for member in store.members], device)
@@ -48,20 +47,22 @@ class _Section:
                     records[first + start :][: len(some), : some.shape[1]].copy_(some)
                     advance(len(some))
 
-    def members(self, indices: Any) -> Any:
+    def members(self, indices: Tensor) -> Tensor | None:
         """Which pack each record comes from, or None if there is only one."""
         if len(self.firsts) == 2:
             return None
         return torch.bucketize(indices, self.firsts[1:], out_int32=True, right=True)
 
-    def take(self, indices: Any, members: Any) -> dict[str, Any]:
+    def take(self, indices: Tensor, members: Tensor | None) -> dict[str, Tensor]:
         used_here(self._words, self.firsts)
         return self._unpacker.unpack(self._words, len(indices), indices, members)
 
 
-class ResidentRows:
-    def __init__(self, store: HostStore, device: Any) -> None:
-        self.device, self._heaps = device, store.heaps
+class ResidentStore:
+    is_resident = True
+
+    def __init__(self, store: FileStore, device: torch.device) -> None:
+        self._device, self._heaps = device, store.heaps
         try:
             self._sections = {
                 name: _Section(store, name, device) for name in store.members[0].layout
@@ -74,16 +75,15 @@ class ResidentRows:
         if device.type == "cuda":  # any stream may read them
             torch.cuda.current_stream(device).synchronize()
 
-    def take(self, indices: Array | Any) -> dict[str, Any]:
-        """The rows at checked indices, on the current stream."""
-        indices, records = to_device(indices, "int64", self.device), self._sections[RECORDS]
+    def take(self, indices: Array | Tensor) -> dict[str, Tensor | Ragged]:
+        indices, records = to_device(indices, "int64", self._device), self._sections[RECORDS]
         members = records.members(indices)
         batch = records.take(indices, members)
         for feature in self._heaps:
             batch[feature] = self._take_lists(feature, batch[feature], members)
         return batch
 
-    def _take_lists(self, feature: str, spans: Any, members: Any) -> Ragged:
+    def _take_lists(self, feature: str, spans: Tensor, members: Tensor | None) -> Ragged:
         heap, (starts, lengths) = self._sections[self._heaps[feature]], spans.unbind(1)
         each = slice(1) if members is None else members
         first, rows = heap.firsts[each], heap.firsts.diff()[each]

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
+from torch import Tensor
 
-from rowlane._features.output import deliver
-from rowlane._features.ragged import Ragged
-from rowlane._records.cpu import MEMBER_SHIFT
+from rowlane._features.ragged import Ragged, offsets_of
+from rowlane._records.container import damaged
 from rowlane._records.layout import RECORDS
 from rowlane._records.unpack_device import DeviceUnpacker
+from rowlane._stores.cpu import OUTSIDE, UNCHECKED
 from rowlane._stores.device import cpu
-from rowlane._stores.store import HostStore, RemoteStore, Store
-from rowlane._system.memory import Array
+from rowlane._stores.pack import MEMBER_SHIFT, FileStore
+from rowlane._system.memory import Array, address
 from rowlane._torch.streams import sent, staging
 from rowlane._torch.tensors import to_device
 from rowlane.trace import _recorder
@@ -24,7 +23,7 @@ _ONE_EACH = np.ones(1, np.int64)
 
 
 class _Section:
-    def __init__(self, store: HostStore, name: str, device: Any) -> None:
+    def __init__(self, store: FileStore, name: str, device: torch.device) -> None:
         sections = [member.container.sections[name] for member in store.members]
         self._addresses = np.array([section.address for section in sections])
         self._sizes = np.array([section.shape[1] for section in sections])
@@ -33,7 +32,7 @@ class _Section:
 
     def take(
         self, members: Array | None, starts: Array, counts: Array, rows: int
-    ) -> dict[str, Any]:
+    ) -> dict[str, Tensor]:
         """Checked runs of records, which add up to `rows`. `members` names the pack of each."""
         stride, each = self._unpacker.stride, slice(1) if members is None else members
         words = rows * stride // 8 + 1
@@ -51,15 +50,17 @@ class _Section:
         return self._unpacker.unpack(there, rows, None, owners)
 
 
-class StagedRows:
-    def __init__(self, store: HostStore, device: Any) -> None:
-        self._store, self.device = store, device
-        self._sections = {name: _Section(store, name, device) for name in store.members[0].layout}
+class StagedStore:
+    is_resident = False
 
-    def take(self, indices: Array) -> dict[str, Any]:
-        """The rows at checked indices, on the current stream."""
+    def __init__(self, store: FileStore, device: torch.device) -> None:
+        self._store, self._device = store, device
+        self._sections = {name: _Section(store, name, device) for name in store.sections}
+
+    def take(self, indices: Array) -> dict[str, Tensor | Ragged]:
         store, members = self._store, None
-        store._verify_rows(indices)
+        if store.sections[RECORDS].unverified:
+            self._verify(RECORDS, indices)
         if len(store.members) > 1:
             members = store.firsts.searchsorted(indices, "right") - 1
             indices = indices - store.firsts[members]
@@ -70,38 +71,20 @@ class StagedRows:
             batch[feature] = self._take_lists(feature, batch[feature].cpu().numpy(), members)
         return batch
 
+    def _verify(self, section: str, spans: Array) -> int:
+        examine, arguments = self._store.sections[section].examine, (len(spans), spans.ndim - 1)
+        while (status := examine(address(spans), *arguments)) == UNCHECKED:
+            self._store.verify_wanted()
+        return status
+
     def _take_lists(self, feature: str, spans: Array, members: Array | None) -> Ragged:
-        starts, lengths = spans.T.copy()
+        heap, (starts, lengths) = self._store.heaps[feature], spans.T.copy()
         if members is not None:
             # A start that would spill into the number of another pack is damage too.
             spans[:, 0] = np.where(starts >> MEMBER_SHIFT, -1, starts | members << MEMBER_SHIFT)
-        offsets = self._store._list_offsets(feature, spans)
-        items = self._sections[self._store.heaps[feature]].take(
-            members, starts, lengths, int(offsets[-1])
-        )
-        return Ragged(items[feature], to_device(offsets, "int64", self.device))
-
-
-class FetchedRows:
-    """As `StagedRows`, for records of other ranks. The host unpacks the items of lists."""
-
-    def __init__(self, store: RemoteStore, device: Any) -> None:
-        self._store, self.device = store, device
-        self._unpacker = DeviceUnpacker([store.layout[RECORDS]], device)
-
-    def take(self, indices: Array) -> dict[str, Any]:
-        store, shape = self._store, (len(indices), self._unpacker.stride)
-        staged = staging(shape[0] * shape[1] // 8 + 1, self.device)
-        store.fetch(indices, np.ndarray(shape, np.uint8, staged.numpy()))
-        batch = self._unpacker.unpack(sent(staged, self.device), len(indices), None, None)
-        for feature in store.heaps:
-            lists = store.take_lists(feature, batch[feature].cpu().numpy())
-            batch[feature] = deliver(lists, str(store.features[feature].dtype), self.device)
-        return batch
-
-
-def source_for(store: Store, device: Any) -> StagedRows | FetchedRows:
-    if isinstance(store, HostStore):
-        return StagedRows(store, device)
-    assert isinstance(store, RemoteStore)
-    return FetchedRows(store, device)
+        self._store.check()  # garbage could ask for any amount of memory
+        if self._verify(heap, spans) == OUTSIDE:
+            raise damaged(self._store.origin, f"a list of {feature!r} lies outside its heap")
+        offsets = offsets_of(lengths)
+        items = self._sections[heap].take(members, starts, lengths, int(offsets[-1]))
+        return Ragged(items[feature], to_device(offsets, "int64", self._device))

@@ -114,9 +114,7 @@ def all_parts(succeeds: Callable[[slice], bool], count: int) -> bool:
 
 def new_table(rows: int, width: int) -> Array:
     """Faulting in the pages of a long list takes longer than filling it, so they are reused."""
-    if (size := 8 * rows * width) >= recycling.SMALLEST:
-        return np.ndarray((rows, width), np.int64, recycling.recycled(size)[0])
-    return np.empty((rows, width), np.int64)
+    return recycling.pooled((rows, width), np.dtype(np.int64))
 
 
 def _as_int64(array: Array) -> Array:

@@ -1,9 +1,13 @@
-"""The Triton twin of `cpu.permute`."""
+"""The Triton twin of the shuffle's permutation."""
 
 import triton
 import triton.language as tl
 
+from rowlane._system.memory import Array
+from rowlane._torch.gpu import launch
 from rowlane._torch.gpu_words import Lanes
+from rowlane._torch.tensors import to_device
+from rowlane._types import Tensor
 
 TILE = tl.constexpr(1024)
 
@@ -45,3 +49,9 @@ def permute(positions: Lanes, length: Lanes, permutation: Lanes, ROUNDS: tl.cons
         rows = tl.where(is_pending, _feistel(rows, permutation + 3, low_bits, highs, ROUNDS), rows)
         is_pending = rows >= count
     tl.store(positions + places, rows, mask=places < length)
+
+
+def permute_in_place(positions: Tensor, permutation: Array, rounds: int) -> None:
+    device, grid = positions.device, (-(-len(positions) // TILE.value),)
+    words = to_device(permutation, "int64", device)
+    launch(permute, grid, device, positions, len(positions), words, ROUNDS=rounds)

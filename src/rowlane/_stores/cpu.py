@@ -1,0 +1,104 @@
+"""The statuses of a native take, and the take of records that lie in this process's memory."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rowlane._compile.addresses import words_at
+from rowlane._compile.intrinsics import call_program
+from rowlane._compile.kernel import inline
+from rowlane._compile.native import NativeFunction, keep_alive, record_at, words
+from rowlane._records.container import BLOCK, BLOCK_BYTES
+
+FAILED, DONE, UNCHECKED, TOO_SMALL, OUTSIDE = range(5)
+"""After UNCHECKED or TOO_SMALL, `Store.remedy` lets the same call succeed."""
+LISTS = words("offsets", "values", "room", "needed")
+"""Where a ragged feature goes. The take sets `needed`: its items, or -1 along with OUTSIDE."""
+
+PART = words("first", "stop", "record_size", "blocks")
+SECTION = words("program", "records", "tables", "parts", "part_count", "is_verified", "examine")
+HEAP = words("section", "output")
+WITH_LISTS = words("take_records", "section", "output_count", "heaps", "heap_count")
+MAX_ITEMS = 2**62
+
+
+@inline
+def _part_of(parts: int, count: int, record: int) -> np.void:
+    found = 0
+    while count > 1:
+        half = count >> 1
+        found += half * (record_at(parts, found + half, PART)["first"] <= record)
+        count -= half
+    return record_at(parts, found, PART)
+
+
+@NativeFunction
+def examine(context: int, spans: int, count: int, are_lists: int) -> int:
+    """Whether records, or (start, length) lists of them, may be read. It marks what is wanted."""
+    section, given, status, items = record_at(context, 0, SECTION), words_at(spans), DONE, 0
+    for row in range(count):
+        start, length = (given[2 * row], given[2 * row + 1]) if are_lists else (given[row], 1)
+        part = _part_of(section["parts"], section["part_count"], start)
+        if start < part["first"] or not 0 <= length <= min(part["stop"] - start, MAX_ITEMS - items):
+            return OUTSIDE
+        items, size = items + length, length * part["record_size"]
+        if size > 0 and not section["is_verified"]:
+            first = (start - part["first"]) * part["record_size"]
+            for number in range(first // BLOCK_BYTES, (first + size - 1) // BLOCK_BYTES + 1):
+                block = record_at(part["blocks"], number, BLOCK)
+                if not block["is_checked"]:
+                    block["is_wanted"], status = 1, UNCHECKED
+    return status
+
+
+@NativeFunction
+def take_records(context: int, indices: int, count: int, outputs: int, fetch_time: int) -> int:
+    """A ragged feature comes as (start, length) rows."""
+    section = record_at(context, 0, SECTION)
+    if not section["is_verified"]:
+        status = call_program(section["examine"], (context, indices, count, 0))
+        if status != DONE:
+            return status
+    arguments = section["records"], section["tables"], indices, count, outputs, fetch_time
+    nanoseconds = call_program(section["program"], arguments)
+    if fetch_time:
+        words_at(fetch_time)[0] += nanoseconds
+    return DONE
+
+
+@NativeFunction
+def take_with_lists(context: int, indices: int, count: int, outputs: int, fetch_time: int) -> int:
+    plan = record_at(context, 0, WITH_LISTS)
+    # The addresses for `take_records`, and then each heap's spans.
+    scratch = np.empty(plan["output_count"] + plan["heap_count"] * 2 * count, np.int64)
+    own = np.int64(scratch.ctypes.data)
+    for number in range(plan["output_count"]):
+        scratch[number] = words_at(outputs)[number]
+    for number in range(plan["heap_count"]):
+        spans = own + 8 * (plan["output_count"] + number * 2 * count)
+        scratch[record_at(plan["heaps"], number, HEAP)["output"]] = spans
+    status = call_program(plan["take_records"], (plan["section"], indices, count, own, fetch_time))
+    for number in range(plan["heap_count"] if status == DONE else 0):
+        heap = record_at(plan["heaps"], number, HEAP)
+        lists = record_at(words_at(outputs)[heap["output"]], 0, LISTS)
+        status = max(status, _take_lists(heap["section"], scratch[heap["output"]], count, lists))
+    keep_alive(scratch)
+    return status
+
+
+@inline
+def _take_lists(context: int, spans: int, count: int, lists: np.void) -> int:
+    section, offsets = record_at(context, 0, SECTION), words_at(lists["offsets"])
+    status = call_program(section["examine"], (context, spans, count, 1))
+    if status != DONE:
+        lists["needed"] = -1 if status == OUTSIDE else 0
+        return status
+    offsets[0] = 0
+    for row in range(count):
+        offsets[row + 1] = offsets[row] + words_at(spans)[2 * row + 1]
+    lists["needed"] = offsets[count]
+    if lists["needed"] > lists["room"]:
+        return TOO_SMALL
+    where = spans, count, lists["offsets"], lists["values"]
+    call_program(section["program"], (section["records"], section["tables"], *where))
+    return DONE

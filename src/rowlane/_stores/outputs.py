@@ -1,0 +1,90 @@
+"""The arrays that a take writes to, and the table of their addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rowlane._features.output import Batch
+from rowlane._features.ragged import Ragged
+from rowlane._stores import cpu
+from rowlane._system.memory import Array, address
+from rowlane._system.recycling import Lender, pooled
+from rowlane._torch.tensors import storage_dtype
+
+if TYPE_CHECKING:
+    from rowlane._stores.store import Store
+
+SPARE_ITEMS = 1.25
+
+
+class Outputs:
+    """Serves one take after another, and learns how much room their lists need.
+
+    It works for every batch, in a cold cache, so it calls as little as it can.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._kinds = {one.feature: (one.shape, storage_dtype(one.dtype)) for one in store.values}
+        self._items_a_row = {name: store.items[name] / (store.rows or 1) for name in store.heaps}
+        self._addresses = np.zeros(len(self._kinds), np.int64)
+        self.address, self._cells = address(self._addresses), self._addresses.data
+        self._lists = {name: np.zeros(1, cpu.LISTS) for name in store.heaps}
+        self._rows, self._lenders = -1, dict[str, Lender]()
+        self.arrays: dict[str, Array] = {}
+        self.offsets: dict[str, Array] = {}
+        """A ragged feature has these too, and room for its items in `arrays`."""
+
+    def allocate(self, rows: int, into: Mapping[str, Array] = {}) -> None:
+        if rows != self._rows:
+            self._lenders, self._rows = (
+                {name: self._lender(name, rows) for name in self._kinds},
+                rows,
+            )
+        for number, (name, lender) in enumerate(self._lenders.items()):
+            if name in self._lists:
+                self.offsets[name] = pooled((rows + 1,), np.dtype(np.int64))
+                self._cells[number] = self._make_room(name)
+            elif name in into:
+                self.arrays[name], self._cells[number] = into[name], address(into[name])
+            else:
+                self.arrays[name], self._cells[number] = lender.lend()
+
+    def grow(self) -> None:
+        for name, lists in self._lists.items():
+            if (needed := int(lists["needed"][0])) > len(self.arrays[name]):
+                self._expect(name, needed / self._rows)
+                self._make_room(name)
+
+    def outside(self) -> str:
+        return next(name for name, lists in self._lists.items() if lists["needed"][0] < 0)
+
+    def collect(self) -> Batch:
+        """Hands the arrays over."""
+        batch: Batch = self.arrays
+        self.arrays = {}
+        while self.offsets:
+            name, offsets = self.offsets.popitem()
+            values = batch[name][: offsets[-1]]
+            if len(values) < len(batch[name]) // 4:  # or a few items would hold on to much memory
+                values = values.copy()
+                self._expect(name, self._items_a_row[name] / 2)
+            batch[name] = Ragged(values, offsets)
+        return batch
+
+    def _lender(self, name: str, rows: int) -> Lender:
+        if name in self._lists:
+            rows = int(SPARE_ITEMS * self._items_a_row[name] * rows) + 1
+        shape, dtype = self._kinds[name]
+        return Lender((rows, *shape), dtype)
+
+    def _expect(self, name: str, items_a_row: float) -> None:
+        self._items_a_row[name] = items_a_row
+        self._lenders[name] = self._lender(name, self._rows)
+
+    def _make_room(self, name: str) -> int:
+        self.arrays[name], values = self._lenders[name].lend()
+        self._lists[name][0] = address(self.offsets[name]), values, len(self.arrays[name]), 0
+        return address(self._lists[name])

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from rowlane._system import recycling
+
+BYTE = np.dtype(np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def empty_pool(monkeypatch):
+    monkeypatch.setattr(recycling, "_blocks", {})
+    recycling._ended.clear()
+
+
+@pytest.mark.parametrize("size", [recycling.SMALLEST, recycling.RECLAIMABLE])
+def test_a_block_is_lent_again_only_once_its_last_view_is_gone(size):
+    lender = recycling.Lender((size,), BYTE)
+    array, start = lender.lend()
+    assert (array.ctypes.data, lender.is_zero) == (start, True)
+    view = array[5:].reshape(-1, 1)[::2]
+    del array
+    other, elsewhere = lender.lend()
+    assert elsewhere == other.ctypes.data != start
+    del view
+    assert (lender.lend()[1], lender.is_zero) == (start, False)
+
+
+def test_kept_memory_is_limited(monkeypatch):
+    monkeypatch.setattr(recycling, "MAX_BYTES", 5 << 20)
+    for mebibytes in 1, 2, 3, 6:
+        recycling.pooled((mebibytes << 20,), BYTE)
+    assert [size >> 20 for size, idle in recycling._ended.items() if idle] == [2, 3]
+    held = [recycling.pooled((1 << 20,), BYTE) for _ in range(9)]
+    held.clear()
+    assert sum(size * len(idle) for size, idle in recycling._ended.items()) == 5 << 20
