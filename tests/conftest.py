@@ -61,6 +61,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_configure(config):
+    # Hypothesis asks the collector who holds its generator, and a frozen holder does not show.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
+
+
 @pytest.fixture(scope="session")
 def caches(tmp_path_factory):
     return tmp_path_factory.mktemp("caches")

@@ -188,7 +188,7 @@ def test_times_in_multiples_of_a_unit_keep_their_values():
         assert [value.total_seconds() for value in values] == [30, -10]
     assert lists_of(rl.open({"x": [ticks]}).read(["x"])["x"]) == [[30, -10]]
     assert rl.vocab("x", values=ticks).values.cast("int64").to_pylist() == [30, -10]
-    with refused(ValueError, "do not fit"):
+    with refused(ValueError, "do not fit|Overflow"):  # newer NumPy checks for itself
         rl.open({"x": np.array([2**62], "M8[10s]")})
 
 
