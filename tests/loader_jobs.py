@@ -59,6 +59,30 @@ def differ_and_never_finish():
     dist.barrier()
 
 
+def differ_and_always_break_soon():
+    loader = rl.Loader(numbered(1000), 1, seed=join_group())
+    for _ in range(2):
+        drain(loader, 5)
+    dist.barrier()
+    with refused(ValueError, "seed is"):
+        drain(loader, 5)
+    dist.barrier()
+
+
+def break_off_other_packs_of_equal_rows():
+    rank, numbers = join_group(), np.arange(60)
+    agreement.DIFFERENCE_SECONDS = 0.05
+    rows = rl.concat([packed(numbers[:9]), packed(numbers[9:])]) if rank else packed(numbers)
+    loader = rl.Loader(rows, 2)
+    if rank == 1:
+        dist.barrier()
+    for _ in itertools.islice(loader, 10):
+        time.sleep(0.04 * rank)
+    if rank == 0:
+        dist.barrier()
+    return len(drain(loader))
+
+
 def agree():
     """Peeks on one rank, other packs of the same rows, nested passes and breaks."""
     rank, numbers = join_group(), np.arange(60)

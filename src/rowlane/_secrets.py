@@ -6,9 +6,10 @@ import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/{1,2}")  # pathlib leaves one slash of the two
-_URL_IN_TEXT = re.compile(_SCHEME.pattern + r"""[^\s'"]*""")
-_QUERY = re.compile(r"\?[\w.%-]+=")
+# fsspec chains schemes with "::", and pathlib leaves one slash of the two.
+_SCHEME = re.compile(r"(?:\w+::)*([a-zA-Z][a-zA-Z0-9+.-]+):/{1,2}")
+_URL_IN_TEXT = re.compile(r"""\b[a-zA-Z][a-zA-Z0-9+.-]+:/[^\s"]*[^\s"'.,:;)\]]""")
+_TAKE_GLOBS = "s3", "gs", "gcs", "abfs", "abfss", "hdfs", "file"
 _HARMLESS_OPTIONS = "region", "scheme", "endpoint_override", "allow_"
 _SHORT = 4
 
@@ -28,11 +29,13 @@ def split_url(location: str) -> Url:
         return Url("", "", location, "")
     rest = location[scheme.end() :]
     host = rest.partition("/")[0]
-    query = _QUERY.search(rest, host.rfind("@") + 1)
-    rest, options = (rest[: query.start()], rest[query.start() :]) if query else (rest, "")
     # A path may hold an "@" too. Only a colon before the first slash suggests a password.
-    at = (rest if ":" in host.rpartition("@")[2] else rest.partition("/")[0]).rfind("@") + 1
-    return Url(scheme[0], rest[:at], rest[at:], options)
+    at = (rest if ":" in host.partition("@")[0] else host).rfind("@") + 1
+    query = re.search(r"[?#][^/]*[=&]" if scheme[1] in _TAKE_GLOBS else r"[?#]", rest)
+    stop = query.start() if query else len(rest)
+    if stop < at:  # either may hold the other's mark, so nothing is safe to show
+        return Url(scheme[0], rest, "", "")
+    return Url(scheme[0], rest[:at], rest[at:stop], rest[stop:])
 
 
 def shown(location: str) -> str:
@@ -49,12 +52,9 @@ def redacted(text: str) -> str:
 def without_secrets_of(location: str, text: str) -> str:
     """Libraries cut a URL up before they complain of it, so each piece is looked for."""
     url, place = split_url(location), shown(location)
-    options = (option.partition("=") for option in url.query[1:].split("&"))
-    secrets = [
-        url.user,
-        *(one for name, _, one in options if not name.startswith(_HARMLESS_OPTIONS)),
-    ]
-    pieces = {piece for one in secrets for piece in (one, *re.split(r"[:/@?#]", one))}
+    options = (one for one in url.query[1:].split("&") if not one.startswith(_HARMLESS_OPTIONS))
+    secrets = [url.user, *(option.split("=", 1)[-1] for option in options)]
+    pieces = {piece for one in secrets for piece in (one, *re.split(r"[:/@?#&=]", one))}
     forms = {form(piece) for piece in pieces for form in (str, quote, unquote)} - {""}
     pattern = "|".join(
         re.escape(one) if len(one) >= _SHORT else rf"(?<!\w){re.escape(one)}(?!\w)"

@@ -6,6 +6,7 @@ import zipfile
 
 import fsspec
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.fs
@@ -85,7 +86,9 @@ def test_a_filter_that_calls_a_users_function_is_evaluated_anew(tmp_path, cache)
         assert len(rl.open(path).filter(condition).pack(["x"])) == limit[0]
     rl.open(path).filter(pc.Expression._call("random", [], pc.RandomOptions()) < 2).pack(["x"])
     assert not list(cache.iterdir())
-    rl.open(path).filter(pc.field("x").isin([1]) & ~pc.is_null(pc.field("x"))).pack(["x"])
+    rl.open(path).filter(pc.field("x").isin([1]) & ~pc.is_null(pc.field("x").cast("int8"))).pack(
+        ["x"]
+    )
     assert len(list(cache.iterdir())) == 1
 
 
@@ -146,6 +149,9 @@ def test_a_folders_key_keeps_its_side_when_another_folder_makes_it_text(tmp_path
     write_parquet(tmp_path / "k=other" / "a", {"i": [-1]})
     assert rl.open(tmp_path).schema.field("k").type == pa.string()
     assert [row for row in sides(tmp_path, "k") if row >= 0] == before
+    write_parquet(tmp_path / "stored", {"i": np.arange(20) + 100, "k": list(map(str, range(20)))})
+    expected = {row + offset for row in before for offset in (0, 100)} - {120}
+    assert set(sides(tmp_path, "k")) - {-1} == expected
 
 
 def test_a_folder_above_what_was_opened_fills_no_stored_column(tmp_path):
@@ -177,7 +183,10 @@ def test_sets_are_refused_where_an_order_matters_and_otherwise_sorted():
     with refused(ValueError, "a list of fractions"):
         rl.open({"x": [1]}).split({0.25, 0.75})
     words = [f"w{number}" for number in range(10)]
-    assert rl.open({"x": [set(words)]}).to_arrow()["x"].to_pylist() == [words]
+    for table in {"x": [set(words)]}, (frame := pd.DataFrame({"x": [set(words)]})), dict(frame):
+        assert rl.open(table).to_arrow()["x"].to_pylist() == [words]
+    assert rl.open({"x": [{"t": set(words)}]}).to_arrow(["x.t"])[0].to_pylist() == [words]
+    assert rl.open({"x": dict.fromkeys([3, 1]).keys()}).read(["x"])["x"].tolist() == [3, 1]
     assert list(rl.open({word: [1] for word in words}).read(set(words))) == words
 
 
@@ -186,7 +195,12 @@ def test_times_in_multiples_of_a_unit_keep_their_values():
     for column in ticks, list(ticks), ticks.astype(object):
         values = rl.open({"x": column}).to_arrow()["x"].to_pylist()
         assert [value.total_seconds() for value in values] == [30, -10]
-    assert lists_of(rl.open({"x": [ticks]}).read(["x"])["x"]) == [[30, -10]]
+    for row in ticks, tuple(ticks):
+        assert lists_of(rl.open({"x": [row]}).read(["x"])["x"]) == [[30, -10]]
+    with refused(ValueError, "only some of its times have a zone"):
+        rl.open(
+            {"x": [datetime.datetime(2020, 1, 1, tzinfo=zone) for zone in (None, datetime.UTC)]}
+        )
     assert rl.vocab("x", values=ticks).values.cast("int64").to_pylist() == [30, -10]
     with refused(ValueError, "do not fit|Overflow"):  # newer NumPy checks for itself
         rl.open({"x": np.array([2**62], "M8[10s]")})

@@ -23,6 +23,13 @@ URLS = [  # none of them gets as far as a connection
     "unknown://AKIAUSER:hunter2@Qx7Lm@host/a",
     "unknown://AKIAUSER:hunter2 'Qx7Lm@host/a",
     "unknown://AKIAUSER:hunter2#Qx7Lm@host/a",
+    "unknown://AKIAUSER:hunter2'Qx7Lm@host/a",
+    "unknown://AKIAUSER:hunter2@Qx7Lm/hunter2@host/a",
+    "unknown://AKIAUSER:hunter2/x?Qx7Lm=hunter2@host/a",
+    "unknown://host/a?download&token=hunter2",
+    "unknown://host/a?hunter2",
+    "unknown://host/a#access_token=hunter2",
+    "simplecache::unknown://AKIAUSER:hunter2@host/a",
 ]
 
 
@@ -61,10 +68,11 @@ class Signed(MemoryFileSystem):
 
 
 def test_a_signed_url_shows_no_secret_when_a_later_read_fails(tmp_path, monkeypatch):
-    name = f"{tmp_path.name}/a?signature=hunter2"
+    name = f"{tmp_path.name}/a?v=1&signature=hunter2/Qx7Lm"
     Signed().pipe(name, write_parquet(tmp_path / "a", {"x": [1, None]}).read_bytes())
     with rl.trace.record(tmp_path / "trace"):
         dataset = rl.open(f"https://{name}", filesystem=Signed())
+        assert dataset.schema.names == ["x"]
         assert_keeps_secrets(dataset.read, ["x"])
         monkeypatch.setattr(Signed, "is_down", True)
         assert_keeps_secrets(dataset.to_arrow)

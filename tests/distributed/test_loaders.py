@@ -24,3 +24,11 @@ def test_a_rank_that_loads_alone_warns_and_then_fails(launcher):
 
 def test_a_slow_rank_is_waited_for_by_the_host_of_the_store(launcher, two_hosts):
     assert launcher.run("loader_jobs.finish_apart", 2, hosts=two_hosts) == [5, 5]
+
+
+def test_a_difference_is_found_among_passes_that_break_soon(launcher):
+    launcher.run("loader_jobs.differ_and_always_break_soon", 2)
+
+
+def test_a_pass_that_one_rank_has_left_is_no_difference(launcher):
+    assert launcher.run("loader_jobs.break_off_other_packs_of_equal_rows", 2) == [15, 15]

@@ -52,6 +52,8 @@ def test_nor_to_other_columns_or_units(feature, first, second, verb):
     getattr(rl.open(first), verb)(features)
     with refused(ValueError, "rows.features"):
         rl.open(second).pack(features)
+    with refused(ValueError, "rows.features|not fitted"):
+        rl.open(second).read(features)
 
 
 def test_a_feature_whose_values_mean_the_same_is_packed_again():
@@ -101,6 +103,15 @@ def test_times_with_and_without_a_zone_do_not_mix(tmp_path, make, first, later):
         rl.concat([rl.open({"t": one}).pack({"t": make("t")}) for one in (first, later)])
 
 
+@pytest.mark.parametrize(("first", "huge"), [(np.float32([1]), 2**24 + 1), ([None], 2**53 + 1)])
+def test_later_integers_do_not_round_to_a_float_that_nobody_asked_for(first, huge):
+    fitted = rl.open({"x": first}).fit(["x"])
+    assert rl.open({"x": [huge - 1]}).read(fitted)["x"] == huge - 1
+    with refused(ValueError, f"{huge}, which would round"):
+        rl.open({"x": [huge]}).read(fitted)
+    assert read([huge], rl.column("x", dtype=fitted["x"].dtype)) == huge - 1
+
+
 def test_another_zone_is_the_same_time():
     fitted = rl.open({"t": ZONED}).fit({"t": "t", "v": rl.vocab("t")})
     got = rl.open({"t": ZONED.cast(pa.timestamp("ms", "UTC"))}).read(fitted)
@@ -130,4 +141,6 @@ def test_packed_rows_give_no_size_that_they_exceed(tmp_path, later, size, in_fil
     fitted = rl.open({"x": [8], "l": [[7, 8]]}).fit(features)
     table = {"x": later, "l": [later, []]}
     got = rl.open(write_parquet(tmp_path / "a", table) if in_file else table).pack(fitted).features
+    floats = {"f": rl.stack([fitted["x"]], dtype="float32")}
+    assert rl.open(table).pack(floats).features["f"].sizes == (None,)
     assert (got["x"].size, got["l"].size, got["s"].sizes) == (size, size, (size, 2))

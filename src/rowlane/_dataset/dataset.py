@@ -164,7 +164,7 @@ class Dataset:
             >>> len(train) + len(test)
             4
         """
-        folder_keys = self._union.folders.types
+        folder_keys = self._union.folder_keys
         sides = make_sides(fractions, by, seed, self._names, self._steps, folder_keys)
         return tuple(Dataset(self._union, self, side) for side in sides)
 
@@ -223,12 +223,6 @@ class Dataset:
         self, features: FeatureSpecs, device: Device | None, *, on_host: bool = False
     ) -> Scanner:
         resolved = self._resolved(features)
-        for name, feature in resolved.items():
-            if any(leaf.learner() is not None for leaf in feature.leaves):
-                raise DataError(
-                    f"feature {name!r} has a vocabulary that is not fitted. "
-                    "Pass dataset.fit(features), or the features of a pack."
-                )
         target = output_device(resolved, device)
         if on_host or not runs_triton(target):
             return Scanner(resolved, self._names, target)
@@ -238,11 +232,17 @@ class Dataset:
 
     def _resolved(self, features: FeatureSpecs) -> dict[str, Feature]:
         """Remembers the last answer, since resolving can take longer than a `take`."""
-        if not isinstance(features, Mapping):
-            return resolve(features, self._names)
-        given, (known, resolved) = [*features, *features.values()], self._last_features
+        given = [*features, *features.values()] if isinstance(features, Mapping) else []
+        known, resolved = self._last_features
         if not given or len(given) != len(known) or any(map(operator.is_not, given, known)):
             resolved = resolve(features, self._names)
+            for name, feature in resolved.items():
+                if any(leaf.learner() is not None for leaf in feature.leaves):
+                    raise DataError(
+                        f"feature {name!r} has a vocabulary that is not fitted. "
+                        "Pass dataset.fit(features), or the features of a pack."
+                    )
+            refuse_second_fit(resolved, resolved)
             self._last_features = given, resolved
         return resolved
 

@@ -35,9 +35,8 @@ if TYPE_CHECKING:
 
 _URL = re.compile(r"(?P<scheme>[a-zA-Z][a-zA-Z0-9+.-]*)://")
 _WILDCARD = re.compile(r"[*?\[]")
-_SECRET_OPTION = re.compile(
-    r"&|^\?[^=]*(key|secret|token|sig|cred|pass|endpoint|x-)", re.IGNORECASE
-)
+# "?" is also a wildcard, as in "da?y=1/*". Only some options' values hold a slash.
+_OPTIONS = re.compile(r"\?([\w-]+=[^/]*|([\w-]+=[^/]*&)?\w*(key|token|endpoint)\w*=.*)$")
 REMOTE_REQUESTS = 16
 
 Answer = TypeVar("Answer")
@@ -91,11 +90,12 @@ def _files_at(location: str, filesystem: FileSystem | None) -> list[Found]:
             f"no file matches {shown(location)!r}. Check the path; "
             "folders and globs skip names that begin with '_' or '.'."
         )
-    depth, has_secrets = top.rstrip("/").count("/"), shown(location) != location
+    depth, query = top.rstrip("/").count("/"), split_url(location).query
 
     def found(path: str) -> Found:
-        name = shown(prefix + path) if has_secrets and filesystem is not None else prefix + path
-        folders = path.split("/")[:-1]
+        # A file system of the user's takes the secrets as part of the path.
+        name = prefix + path if filesystem is None else shown(prefix + path)
+        folders = path.removesuffix(query).split("/")[:-1]
         file = SourceFile(system, path, name, location)
         return Found(file, Folders(folders[:depth], folders[depth:]))
 
@@ -115,16 +115,10 @@ def _locate(location: str, filesystem: FileSystem | None) -> tuple[pa.fs.FileSys
         return filesystem, location.removeprefix(scheme), scheme
     if not scheme:
         return pa.fs.LocalFileSystem(), os.path.expanduser(location), ""
-    url = split_url(location)
-    if "/" in url.user and not re.match(r"[^:]*:\d+/", url.user):  # which is a host and port
-        raise ArgumentError(
-            f"the password for {shown(location)!r} holds a '/'. Write it as %2F, or an '@' in the "
-            "path as %40."
-        )
-    # "?" is also a wildcard, as in "da?y=1/*".
-    is_query = "/" not in url.query or _SECRET_OPTION.search(url.query)
-    options = url.query if is_query else ""
-    root, slash, path = location.removeprefix(scheme).removesuffix(options).partition("/")
+    if re.match(r"[^/@]*:(?!\d+/)[^/@]*/.*@", rest := location.removeprefix(scheme)):
+        raise ArgumentError(f"the password for {shown(location)!r} holds a '/'. Write it as %2F.")
+    options = found[0] if (found := _OPTIONS.search(rest)) else ""
+    root, slash, path = rest.removesuffix(options).partition("/")
     system, base = pa.fs.FileSystem.from_uri(f"{scheme}{root}/{options}")
     path = base.rstrip("/") + slash + unquote(path)
     return system, path, "" if isinstance(system, pa.fs.LocalFileSystem) else scheme

@@ -77,11 +77,19 @@ class Side(NamedTuple):
             hashes = keys.hash_words(np.arange(first, first + len(chunk.positions)), seed)
         else:
             values = arrow.elements(self.names.select(chunk.batch, self.by), ())
-            if self.by_folder and arrow.is_text(values.type):  # a later folder can make it text
-                values = pa.repeat(as_key(values[0].as_py()), len(values))
             null = int(salted.view(np.int64)[0])
-            hashes = keys.map_keys(values, lambda some: _hashes(some, seed), null).view(np.uint64)
+            is_string = arrow.plain_type(values.type) in (pa.string(), pa.large_string())
+            hasher = _folder_hashes if self.by_folder and is_string else _hashes
+            hashes = keys.map_keys(values, lambda some: hasher(some, seed), null).view(np.uint64)
         return (hashes >= self.hashes.start) & (hashes < self.hashes.stop)
+
+
+def _folder_hashes(texts: pa.Array, seed: int) -> Array:
+    """As if no other folder or file had made the column text."""
+    coded = texts.dictionary_encode(null_encoding="encode")
+    each = [as_key(text) for text in coded.dictionary.to_pylist()]
+    hashes = [seed if key is None else keys.hash_keys(pa.array([key]), seed)[0] for key in each]
+    return np.array(hashes, np.uint64)[arrow.numbers(coded.indices)]
 
 
 def _hashes(values: pa.Array, seed: int) -> Array:
@@ -142,10 +150,7 @@ def _is_repeatable(text: str) -> bool:
 
     # The module has a wrapper for each of Arrow's own functions, and none for registered ones.
     called = (name for name in pc.list_functions() if f"{name}(" in text)
-    return all(
-        name != "random" and hasattr(getattr(pc, name, None), "__arrow_compute_function__")
-        for name in called
-    )
+    return all(name != "random" and hasattr(pc, name) for name in called)
 
 
 def _evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:

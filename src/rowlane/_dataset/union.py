@@ -35,6 +35,11 @@ class Union:
         self.readers = readers
         self.folders = FolderColumns(paths, dict(zip(stored.names, stored.types, strict=True)))
         self.schema = pa.schema([*stored, *self.folders.types.items()], stored.metadata)
+        pairs = zip(readers, self.folders.constants, strict=True)
+        self.folder_keys = {
+            key for one, keys in pairs for key in keys if key not in one.schema.names
+        }
+        """The columns that some file takes from its folders."""
         self._types = dict(zip(self.schema.names, self.schema.types, strict=True))
         self.pieces = [
             Piece(reader, part, rows, folders)

@@ -6,8 +6,9 @@ first batch.
 
 from __future__ import annotations
 
+import datetime
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,6 @@ from rowlane._decode.batch import AnyBatch
 from rowlane._errors import DataError, unknown_name
 from rowlane._system.memory import Array, bits
 
-_SETS = frozenset([set, frozenset])
 PANDAS_INDEX = "__index_level_"  # a frame gains such a column merely by being shuffled
 
 
@@ -241,22 +241,27 @@ def from_numpy(values: Array, present: Array | None = None) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-def from_python(values: object) -> pa.Array:
+def from_python(values: Iterable[object]) -> pa.Array:
     """`pa.array`, which by itself reads 3 of `timedelta64[10s]` as 3 s, and a set in any order."""
     if isinstance(values, np.ndarray) and values.dtype != object:
-        return pa.array(_unambiguous(values))
+        return pa.array(unambiguous(values))
     values = list(values) if isinstance(values, Iterator) else values
-    array = pa.array(values)
-    if isinstance(values, list | tuple | np.ndarray) and (
-        types.is_temporal(array.type) or types.is_nested(array.type)
-    ):
-        holds_times = "[" in str(array.type)
-        if holds_times or not _SETS.isdisjoint(map(type, values)):
-            return pa.array([_unambiguous(value) for value in values])
+    kind = (array := pa.array(values)).type
+    if types.is_timestamp(kind):
+        times = (one for one in values if isinstance(one, datetime.datetime))
+        if len({one.tzinfo is None for one in times}) > 1:
+            raise TypeError("only some of its times have a zone")
+    inner = kind.value_type if types.is_list(kind) else kind
+    if types.is_temporal(inner) or types.is_nested(inner) or (inner != kind and holds_sets(values)):
+        return pa.array([unambiguous(value) for value in values])
     return array
 
 
-def _unambiguous(value: object) -> object:
+def holds_sets(values: Iterable[object]) -> bool:
+    return not {set, frozenset}.isdisjoint(map(type, values))
+
+
+def unambiguous(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM":
         unit, multiple = np.datetime_data(value.dtype.str)
         plain = value if multiple == 1 else value.astype(f"{value.dtype.kind}8[{unit}]")
@@ -264,10 +269,10 @@ def _unambiguous(value: object) -> object:
             raise OverflowError(f"its times of {value.dtype} do not fit {plain.dtype}")
         return plain
     if isinstance(value, dict):
-        return {key: _unambiguous(inner) for key, inner in value.items()}
+        return {key: unambiguous(inner) for key, inner in value.items()}
     if isinstance(value, set | frozenset):
         value = sorted(value, key=lambda item: (item is None, item))
-    return [_unambiguous(item) for item in value] if isinstance(value, list) else value
+    return [unambiguous(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _pack_bits(flags: Array) -> pa.Buffer:

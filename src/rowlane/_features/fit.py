@@ -16,6 +16,8 @@ from rowlane._features.resolve import LeafKey, keyed_leaves, source_columns, wit
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.ranks import ALONE, Ranks
 
+_NO_IDS = -1, -1
+
 
 def learn(
     features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns, ranks: Ranks = ALONE
@@ -80,7 +82,7 @@ def with_sizes(
 ) -> dict[str, Feature]:
     """Finishes fitting, given the least and greatest value of the integer leaves that have any."""
     changes = {
-        key: leaf.with_range(ranges.get(key) if "int" in str(features[key[0]].dtype) else None)
+        key: leaf.with_range(ranges.get(key) if "int" in str(features[key[0]].dtype) else _NO_IDS)
         for key, leaf in keyed_leaves(features)
     }
     return with_changes(features, changes)
@@ -91,7 +93,7 @@ def refuse_second_fit(resolved: Mapping[str, Feature], fitted: Mapping[str, Feat
     for name, given, result in _pairs(resolved, fitted):
         if given.first_fit and result.meaning not in given.first_fit:
             raise DataError(
-                f"feature {name!r} was fitted on other data before. Fitting it again would give "
+                f"feature {name!r} was fitted on other data before. This data would give "
                 "it other ids, columns or units, so the two would not match. Pass the fitted "
                 "features, as in dataset.pack(rows.features). To fit anew on purpose, use "
                 "dataset.pack(dataset.fit(features))."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -53,7 +53,7 @@ def open_memory(source: object) -> Reader:
         )
     try:
         if type(source).__name__ in ("Table", "RecordBatch", "DataFrame"):
-            table = pa.table(source)
+            table = pa.table(_with_sets_sorted(source))
         else:
             table = _spool(pa.RecordBatchReader.from_stream(source))
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
@@ -65,6 +65,16 @@ def open_memory(source: object) -> Reader:
         return (table if columns is None else table.select(columns)).slice(start, stop - start)
 
     return MemoryReader(table.num_rows, size_of(table), slicer)
+
+
+def _with_sets_sorted(table: pa.Table) -> pa.Table:
+    """A pandas frame's cells can be sets, whose order differs from one process to the next."""
+    if type(table).__module__.startswith("pandas"):
+        for name, column in table.items():
+            if column.dtype == object and arrow.holds_sets(column):
+                table = table.copy(deep=False)
+                table[name] = column.map(arrow.unambiguous)
+    return table
 
 
 def _spool(stream: pa.RecordBatchReader) -> pa.Table:
@@ -125,7 +135,10 @@ def _sliceable(name: object, column: object) -> Array | Tensor | pa.Array:
         raise ArgumentTypeError(f"a column's name must be a string, not {name!r}")
     if isinstance(column, Ragged):
         return _lists(name, column)
-    if isinstance(column, str | bytes | Mapping | Set) or getattr(column, "ndim", 1) == 0:
+    if (
+        isinstance(column, str | bytes | Mapping | set | frozenset)
+        or getattr(column, "ndim", 1) == 0
+    ):
         raise ArgumentTypeError(f"column {name!r} must be an array or a list with a value a row")
     if is_tensor(column) and not (tensor := cast(Tensor, column)).is_complex():
         return tensor.detach().to_dense()
@@ -144,10 +157,13 @@ def _sliceable(name: object, column: object) -> Array | Tensor | pa.Array:
                 kind = pa.large_binary() if flat.dtype.kind == "S" else pa.large_string()
                 return _shaped(pa.array(flat.tolist(), kind), column.shape)
             return _shaped(arrow.from_python(flat), column.shape)
+        cells = cast(Iterable[object], column)
+        if getattr(column, "dtype", None) == np.dtype(object) and arrow.holds_sets(cells):
+            return arrow.from_python(list(cells))
         return (
             pa.chunked_array(column)
             if hasattr(column, "__arrow_c_stream__")
-            else arrow.from_python(column)
+            else arrow.from_python(cells)
         )
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise ArgumentTypeError(f"column {name!r} cannot become an Arrow array: {error}") from error

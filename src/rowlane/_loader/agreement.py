@@ -12,6 +12,7 @@ import collections
 import contextlib
 import hashlib
 import json
+import math
 import os
 import time
 import warnings
@@ -30,6 +31,7 @@ DIFFERENCE_SECONDS = 2.0
 """A rank that shows another pass for this long is not merely on its way to ours."""
 WARN_SECONDS = 60.0
 LINGER_SECONDS = 10.0
+COMPARED_RANKS = 4
 REMEDY = (
     "Build the Loader alike on every rank, and iterate over it on all of them. To load alone, "
     "pass world_size=1; for a subgroup, pass rank= and world_size=."
@@ -46,10 +48,18 @@ class _Ledger:
         self.begun = collections.Counter[str]()
         self.finished = collections.Counter[str]()
         self.unconfirmed: list[Agreement] = []
+        self.abandoned = collections.deque[tuple[str, int, Description]](maxlen=2)
+        """The latest passes, if all of them were left before they were confirmed."""
         self._shown = "[]"
 
+    def signers(self, digest: str, turn: int) -> tuple[set[str], list[int]]:
+        """The checksums of those who have signed a pass, and the ranks that have not."""
+        pairs = [one.split(":") for one in self.store.get(f"{digest}/{turn}").split()]
+        absent = set(range(self.store.size)) - {int(rank) for rank, _ in pairs}
+        return {checksum for _, checksum in pairs}, sorted(absent)
+
     def show(self) -> None:
-        shown = json.dumps([(one.digest, one.turn, one.description) for one in self.unconfirmed])
+        shown = json.dumps([one.entry for one in self.unconfirmed])
         if shown != self._shown:
             self.store.set(f"shown/{self.store.rank}", shown)
             self._shown = shown
@@ -67,11 +77,13 @@ class Agreement:
         self._ledger = _ledgers.get(group) or _ledgers.setdefault(group, _Ledger())
         self._describe, self._rows = describe, rows
         self._signed: list[str] = []
-        self._is_confirmed = False
+        self.entry: tuple[str, int, Description]
+        """As other ranks are shown it: its first digest, its turn, and its latest description."""
+        self._is_confirmed, self._poll_at = False, 0.0
 
     def check(self, is_last: bool) -> None:
         """Before a batch is delivered. Only the last one waits."""
-        if not is_last and (self._is_confirmed or (self._signed and not self._is_due())):
+        if not is_last and (self._is_confirmed or time.monotonic() < self._poll_at):
             return
         try:
             with _store_errors():
@@ -82,18 +94,21 @@ class Agreement:
                     self._ledger.finished.update(self._signed)
                 else:
                     self._poll(is_waiting=False)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, PeerLostError) and not is_last:
+                self._poll_at = math.inf  # a pass that is broken off needs no confirmation
+                return
             self._withdraw()  # but it stays shown, so that the other ranks fail too
             raise
 
     def close(self) -> None:
         """A garbage collection may call this, so it raises nothing."""
         if self._ledger.process == os.getpid() and self._withdraw():
+            ledger = self._ledger
+            ledger.abandoned.append(self.entry)
             with contextlib.suppress(RuntimeError, OSError):
+                ledger.store.set(f"abandoned/{ledger.store.rank}", json.dumps([*ledger.abandoned]))
                 self._leave()
-
-    def _is_due(self) -> bool:
-        return time.monotonic() >= self._poll_at
 
     def _sign(self, description: Description) -> None:
         ledger, store = self._ledger, self._ledger.store
@@ -104,27 +119,31 @@ class Agreement:
         ledger.begun[digest] += 1
         store.append(f"{digest}/{ledger.begun[digest]}", f"{store.rank}:{self._rows.checksum} ")
         if not self._signed:
+            self._compare_abandoned()
             ledger.unconfirmed.append(self)
+        self.entry = (
+            (*self.entry[:2], description) if self._signed else (digest, self.turn, description)
+        )
         self._signed.append(digest)
         self._began = self._poll_at = time.monotonic()
         self._compare_at, self._suspects = self._began, set[tuple[int, str]]()
 
     def _poll(self, is_waiting: bool) -> None:
-        store, now = self._ledger.store, time.monotonic()
-        listed = [one.split(":") for one in store.get(f"{self.digest}/{self.turn}").split()]
-        self._absent = sorted(set(range(store.size)) - {int(rank) for rank, _ in listed})
+        now = time.monotonic()
+        listed, self._absent = self._ledger.signers(self.digest, self.turn)
         if self._absent:
             self._poll_at = now + max(POLL_SECONDS, (now - self._began) / 16)
             self._ledger.show()
             if now >= self._compare_at + DIFFERENCE_SECONDS / 2:
                 self._compare_at = now + DIFFERENCE_SECONDS / 2
                 self._compare(is_waiting)
-        elif len(self._signed) == 1 and len({checksum for _, checksum in listed}) > 1:
+        elif len(self._signed) == 1 and len(listed) > 1:
             # The samples agree and the bytes do not. Equal rows may be packed in other ways.
-            self._sign({**self.description, "content": self._rows.content_digest})
+            self._sign({**self.description, "all": self._rows.content_digest})
             self._poll(is_waiting)
         else:
             self._is_confirmed = True
+            self._ledger.abandoned.clear()
             self._withdraw()
             self._leave()
 
@@ -136,19 +155,32 @@ class Agreement:
             if not is_waiting and len(shown) + len(ledger.unconfirmed) > 2:
                 continue  # nested passes, which may yet pair up
             for digest, turn, theirs in shown:
-                if ledger.begun[digest] < turn:
+                wholes = {theirs.get("all"), self.description.get("all")} - {None}
+                # One that has signed this pass's first digest may have left it, and gone ahead.
+                is_other = ledger.begun[digest] < turn and (is_waiting or len(self._signed) == 1)
+                if is_other or (digest == self.entry[0] and len(wholes) > 1):
                     if (rank, digest) in self._suspects:
-                        raise ArgumentError(self._difference(rank, theirs))
+                        raise ArgumentError(self._difference(self.description, rank, theirs))
                     suspects.add((rank, digest))
         self._suspects = suspects
 
-    def _difference(self, rank: int, theirs: Description) -> str:
-        own = self.description
+    def _compare_abandoned(self) -> None:
+        """Ranks that always break soon never wait, so they look back at their earlier passes."""
+        ledger = self._ledger
+        if len(ledger.abandoned) == ledger.abandoned.maxlen:
+            digest, turn, own = ledger.abandoned[0]
+            for rank in ledger.signers(digest, turn)[1][:COMPARED_RANKS]:
+                theirs = json.loads(ledger.store.get(f"abandoned/{rank}") or "[]")
+                if sum(ledger.begun[one] < count for one, count, _ in theirs) == 2:
+                    raise ArgumentError(self._difference(own, rank, theirs[0][2]))
+
+    def _difference(self, own: Description, rank: int, theirs: Description) -> str:
         names = [name for name in own if own[name] != theirs.get(name)]
         if len(names) > 1 and {"rows", "features"} & set(names):
             names = [name for name in names if name != "content"]
         unprintable = {
             "content": "their rows differ in content or sequence",
+            "all": "their rows differ in content or sequence",
             "order": "order(epoch) gives them different rows, so draw from a generator that is "
             "seeded with the epoch",
         }
@@ -218,5 +250,5 @@ def _store_errors() -> Iterator[None]:
     except DistError as error:
         raise PeerLostError(
             "the process group's store is gone, so the ranks cannot confirm that they began this "
-            f"epoch alike. Rank 0 has probably ended. {REMEDY}"
+            f"epoch alike. If rank 0 has ended, let it wait in a barrier first. {REMEDY}"
         ) from error

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, ExistingFileError
+from rowlane._secrets import split_url
 from rowlane._types import PathName
 
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://|(s3a?|gcs|gs|abfss?|az|hf|https?):/")
 _ACL = "system.posix_acl_access"
 _DRAFT = re.compile(r"\.rowlane-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.tmp")
 _UNLOCKED_GRACE_SECONDS = 60  # a writer locks its draft just after it creates it
@@ -31,9 +31,9 @@ def local_path(path: PathName, user: str) -> Path:
     """An absolute path, with `~` expanded. `user` names the function that it was given to."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"{user} takes a path, not {path!r}")
-    if url := _URL.match(os.fsdecode(path)):
+    if scheme := split_url(os.fsdecode(path)).scheme:
         raise ArgumentError(
-            f"{user} takes a local path, not a URL ({url[0]}...). Work on a local copy."
+            f"{user} takes a local path, not a URL ({scheme}...). Work on a local copy."
         )
     return Path(os.fsdecode(path)).expanduser().absolute()
 

@@ -55,7 +55,7 @@ class Column(Elementwise, kind="column"):
     zoned: bool | None = field(default=None, compare=False)
     """For timestamps, unless they were saved in version 1."""
     rounds: bool | None = field(default=None, compare=False)
-    """True for decimals whose user asked for float64, so that even whole ones may round."""
+    """Whether whole numbers may round, which they may if the user asked for a float."""
 
     def resolve_in_stack(self, columns: Columns, dtype: str | None, fill: object) -> Iterator[Leaf]:
         leaf = replace(
@@ -71,11 +71,11 @@ class Column(Elementwise, kind="column"):
             self.dtype or own_dtype,
             self.frozen_time(self.unit, self.zoned, kind),
         )
-        asks = self.unit is None and self.dtype == "float64" and decimals.may_be_huge(kind)
+        rounds = self.rounds
+        if self.unit is None and is_float(dtype) and (not self.dtype or decimals.may_be_huge(kind)):
+            rounds = self.dtype is not None
         fill = fills.resolved(self.fill, dtype, unit, kind, self.column)
-        return replace(
-            self, dtype=dtype, unit=unit, zoned=zoned, fill=fill, rounds=asks or self.rounds
-        )
+        return replace(self, dtype=dtype, unit=unit, zoned=zoned, fill=fill, rounds=rounds)
 
     def convert(self, flat: pa.Array) -> Array:
         name, dtype, array = self.column, str(self.dtype), arrow.decoded(flat)
@@ -91,7 +91,16 @@ class Column(Elementwise, kind="column"):
             source = decimals.numbers(array, dtype, name, rounds=bool(self.rounds))
         else:
             source = arrow.numbers(arrow.in_unit(array, self.unit or "", name))
-        values = cast(arrow.zero_nulls(source, present), dtype, f"column {name!r}")
+        source = arrow.zero_nulls(source, present)
+        values = cast(source, dtype, f"column {name!r}")
+        if self.rounds is False and source.dtype.kind in "iu":
+            with np.errstate(invalid="ignore"):
+                rounded = source[values.astype(source.dtype) != source]
+            if rounded.size:
+                raise DataError(
+                    f"column {name!r} holds {rounded[0]}, which would round to the {dtype} that it "
+                    'was fitted as, so ids could merge. Fit it with dtype="int64", or a float one.'
+                )
         if present is None or not (fill := fills.bits_of(self.null_value, dtype)):
             return values
         return (bits(values) | bits(values).dtype.type(fill) * ~present).view(values.dtype)
@@ -101,6 +110,8 @@ class Column(Elementwise, kind="column"):
         if not pieces or self.dtype != dtype:
             return None
         kind = pieces[0][1].type
+        if self.rounds is False and types.is_integer(kind):
+            return None
         if self.unit and (self.unit != arrow.time_unit(kind) or types.is_date64(kind)):
             return None
         is_decimal = types.is_decimal(kind)
