@@ -403,10 +403,11 @@ def test_a_state_is_refused_over_rows_in_another_sequence(sizes):
 
 def test_a_state_resumes_on_the_same_rows_however_they_are_packed():
     table = {"i": np.arange(3000), "l": [[row] * (row % 3) for row in range(3000)]}
+    whole = {"i": "i", "l": "l", "row": rl.row_index()}
     halves = [{name: one[cut] for name, one in table.items()} for cut in np.s_[:999, 999:]]
-    loader = rl.Loader(rl.concat([rl.open(half).pack(["i", "l"]) for half in halves]), 7)
+    loader = rl.Loader(rl.concat([rl.open(half).pack(whole) for half in halves]), 7)
     done = drain([next(iter(loader))])
-    for features in ["i", "l"], {"i": rl.column("i", dtype="float32"), "renamed": "l"}:
+    for features in whole, {"i": rl.column("i", dtype="float32"), "renamed": "l"}:
         assert done + drain(resumed(rl.open(table).pack(features), loader, 9)) == epoch(0, 3000)
     with refused(ValueError, "feature 'renamed'"):
         resumed(rl.open(table | {"l": table["l"][::-1]}).pack(features), loader, 9)

@@ -46,7 +46,11 @@ class Identity(NamedTuple):
 def sample_of(store: Store) -> Sample:
     bounds, run = store.bounds, digests.run_rows_for(store)
     values = store.sample_digests(tuple(bounds), run)
-    by_definition = {definition(store.features[name]): one for name, one in values.items()}
+    by_definition = {
+        definition(feature): values[name]
+        for name, feature in store.features.items()
+        if any(leaf.sources for leaf in feature.leaves)  # a row's number changes with its pack
+    }
     return Sample(bounds=bounds, run=run, digests=by_definition)
 
 
