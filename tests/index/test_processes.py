@@ -90,8 +90,7 @@ def test_kernels_load_on_first_use_and_arrays_need_no_torch():
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
 def test_a_large_result_is_reused_only_once_its_last_view_is_gone(wrap, monkeypatch):
-    monkeypatch.setattr(recycling, "_blocks", {})
-    recycling._ended.clear()
+    monkeypatch.setattr(recycling, "_pool", recycling._Pool())
     table = wrap(np.arange(3, dtype=np.float32).repeat(1024).reshape(3, 1024))
 
     def last_row(index):

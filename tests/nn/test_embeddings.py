@@ -162,8 +162,7 @@ def test_a_bag_takes_the_loaders_ragged_batches():
 
 
 def test_a_bag_makes_no_row_for_each_index(monkeypatch):
-    monkeypatch.setattr(recycling, "_blocks", {})
-    recycling._ended.clear()
+    monkeypatch.setattr(recycling, "_pool", recycling._Pool())
     module, ids = rl.nn.EmbeddingBag(100, 512, mode="sum"), torch.randint(100, (4, 5000))
     weights = torch.rand(4, 5000, requires_grad=True)
     module(ids, None, weights).sum().backward()
@@ -173,7 +172,7 @@ def test_a_bag_makes_no_row_for_each_index(monkeypatch):
         _, numpy_peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     largest = max(event.cpu_memory_usage for event in profile.events())
-    blocks = [len(block) for block in recycling._blocks]
+    blocks = recycling._pool.kept.values()
     assert 0 < max(largest, numpy_peak, *blocks) < ids.numel() * 512 * 4 // 8
 
 

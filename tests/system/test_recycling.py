@@ -8,8 +8,7 @@ BYTE = np.dtype(np.uint8)
 
 @pytest.fixture(autouse=True)
 def empty_pool(monkeypatch):
-    monkeypatch.setattr(recycling, "_blocks", {})
-    recycling._ended.clear()
+    monkeypatch.setattr(recycling, "_pool", recycling._Pool())
 
 
 @pytest.mark.parametrize("size", [recycling.SMALLEST, recycling.RECLAIMABLE])
@@ -29,7 +28,19 @@ def test_kept_memory_is_limited(monkeypatch):
     monkeypatch.setattr(recycling, "MAX_BYTES", 5 << 20)
     for mebibytes in 1, 2, 3, 6:
         recycling.pooled((mebibytes << 20,), BYTE)
-    assert [size >> 20 for size, idle in recycling._ended.items() if idle] == [2, 3]
+    assert [size >> 20 for size, idle in recycling._pool.ended.items() if idle] == [2, 3]
     held = [recycling.pooled((1 << 20,), BYTE) for _ in range(9)]
     held.clear()
-    assert sum(size * len(idle) for size, idle in recycling._ended.items()) == 5 << 20
+    assert sum(size * len(idle) for size, idle in recycling._pool.ended.items()) == 5 << 20
+
+
+def test_large_blocks_take_turns_though_together_they_exceed_the_limit(monkeypatch):
+    monkeypatch.setattr(recycling, "MAX_BYTES", recycling.RECLAIMABLE)
+    lender = recycling.Lender((recycling.RECLAIMABLE,), BYTE)
+    held = [lender.lend() for _ in range(3)]
+    for _ in range(5):
+        del held[0]
+        held.append(lender.lend())
+        assert not lender.is_zero
+    held.clear()
+    assert len(recycling._pool.ended[recycling.RECLAIMABLE]) == 1

@@ -23,6 +23,7 @@ from rowlane._features.kinds.base import Feature
 from rowlane._features.resolve import FeatureSpecs
 from rowlane._records.container import is_pack
 from rowlane._secrets import redacted
+from rowlane._stores.rows import open_pack
 
 
 class _Commands(typer.core.TyperGroup):
@@ -62,7 +63,7 @@ def inspect(sources: Sources) -> None:
     decodes them. For a pack, the bits and codec of each field.
     """
     if len(sources) == 1 and is_pack(Path(sources[0])):
-        describe.pack(rl.open_packed(sources[0]))
+        describe.pack(open_pack(sources[0]))
     else:
         describe.dataset(rl.open(sources))
 
@@ -121,7 +122,7 @@ def pack(
 def verify(packs: Annotated[list[Path], typer.Argument(metavar="PACK...")]) -> None:
     """Check every byte of packs against their checksums."""
     for path in packs:
-        rows = rl.open_packed(path)
+        rows = open_pack(path)
         rows._store.container.verify()
         say(f"{path}: intact, {describe.rows_and_bytes(len(rows), rows.nbytes)}")
 

@@ -17,7 +17,7 @@ from rowlane._formats.vortex.survey import survey
 from rowlane._progress import progress
 from rowlane._records.layout import RECORDS
 from rowlane._stores.pack import PackStore
-from rowlane._stores.rows import PackedRows, open_packed
+from rowlane._stores.rows import PackedRows, open_pack
 
 STAGES = {
     "read": "reading the file",
@@ -118,7 +118,7 @@ def cached(paths: list[Path], limit: Callable[[int], float]) -> None:
         except FileNotFoundError:  # another process has cleared the cache
             continue
         try:
-            rows = open_packed(path)
+            rows = open_pack(path)
             count, features = f"{len(rows):,}", ", ".join(rows.features)
         except FileError:
             count, features = "", "(unreadable)"

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from rowlane._errors import ArgumentError, Error, FileError, file_error
 from rowlane._records import container
-from rowlane._stores.rows import PackedRows, open_packed
+from rowlane._stores.rows import PackedRows, open_pack
 from rowlane._system.files import refuse_to_destroy, remove_dead_drafts, remove_if_unused, replacing
 
 SUFFIX = ".rowlane"
@@ -176,7 +176,7 @@ def _path_of(key: str) -> Path:
 
 def _reusable(path: Path, key: str | None) -> PackedRows | None:
     try:
-        rows = None if key is None else open_packed(path)
+        rows = None if key is None else open_pack(path)
     except FileError:
         return None
     return rows if rows is not None and rows._store.container.metadata.get("key") == key else None

@@ -7,10 +7,10 @@ GIL a few times for each run, and make their own run in the ring, which then nee
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 import numpy as np
@@ -38,10 +38,11 @@ MAX_REMOTE_RUN_BYTES = 64 << 20
 MAX_BYTES_AHEAD = 1 << 30
 
 Transform: TypeAlias = Callable[[Batch, np.random.Generator], object]
-
-
 Run: TypeAlias = tuple[list[object], list[int], Exception | None]
 """Batches and their sizes, backwards, and what the transform raised for the batch after them."""
+
+_forks: list[None] = []  # cheaper to look at than the process's id
+os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 class Pass:
@@ -56,107 +57,101 @@ class Pass:
     ) -> None:
         self._store, self._order, self._schedule = store, order, schedule
         self._device, self._transform, self._gpu = device, transform, None
+        self._forks = len(_forks)
         self._take = store.native if device_store is None else None
-        self._on_callers_stream: Callable[[], contextlib.AbstractContextManager[None]]
-        self._on_callers_stream = contextlib.nullcontext
-        run_bytes, most_workers = STAGE_RUN_BYTES, MAX_WORKERS
-        if is_elsewhere := device_store is not None or (device and device.type != "cpu"):
+        self._on_callers_stream: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._has_stage = transform is not None or self._take is None
+        if device_store is not None or (device is not None and device.type != "cpu"):
             from rowlane._loader.device import GpuStage, current_stream
 
-            self._on_callers_stream = current_stream(device)
-            if device_store is not None:
-                self._gpu = GpuStage(device_store, device, order)
-                run_bytes, most_workers = self._gpu.run_bytes, self._gpu.most_workers
-        self._has_stage = bool(is_elsewhere or transform is not None or self._take is None)
-        # The caller's thread makes runs too, whenever it would otherwise wait.
-        self._workers = max(1, min(thread_count() - 1, most_workers))
-        if self._has_stage:
-            most = MAX_STAGE_BATCHES if transform is None else MAX_TRANSFORMED_BATCHES
-            least = self._batches_in(
-                MAX_REMOTE_RUN_BYTES, store.least_take_rows // schedule.batch_size
-            )
-            self._batches, depth = max(self._batches_in(run_bytes, most), least), self._workers + 3
-        else:  # two for each thread, so that none waits for a post
-            self._batches, depth = (
-                self._batches_in(RUN_BYTES, MAX_RUN_BATCHES),
-                2 * self._workers + 2,
-            )
-        rows = self._batches * schedule.batch_size
-        depth = max(2, min(depth, MAX_BYTES_AHEAD // (rows * store.row_bytes)))
+            self._on_callers_stream, self._has_stage = current_stream(device), True
+            self._gpu = None if device_store is None else GpuStage(device_store, device, order)
         self._is_ordered_here = self._gpu is None or self._gpu.to_rows is None
-        rows = min(rows, order.length) * self._is_ordered_here
+        # The caller's thread makes runs too, whenever it would otherwise wait.
+        most_workers = self._gpu.most_workers if self._gpu else MAX_WORKERS
+        self._workers = max(1, min(thread_count() - 1, most_workers))
+        self._batches = self._batches_a_run()
+        rows = self._batches * schedule.batch_size
+        # Without a stage, two slots for each thread, so that none waits for a post.
+        depth = self._workers + 3 if self._has_stage else 2 * (self._workers + 1)
+        depth = max(2, min(depth, MAX_BYTES_AHEAD // (rows * store.row_bytes)))
+        rows = min(rows, order.length) if self._is_ordered_here else 0
         self._ring = Ring(store, self._take, depth, self._batches, rows)
 
+    def _batches_a_run(self) -> int:
+        batch_size = self._schedule.batch_size
+
+        def taking(size: int, at_most: int) -> int:
+            return max(1, min(at_most, round(size / (batch_size * self._store.row_bytes))))
+
+        if not self._has_stage:
+            return taking(RUN_BYTES, MAX_RUN_BATCHES)
+        most = MAX_STAGE_BATCHES if self._transform is None else MAX_TRANSFORMED_BATCHES
+        least = taking(MAX_REMOTE_RUN_BYTES, self._store.least_take_rows // batch_size)
+        return max(least, taking(self._gpu.run_bytes if self._gpu else STAGE_RUN_BYTES, most))
+
     def runs(self) -> Generator[Run, None, None]:
-        store, order, process = self._store, self._order, os.getpid()
-        is_read_here = self._gpu is None or not self._gpu.store.is_resident
+        store, order, ring = self._store, self._order, self._ring
         queue, reader = WorkerPool("loader", workers=self._workers), None
         try:
+            is_read_here = self._gpu is None or not self._gpu.store.is_resident
             if order.windows is not None and is_read_here and fits_in_memory(store, type(order)):
                 reader = ReadAhead(store, type(order), order.windows, self._schedule.position(0))
             with store.reading():
-                yield from self._runs(queue, reader)
+                yield from self._in_turn(queue, reader)
         finally:
-            self._ring.stop()
+            ring.stop()
             queue.close_later()
             if reader is not None:
                 reader.close()
-            if os.getpid() == process:
-                self._ring.log.finish()
+            if self._forks == len(_forks):
+                ring.log.finish()
 
-    def _runs(self, queue: WorkerPool, reader: ReadAhead | None) -> Iterator[Run]:
-        ring, log, slots, process = self._ring, self._ring.log, self._ring.slots, os.getpid()
-        steps, batches = range(self._schedule.steps), self._batches
+    def _in_turn(self, queue: WorkerPool, reader: ReadAhead | None) -> Iterator[Run]:
+        """This runs for every batch, in a cold cache, so it calls as little as it can."""
+        ring, log, slots, schedule = self._ring, self._ring.log, self._ring.slots, self._schedule
+        steps, batches, depth = range(schedule.steps), self._batches, len(slots)
         count, prepared, checked = -(-len(steps) // batches), 0, 0
         events = collections.deque[Event[Run]]()
         for number in range(count):
-            if os.getpid() != process:
+            if self._forks != len(_forks):
                 raise CancelledError("this pass belongs to the parent process. Begin another.")
             if (recorder := _recorder.active) is not log.recorder:
-                log.follow(recorder)
-                ring.trace(recorder is not None)
-            posted = 0
-            while prepared < min(count, number + len(slots)):
-                slot = slots[prepared % len(slots)]
-                slot.steps = steps[prepared * batches : (prepared + 1) * batches]
+                ring.follow(recorder)
+            posted, left = 0, count - number - 1
+            while prepared < count and prepared < number + depth:
+                slot = slots[prepared % depth]
+                slot.steps = own = steps[prepared * batches : (prepared + 1) * batches]
                 if reader is not None:
-                    oldest, stop = number * batches, slot.steps.stop
-                    reader.wait_for(self._schedule.position(oldest), self._schedule.position(stop))
-                slot.shares, slot.sizes = self._schedule.shares(slot.steps)
+                    reader.wait_for(*map(schedule.position, (number * batches, own.stop)))
+                slot.shares, slot.sizes = schedule.shares(own)
                 if self._is_ordered_here:
                     ring.prepare(slot, self._order)
                 if self._has_stage:
                     events.append(queue.submit(self.prefetch, slot))
-                posted, prepared = posted | 1 << slot.number, prepared + 1
-            slot = slots[number % len(slots)]
-            awaited = 0 if recorder is None else now()
+                posted, prepared = posted | slot.bit, prepared + 1
+            slot, awaited = slots[number % depth], 0 if recorder is None else now()
             if self._has_stage:
                 queue.help_until(events[0])
-                runs = [events.popleft().result()]
+                run = events.popleft().result()
+                ready = 0 if recorder is None else sum(event.done() for event in events)
             else:
-                ring.keep_workers(queue, min(self._workers, count - number - 1), number)
-                made, own = ring.make(slot, posted), 1 << slot.number
-                if not checked & own:  # a check vouches for all runs that were made before it
+                if number == 0 or ring.has_lost_a_worker:
+                    ring.start_workers(queue, min(self._workers, left))
+                made = ring.make(slot, posted)
+                if not checked & slot.bit:  # a check vouches for all runs that were made before it
                     self._store.check()
                     checked = made
-                checked ^= own
-                runs = [([*reversed(self._on_host(slot))], slot.sizes[::-1], None)]
+                checked, ready = checked ^ slot.bit, made.bit_count() - 1
+                run = [*reversed(self._on_host(slot))], slot.sizes[::-1], None
             if recorder is not None:
-                ready = (
-                    sum(one.done() for one in events) if self._has_stage else made.bit_count() - 1
-                )
-                log.add(ring.job_words[slot.number], awaited, min(ready, count - number - 1))
-            yield runs.pop()
-
-    def _batches_in(self, size: int, at_most: int) -> int:
-        """How many batches take about `size` bytes."""
-        batch_bytes = self._schedule.batch_size * self._store.row_bytes
-        return max(1, min(at_most, round(size / batch_bytes)))
+                log.add(slot.job, awaited, min(ready, left))
+            yield run
 
     def prefetch(self, slot: Slot) -> Run:
         """The stage."""
         if self._is_ordered_here:
-            self._ring.make(slot, 1 << slot.number)
+            self._ring.make(slot, slot.bit)
         indices = slot.indices[: sum(slot.sizes)]
         with self._on_callers_stream():
             if self._gpu is not None:

@@ -21,11 +21,12 @@ class RingLog:
     def __init__(self, row_bytes: int) -> None:
         self.recorder: Recorder | None = None
         self._entries = collections.deque[tuple[bytes, int, int, int, int]]()
-        self._threads: dict[int, str] = {}
+        self._threads, self._local = dict[int, str](), threading.local()
         self._row_bytes, self._is_finished = row_bytes, False
 
     def this_thread(self) -> int:
-        if (thread := threading.get_native_id()) not in self._threads:
+        if (thread := getattr(self._local, "id", 0)) == 0:
+            thread = self._local.id = threading.get_native_id()
             self._threads[thread] = threading.current_thread().name
         return thread
 

@@ -50,8 +50,9 @@ class MappedSection:
         """Once all parts are, a take no longer looks at each row's block."""
         unverified = self.unverified
         if unverified and unverified[-1].is_verified:
-            self.unverified = [one for one in unverified if not one.is_verified]
-            self.context["is_verified"] = not self.unverified
+            self.unverified = unverified = [one for one in unverified if not one.is_verified]
+            if not unverified:
+                self.context["is_verified"] = True
 
     @cached_property
     def examine(self) -> Native:
@@ -69,7 +70,7 @@ class MappedSection:
         """Completes the context, and returns its address."""
         context, (unpacker, records) = self.context, self.unpacker
         (context["program"], context["tables"]), context["records"] = unpacker.entry, records
-        if self.unverified or self._has_lists:
+        if self._has_lists or not context["is_verified"][0]:
             context["examine"] = self.examine.function
         return address(context)
 

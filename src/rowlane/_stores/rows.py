@@ -26,7 +26,7 @@ from rowlane._types import ArrayOrTensor, Device, Indices, PathName, TorchDevice
 PART_BYTES = 2 << 20  # of output; less is not worth waking a thread for
 
 
-def open_packed(path: PathName) -> PackedRows:
+def open_packed(path: PathName) -> Rows:
     """Maps a pack. Each block's checksum is checked at its first use.
 
     Args:
@@ -37,6 +37,10 @@ def open_packed(path: PathName) -> PackedRows:
         >>> len(rl.open_packed("day.rowlane"))
         3
     """
+    return open_pack(path)
+
+
+def open_pack(path: PathName) -> PackedRows:
     return PackedRows(open_container(local_path(path, "rl.open_packed")))
 
 

@@ -13,6 +13,7 @@ import mmap
 import os
 import sys
 import weakref
+from typing import cast
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from rowlane._system.memory import HUGE_PAGE, Array, address
 SMALLEST = 1 << 17
 RECLAIMABLE = 32 << 20
 """The system may take back an idle block of this size. For a smaller one, saying so is too slow."""
-MAX_BYTES, MAX_BLOCKS = min(1 << 30, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 16), 1024
+MAX_BYTES = min(1 << 30, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 16)
 
 
 class _Block(mmap.mmap):
@@ -37,11 +38,37 @@ class _Loan(weakref.ref[Array]):
     block: _Block
 
 
-# A loan can end anywhere, so there is no lock: who pops one from `_ended` has its block.
-_ended = collections.defaultdict[int, list[_Loan]](list)
-"""By size, with the block that is likeliest to be in the cache last."""
-_blocks: dict[_Block, None] = {}
-"""Those that are kept, lent or not, oldest first."""
+class _Pool:
+    """A loan can end anywhere, so there is no lock: who pops one from `ended` has its block."""
+
+    def __init__(self) -> None:
+        self.ended = collections.defaultdict[int, list[_Loan]](list)
+        """By size, with the block that is likeliest to be in the cache last."""
+        self.kept, self._size = collections.OrderedDict[_Block, int](), 0
+        """Oldest first. A small block counts while it is lent too, so its return costs nothing."""
+
+    def keep(self, block: _Block) -> None:
+        self.kept[block] = len(block)
+        self._size += len(block)
+        while self._size > MAX_BYTES and self.kept:
+            oldest, size = self.kept.popitem(last=False)
+            self._size -= size
+            # Without its loan, a block is freed with its last view.
+            loan, oldest.loan = oldest.loan, None
+            with contextlib.suppress(ValueError):  # it is still lent
+                self.ended[size].remove(cast(_Loan, loan))
+
+    def release(self, block: _Block) -> None:
+        self._size -= self.kept.pop(block, 0)
+
+    def end_large(self, loan: _Loan) -> None:
+        with contextlib.suppress(OSError, AttributeError):
+            loan.block.madvise(mmap.MADV_FREE)
+        self.ended[len(loan.block)].append(loan)
+        self.keep(loan.block)
+
+
+_pool = _Pool()
 
 
 class Lender:
@@ -53,9 +80,9 @@ class Lender:
         """Whether the latest array is known to be."""
         if self._size >= SMALLEST:  # eight sizes to a doubling, so that near ones share blocks
             self._size += -self._size % (1 << self._size.bit_length() - 4)
-            self._ended = _ended[self._size]
+            self._ended = _pool.ended[self._size]
             # A callback in Python takes longer, and swallows a Ctrl-C that strikes within it.
-            self._on_end = self._ended.append if self._size < RECLAIMABLE else _end_large
+            self._on_end = self._ended.append if self._size < RECLAIMABLE else _pool.end_large
 
     def lend(self) -> tuple[Array, int]:
         """An uninitialised array, and its address."""
@@ -66,7 +93,9 @@ class Lender:
         except IndexError:
             block, self.is_zero = self._new_block(), True
         array = np.ndarray(self._shape, self._dtype, block)
-        if block in _blocks:
+        if self._size >= RECLAIMABLE:
+            _pool.release(block)
+        if self._size <= MAX_BYTES:
             block.loan = loan = _Loan(array, self._on_end)
             loan.block = block
         return array, block.address
@@ -83,9 +112,8 @@ class Lender:
         if sys.platform == "linux" and self._size >= HUGE_PAGE:
             with contextlib.suppress(OSError):  # the kernel may be built without them
                 block.madvise(mmap.MADV_HUGEPAGE)
-        if self._size <= MAX_BYTES:
-            _blocks[block] = None
-            _forget_oldest()
+        if self._size < RECLAIMABLE and self._size <= MAX_BYTES:
+            _pool.keep(block)
         return block
 
 
@@ -94,23 +122,3 @@ def pooled(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
     if math.prod(shape) * dtype.itemsize < SMALLEST:
         return np.empty(shape, dtype)
     return Lender(shape, dtype).lend()[0]
-
-
-def _end_large(loan: _Loan) -> None:
-    with contextlib.suppress(OSError, AttributeError):
-        loan.block.madvise(mmap.MADV_FREE)
-    _ended[len(loan.block)].append(loan)
-
-
-def _forget_oldest() -> None:
-    """A forgotten block is freed with its last view."""
-    blocks = list(_blocks)
-    excess = sum(map(len, blocks)) - MAX_BYTES
-    for number, block in enumerate(blocks):
-        if excess <= 0 and len(blocks) - number <= MAX_BLOCKS:
-            break
-        _blocks.pop(block, None)
-        excess, loan, block.loan = excess - len(block), block.loan, None
-        if loan is not None:
-            with contextlib.suppress(ValueError):  # it is still lent
-                _ended[len(block)].remove(loan)

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from rowlane._compile.copying import copy_bytes
-from rowlane._compile.intrinsics import prefetch
 from rowlane._compile.kernel import kernel
-from rowlane._compile.vector import CACHE_LINE
 from rowlane._system.memory import Array
 
 SHARD = np.dtype([("first", "i8"), ("stop", "i8"), ("address", "i8"), ("is_remote", "i8")])
 """A rank's records. The address of a remote shard is 0, so what is added to it is an offset."""
 SHARE = np.dtype([("runs", "i8"), ("bytes", "i8")])
 """What one take needs of a shard."""
-
-_ROWS_AHEAD, _BYTES_AHEAD = 24, 512
 
 
 @kernel
@@ -65,13 +60,3 @@ def stage_remote(
         wanted[slot, 0], wanted[slot, 1] = address, size
         addresses[row] = address + (landing - address) * shards[owner].is_remote
         cursor.runs, cursor.bytes = cursor.runs + 1, landing + size
-
-
-@kernel
-def copy_records(addresses: Array, size: int, target: int) -> None:
-    for row in range(len(addresses)):
-        later = addresses[min(row + _ROWS_AHEAD, len(addresses) - 1)]
-        for offset in range(0, min(size, _BYTES_AHEAD), CACHE_LINE):
-            prefetch(later + offset)
-        prefetch(later + min(size, _BYTES_AHEAD) - 1)
-        copy_bytes(target + row * size, addresses[row], size)

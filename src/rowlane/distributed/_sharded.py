@@ -18,6 +18,7 @@ from rowlane._features.ragged import offsets_of
 from rowlane._lazy import cached_property
 from rowlane._records.layout import RECORDS
 from rowlane._records.unpack import Unpacker
+from rowlane._stores.device.cpu import fetch
 from rowlane._stores.mapped import MappedSection, native_take
 from rowlane._stores.outputs import Outputs
 from rowlane._stores.rows import Rows
@@ -29,7 +30,6 @@ from rowlane._torch.tensors import storage_dtype
 from rowlane._types import TorchDevice
 from rowlane._writing.plan import PackPlan
 from rowlane._writing.writer import SectionWriter, write_records
-from rowlane.distributed import _cpu
 from rowlane.distributed._service import Service
 from rowlane.distributed._shards import Shards
 from rowlane.distributed._team import Team
@@ -135,7 +135,8 @@ class ShardedStore(Store):
         """Copies whole records into contiguous `[len(indices), record size]` bytes."""
         self.check()
         located = self._sections[RECORDS].locate(indices)
-        _cpu.copy_records(located.addresses, out.shape[1], address(out))
+        size, count = np.array([out.shape[1]]), np.ones(1, np.int64)
+        fetch(located.addresses, size, count, out.shape[1], address(out))
 
     def take_lists(self, feature: str, spans: Array) -> tuple[Array, Array]:
         """The values and offsets of (start, length) lists."""

@@ -1,1 +1,1 @@
-"""Records that a GPU unpacks. This package imports torch and Triton."""
+"""Records that a GPU unpacks. All but `cpu` import torch and Triton."""
