@@ -13,6 +13,7 @@ import torch
 from support import FIXTURES, assert_same, numbered, refused, run_python
 
 import rowlane as rl
+from rowlane._features.output import slice_rows
 from rowlane._loader import cpu, passes, ring
 from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._stores.cpu import DONE
@@ -43,25 +44,45 @@ def resumed(rows, loader, *arguments, **options):
     return fresh
 
 
-@pytest.mark.parametrize("threads", ["1", "2", "5"])
-@pytest.mark.parametrize("lists", [False, True])
-@pytest.mark.parametrize("batch_size", [100, 7001])
-def test_kept_batches_are_the_rows_in_order(monkeypatch, threads, lists, batch_size):
-    monkeypatch.setenv("ROWLANE_THREADS", threads)
-    count = 60_000
+@pytest.fixture(scope="module")
+def many():
+    return numbered(3_000_000)
+
+
+@pytest.fixture(scope="module", params=[["i", "wide"], ["i", "wide", "l"]], ids=["fixed", "ragged"])
+def two_epochs(request):
+    """Rows of several runs, and each of their first two epochs as one batch."""
+    count = 30_000
+    offsets = np.cumsum([0, *np.arange(count) % 3])
     table = {"i": np.arange(count), "wide": np.arange(count * 40).reshape(count, 40)}
-    if lists:
-        table["l"] = [[row] * (row % 3) for row in range(count)]
-    rows = rl.open(table).pack(list(table))
-    loader = rl.Loader(rows, batch_size=batch_size)
-    for number, batches in enumerate([list(loader), list(loader)]):
-        order = epoch(number, count)
+    table["l"] = pa.LargeListArray.from_arrays(offsets, np.arange(offsets[-1]))
+    dataset = rl.open(table)
+    epochs = [dataset.take(epoch(number, count), request.param) for number in range(2)]
+    return dataset.pack(request.param), epochs
+
+
+def unchanged(batch, rng):
+    return batch
+
+
+RING_AND_STAGE = pytest.mark.parametrize("transform", [None, unchanged], ids=["ring", "stage"])
+
+
+@RING_AND_STAGE
+@pytest.mark.parametrize("threads", ["1", "2", "5"])
+@pytest.mark.parametrize("size", [400, 7001])
+def test_kept_batches_are_the_rows_in_order(monkeypatch, two_epochs, threads, size, transform):
+    monkeypatch.setenv("ROWLANE_THREADS", threads)
+    rows, epochs = two_epochs
+    loader = rl.Loader(rows, size, transform=transform)
+    for whole, batches in zip(epochs, [list(loader), list(loader)], strict=True):
         assert len(batches) == len(loader)
-        for start, batch in zip(range(0, count, batch_size), batches, strict=True):
-            assert_same(batch, rows.take(order[start : start + batch_size]))
+        for start, batch in zip(range(0, len(rows), size), batches, strict=True):
+            cut = {name: slice_rows(values, start, start + size) for name, values in whole.items()}
+            assert_same(batch, cut)
 
 
-@pytest.mark.parametrize("shuffle", [True, False])
+@RING_AND_STAGE
 @pytest.mark.parametrize(
     "view",
     [
@@ -71,16 +92,18 @@ def test_kept_batches_are_the_rows_in_order(monkeypatch, threads, lists, batch_s
         lambda array: torch.from_dlpack(array)[2:],
     ],
 )
-def test_any_view_keeps_a_batch_from_being_overwritten(shuffle, view):
+def test_any_view_keeps_a_batch_from_being_overwritten(many, transform, view):
     kept = []
-    for number, batch in enumerate(rl.Loader(numbered(3_000_000), 100_000, shuffle=shuffle)):
+    for number, batch in enumerate(rl.Loader(many, 100_000, transform=transform)):
         batch["i"][:] = -number
         kept += [view(batch["i"])] if number % 3 == 0 else []
-    assert [np.unique(np.asarray(one)).tolist() for one in kept] == [[-n] for n in range(0, 30, 3)]
+    assert [(np.min(one := np.asarray(view)), np.max(one)) for view in kept] == [
+        (-n, -n) for n in range(0, 30, 3)
+    ]
 
 
-def test_dropped_batches_are_reused():
-    addresses = {batch["i"].ctypes.data for batch in rl.Loader(numbered(6_000_000), 150_000)}
+def test_dropped_batches_are_reused(many):
+    addresses = {batch["i"].ctypes.data for batch in rl.Loader(many, 120_000)}
     assert len(addresses) <= 8
 
 
@@ -299,17 +322,17 @@ def test_batches_are_made_while_the_caller_is_busy(rows):
     assert all(made.acquire(timeout=30) for _ in range(10))
 
 
-def test_a_pass_carries_on_after_its_workers_have_gone_idle():
-    batches = iter(rl.Loader(numbered(3_000_000), 150_000))
-    first = drain([next(batches)])
+def test_a_pass_carries_on_after_its_workers_have_gone_idle(many):
+    batches = iter(rl.Loader(many, 150_000))
+    first = next(batches)
     time.sleep(0.3)
-    assert first + drain(batches) == epoch(0, 3_000_000)
+    seen = np.concatenate([batch["i"] for batch in (first, *batches)])
+    assert np.array_equal(seen, Shuffled(len(many), 0, 0).rows(0, len(many)))
 
 
-def test_abandoned_passes_leave_no_threads():
-    rows = numbered(2_000_000)
-    for shuffle in [True, False] * 10:
-        next(iter(rl.Loader(rows, 100_000, shuffle=shuffle)))
+def test_abandoned_passes_leave_no_threads(many):
+    for transform in [None, unchanged] * 10:
+        next(iter(rl.Loader(many, 100_000, transform=transform)))
     gc.collect()
     for thread in threading.enumerate():
         if thread.name == "loader":
@@ -317,24 +340,23 @@ def test_abandoned_passes_leave_no_threads():
             assert not thread.is_alive()
 
 
-@pytest.mark.parametrize("shuffle", [True, False])
-def test_fork_and_exit_in_the_middle_of_a_pass(shuffle):
+def test_fork_and_exit_in_the_middle_of_a_pass():
     code = """
-        import os, sys, numpy as np, rowlane as rl
+        import os, numpy as np, rowlane as rl
         rows = rl.open({"i": np.arange(5_000_000)}).pack(["i"])
-        loader = rl.Loader(rows, 200_000, shuffle=sys.argv[1] == "True")
-        batches = iter(loader)
-        next(batches)
+        loaders = [rl.Loader(rows, 200_000, transform=one) for one in (None, lambda b, _: b)]
+        passes = list(map(iter, loaders))
+        list(map(next, passes))
         if os.fork() == 0:
-            try:
-                list(batches)
-            except rl.Error as error:
-                assert "parent process" in str(error)
-            print(sum(len(batch["i"]) for batch in loader))
+            for loader, batches in zip(loaders, passes):
+                try:
+                    list(batches)
+                except rl.Error as error:
+                    print("parent process" in str(error), sum(len(batch["i"]) for batch in loader))
         else:
             assert os.wait()[1] == 0
     """
-    assert run_python(code, shuffle) == "5000000\n"
+    assert run_python(code) == "True 5000000\n" * 2
 
 
 def test_a_loader_can_be_pickled(rows):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import safetensors
 import stored
+import torch
 import xxhash
-from support import FIXTURES, assert_same, lists_of, numbered, refused, run_python, write_parquet
+from support import FIXTURES, assert_same, lists_of, numbered, refused, write_parquet
 
 import rowlane as rl
 
@@ -166,15 +167,12 @@ def test_pickling(path):
         pickle.loads(pickled)
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_dataloader_workers_take_rows_after_their_parent(start):
-    code = """
-        import sys, numpy as np, torch, rowlane as rl
-        rows = rl.open({"i": np.arange(500_000)}).pack(["i"])
-        rows[0], rows.take(np.arange(500_000)), next(iter(rl.Loader(rows, 8)))
-        loader = torch.utils.data.DataLoader(
-            rows, 4, sampler=range(10), num_workers=2, multiprocessing_context=sys.argv[1]
-        )
-        print(torch.cat([batch["i"] for batch in loader]).tolist())
-    """
-    assert run_python(code, start) == f"{list(range(10))}\n"
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
+def test_dataloader_workers_take_rows_after_their_parent(start, workers):
+    rows = numbered(500_000)
+    rows[0], rows.take(np.arange(500_000)), next(iter(rl.Loader(rows, 8)))
+    loader = torch.utils.data.DataLoader(
+        rows, 4, sampler=range(10), num_workers=workers, multiprocessing_context=start
+    )
+    assert torch.cat([batch["i"] for batch in loader]).tolist() == list(range(10))
