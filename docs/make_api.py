@@ -37,7 +37,11 @@ EXAMPLE = r'<details class="example".*?</summary>\s*(.*?)\s*</details>'
 def render() -> str:
     source = Path(__file__).parent.parent / "src"
     package = griffe.load(
-        "rowlane", search_paths=[source], docstring_parser="google", resolve_aliases=True
+        "rowlane",
+        search_paths=[source],
+        docstring_parser="google",
+        docstring_options={"warnings": False},  # it takes a named tuple to have no arguments
+        resolve_aliases=True,
     )
     for name in "Dataset", "Event", "Peer", "Rows":  # callers get these, and never make them
         package[name].final_target.members.pop("__init__", None)

@@ -154,6 +154,7 @@ def train_on_rank(rank, rendezvous):
         shared(*batches[rank]).backward()
         for parameter, first, second in zip(model.parameters(), *each, strict=True):
             assert_close(parameter.grad.to_dense(), (first + second).to_dense() / 2)
+    del shared  # if DDP drops the group last, it waits for gloo's threads, and they for its GIL
     torch.distributed.destroy_process_group()
 
 
