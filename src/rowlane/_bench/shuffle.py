@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,10 @@ class Contender(NamedTuple):
     """Rowlane's speed over this one's."""
 
 
-def loader_epoch(rows: Rows, batch_size: int, **options: Any) -> Callable[[], object]:
-    loader = Loader(rows, batch_size, **options)
+def loader_epoch(
+    rows: Rows, batch_size: int, transform: Callable[..., object] | None = None
+) -> Callable[[], object]:
+    loader = Loader(rows, batch_size, transform=transform)
     return lambda: collections.deque(loader, maxlen=1)
 
 
