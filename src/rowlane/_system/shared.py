@@ -13,11 +13,14 @@ import numpy as np
 
 from rowlane._system.memory import HUGE_PAGE, Array, address
 
-CAN_SHARE = sys.platform == "linux" and hasattr(os, "memfd_create")
+CAN_SHARE = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "memfd_create")
 
-_SEAL_FUTURE_WRITE = 0x10  # Linux 5.1; Python names it from 3.13
+# Linux's numbers. A Python that was built for older systems, as conda's is, names none of them.
+_CLOSE_ON_EXEC, _ALLOW_SEALING, _ADD_SEALS, _GET_SEALS = 1, 2, 1033, 1034
+_SEAL_SEALS, _SEAL_SHRINK, _SEAL_GROW, _SEAL_FUTURE_WRITE = 1, 2, 4, 16
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 _COLLAPSED_FROM, _COLLAPSED_AT_ONCE = 4 * HUGE_PAGE, 32 * HUGE_PAGE
+_NAME = ctypes.create_string_buffer(b"rowlane")
 
 
 def private_memory(size: int) -> Array:
@@ -27,16 +30,16 @@ def private_memory(size: int) -> Array:
 
 def create_shared(size: int, *, others_may_write: bool) -> tuple[Array, int]:
     """Zeroed bytes, and a descriptor for other processes. It has no name, so it dies with them."""
-    descriptor = os.memfd_create("rowlane", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = _libc("memfd_create", ctypes.addressof(_NAME), _CLOSE_ON_EXEC | _ALLOW_SEALING)
+    if descriptor < 0:
+        raise _last_error()
     try:
         os.ftruncate(descriptor, size)
         memory = _map(descriptor, size, writable=True)
         _use_huge_pages(memory)
         # The system enforces these, however a peer reopens the descriptor.
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(
-            descriptor, fcntl.F_ADD_SEALS, seals | (0 if others_may_write else _SEAL_FUTURE_WRITE)
-        )
+        seals = _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEALS
+        fcntl.fcntl(descriptor, _ADD_SEALS, seals | (0 if others_may_write else _SEAL_FUTURE_WRITE))
     except BaseException:
         os.close(descriptor)
         raise
@@ -45,7 +48,7 @@ def create_shared(size: int, *, others_may_write: bool) -> tuple[Array, int]:
 
 def map_shared(descriptor: int, size: int, *, writable: bool) -> Array:
     """Maps what another process has created. The mapping lives as long as any view of it."""
-    if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+    if not fcntl.fcntl(descriptor, _GET_SEALS) & _SEAL_SHRINK:
         raise ValueError("the memory could shrink")  # which would kill this process with SIGBUS
     return _map(descriptor, size, writable=writable)
 
@@ -59,7 +62,7 @@ def _map(descriptor: int, size: int, *, writable: bool) -> Array:
     memory = room[-address(room) % HUGE_PAGE :][:size]
     start, flags = address(memory), mmap.MAP_SHARED | _MAP_FIXED
     if _libc("mmap", start, size, rights, flags, descriptor, 0) != start:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     _libc("madvise", start, size, mmap.MADV_HUGEPAGE)  # the kernel may be built without them
     return memory
 
@@ -79,6 +82,10 @@ def _libc(name: str, *words: int) -> int:
     result = ctypes.c_ssize_t if name == "mmap" else ctypes.c_int
     prototype = ctypes.CFUNCTYPE(result, *[ctypes.c_ssize_t] * len(words), use_errno=True)
     return prototype((name, ctypes.CDLL(None)))(*words)
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def mapped_ranges() -> tuple[Array, Array]:
