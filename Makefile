@@ -35,6 +35,7 @@ test-%: $(ENVS)/%/installed .tools/bin/weed
 $(ENVS)/%/bin/uv:
 	micromamba create --yes --quiet --prefix $(ENVS)/$* --channel conda-forge uv python=$(*:lowest=3.11)
 
+# NIXL takes the build for torch's own CUDA, which is 13 on PyPI.
 # "lowest" has each dependency at its declared bound, and the newest of all else that suits those.
 $(ENVS)/%/installed: pyproject.toml | $(ENVS)/%/bin/uv
 	$(if $(filter lowest,$*),$| pip compile --quiet --python $(@D) --resolution lowest-direct \
@@ -42,7 +43,8 @@ $(ENVS)/%/installed: pyproject.toml | $(ENVS)/%/bin/uv
 	echo $(if $(filter lowest,$*),torch) > $(@D)/unpinned.txt
 	$| pip install --quiet --python $(@D) --constraints $(@D)/bounds.txt \
 		--overrides $(@D)/unpinned.txt --editable ".[dev]"
-	$(if $(filter Linux,$(shell uname)),$| pip install --quiet --python $(@D) --no-deps $(NIXL))
+	$(if $(filter Linux,$(shell uname)),$| pip install --quiet --python $(@D) --no-deps $(NIXL) \
+		nixl-cu13==1.5.2)
 	touch $@
 
 docs: .venv/dev.installed

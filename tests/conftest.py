@@ -14,6 +14,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve other tests
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # and so would those that NumPy starts
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 if os.environ.get("ROWLANE_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported

@@ -49,6 +49,8 @@ class Server:
             "ip.bind": LOOPBACK,
             "s3.ip.bind": LOOPBACK,
             "master.telemetry": "false",
+            "master.electionTimeout": "200ms",  # it waits that out, though it is alone
+            "master.heartbeatInterval": "50ms",
             "master.peers": "none",
             "master.volumeSizeLimitMB": 256,
             "volume.max": 16,

@@ -39,7 +39,7 @@ FEATURES = {
 def write_ipc(opener, **options):
     def write(table, path):
         with opener(path, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
-            writer.write_table(table, max_chunksize=3)
+            writer.write_table(table, max_chunksize=max(3, len(table) // 1000))
 
     return write
 
@@ -105,21 +105,20 @@ def test_files_of_several_parts(tmp_path, writer):
     assert_same(rl.open(tmp_path).take([-1, 131_072], ["a"])["a"], column[[-1, 131_072]])
 
 
-@pytest.mark.parametrize("writer", ["parquet", "vortex", "feather"])
-def test_a_forked_child_reads_after_its_parent(tmp_path, writer):
-    WRITERS[writer](
-        pa.table({"a": np.arange(300_000), "b": np.arange(300_000)}), str(tmp_path / "a")
-    )
+def test_a_forked_child_reads_after_its_parent(tmp_path):
+    table = pa.table({"a": np.arange(300_000), "b": np.arange(300_000)})
+    for writer in "parquet", "vortex", "feather":
+        WRITERS[writer](table, str(tmp_path / writer))
     code = """
         import os, sys, rowlane as rl
-        dataset = rl.open(sys.argv[1])
-        dataset.read(["a", "b"])
-        if os.fork() == 0:
-            print(dataset.read(["a", "b"])["b"][-1])
-        else:
+        for path in sys.argv[1:]:
+            dataset = rl.open(path)
+            dataset.read(["a", "b"])
+            if os.fork() == 0:
+                sys.exit(print(dataset.read(["a", "b"])["b"][-1]))
             assert os.wait()[1] == 0
     """
-    assert run_python(code, tmp_path / "a") == "299999\n"
+    assert run_python(code, *tmp_path.iterdir()) == "299999\n" * 3
 
 
 def test_arrays_tensors_and_memmaps(tmp_path):
@@ -229,9 +228,8 @@ def test_a_pack_is_not_a_table(tmp_path):
 
 @pytest.mark.parametrize("writer", ["vortex", "parquet", "stream"])
 def test_a_flipped_bit_gives_values_or_an_error(tmp_path, writer):
-    WRITERS[writer](
-        pa.concat_tables([TABLE] * (1 if writer == "stream" else 60)), str(tmp_path / "a")
-    )
+    path = tmp_path / "a"
+    WRITERS[writer](pa.concat_tables([TABLE] * (1 if writer == "stream" else 60)), str(path))
     code = """
         import pathlib, random, sys, rowlane as rl
         path = pathlib.Path(sys.argv[1])
@@ -248,7 +246,7 @@ def test_a_flipped_bit_gives_values_or_an_error(tmp_path, writer):
                 errors += 1
         print(errors)
     """
-    assert 0 < int(run_python(code, tmp_path / "a")) < 500
+    assert 0 < int(run_python(code, path)) < 500
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -8,10 +8,10 @@ import signal
 import subprocess
 import time
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.fs
 import pytest
 import vortex
 from hypothesis import given, settings
@@ -273,7 +273,7 @@ def test_a_take_decodes_just_its_rows_and_plans_just_their_chunks(tmp_path):
 def test_a_scan_reads_its_columns_once_in_few_reads(tmp_path, small_parts, is_remote):
     rng = np.random.default_rng(0)
     written(tmp_path / "a", {name: rng.integers(0, 2**63, 400_000) for name in "abc"})
-    elsewhere = pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())
+    elsewhere = fsspec.filesystem("dir", path=str(tmp_path), target_protocol="file")
     dataset = rl.open("a", filesystem=elsewhere) if is_remote else rl.open(tmp_path / "a")
     sizes = [one["bytes"] for one in traced(lambda: dataset.read(["b"])).of("read")]
     assert 3_200_000 < sum(sizes) < 3_210_000

@@ -69,7 +69,9 @@ def test_forked_children_work_whoever_used_threads_before():
         torch.set_num_threads(2)
         torch.ones(1 << 20).sum()  # OpenMP now has a thread, which no child inherits
         print(in_child(), work(), in_child())
-        loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: bool(work()))
+        loader = torch.utils.data.DataLoader(
+            [0], num_workers=1, collate_fn=lambda _: bool(work()), multiprocessing_context="fork"
+        )
         print(*loader, torch.get_num_threads())
     """
     assert run_python(code) == "True True True\nTrue 2\n"

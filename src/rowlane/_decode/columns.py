@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -130,7 +130,7 @@ class Dictionary:
 
     def __init__(self, values: Planned) -> None:
         self.values = values
-        self.derived: dict[object, Any] = {}
+        self.derived: dict[object, DecodePlan | None] = {}
         """What callers have computed for each value, such as its hash."""
         self._array, self.lock = None, Lock()
 
@@ -149,7 +149,7 @@ class Coded(Planned):
         super().__init__(dictionary.values.type, codes.length)
         self.codes, self.valid = plan.masked(codes.values, codes.valid), codes.valid
         self.dictionary = dictionary
-        self.derived: dict[object, Any] = {}
+        self.derived: dict[object, DecodePlan | None] = {}
 
     def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         values, codes = self.dictionary.array, evaluate([ChunkPlan(0, self.codes)], rows)
