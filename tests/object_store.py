@@ -19,6 +19,7 @@ ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": ACCESS_KEY,
     "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
     "AWS_REGION": REGION,
+    "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1",  # a young server waits 15 s before a second volume
     "no_proxy": LOOPBACK,
 }
 START_SECONDS = 60
@@ -49,8 +50,6 @@ class Server:
             "ip.bind": LOOPBACK,
             "s3.ip.bind": LOOPBACK,
             "master.telemetry": "false",
-            "master.electionTimeout": "200ms",  # it waits that out, though it is alone
-            "master.heartbeatInterval": "50ms",
             "master.peers": "none",
             "master.volumeSizeLimitMB": 256,
             "volume.max": 16,

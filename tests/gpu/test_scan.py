@@ -38,6 +38,8 @@ def feature_for(name, kind):
     if pa.types.is_struct(kind):
         return feature_for(f"{name}.{kind[0].name}", kind[0].type)
     inner, _ = arrow.element_type(kind.value_type if pa.types.is_list(kind) else kind)
+    if pa.types.is_decimal(inner):
+        return rl.column(name, dtype="float64", fill=1)
     return rl.hashed(name, 1000) if arrow.is_text(inner) else rl.column(name, fill=1)
 
 
