@@ -123,3 +123,11 @@ def finish_apart():
         time.sleep(0.3 * (step == (1 if rank else 0)) * (1 + rank))
     time.sleep(0.3 * rank)
     return len(drain(rl.Loader(rows, 4)))
+
+
+def build_before_the_group():
+    loader = rl.Loader(numbered(50), 5)
+    assert len(loader) == 10
+    join_group()
+    assert len(loader) == 5
+    return drain(loader)

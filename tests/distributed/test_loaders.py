@@ -32,3 +32,9 @@ def test_a_difference_is_found_among_passes_that_break_soon(launcher):
 
 def test_a_pass_that_one_rank_has_left_is_no_difference(launcher):
     assert launcher.run("loader_jobs.break_off_other_packs_of_equal_rows", 2) == [15, 15]
+
+
+def test_a_loader_built_before_the_process_group(launcher):
+    steps = zip(*launcher.run("loader_jobs.build_before_the_group", 2), strict=True)
+    seen = [row for step in steps for batch in step for row in batch]
+    assert seen == Shuffled(50, 0, 0).rows(0, 50).tolist()

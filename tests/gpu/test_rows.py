@@ -107,17 +107,17 @@ def test_packs_of_different_layouts_go_in_one_launch(device, placed):
         {},
         {"shuffle": False},
         {"shuffle": "block", "drop_last": True},
-        {"order": lambda epoch: [5, 5, 200, 0] * 200},
+        {"order": lambda epoch: [5, 5, 200, 0] * 75},
         {"rank": 2, "world_size": 3},
         {"rank": 0, "world_size": 4, "shuffle": False, "transform": lambda batch, rng: batch},
     ],
 )
 def test_a_loader_gives_the_cpus_batches(device, placed, options, monkeypatch):
     for name in "STAGED_RUN_BYTES", "RESIDENT_RUN_BYTES":
-        monkeypatch.setattr(device_pass, name, 80_000)
-    rows = packed(3601)
-    expected = list(rl.Loader(rows, 300, **options))
-    got = list(rl.Loader(placed(rows), 300, device=device, **options))
+        monkeypatch.setattr(device_pass, name, 20_000)
+    rows = packed(601)
+    expected = list(rl.Loader(rows, 75, **options))
+    got = list(rl.Loader(placed(rows), 75, device=device, **options))
     assert len(got) == len(expected)
     for ours, theirs in zip(got, expected, strict=True):
         assert_same_on(device, ours, theirs)

@@ -139,30 +139,6 @@ def test_fewer_rows_than_ranks():
     assert sizes == [[1], [1], [0]]
 
 
-def test_a_loader_built_before_the_process_group(tmp_path):
-    code = """
-        import os, sys, numpy as np, torch.distributed as dist, rowlane as rl
-        loader = rl.Loader(rl.open({"i": np.arange(50)}).pack(["i"]), 5)
-        assert len(loader) == 10
-        child = os.fork()
-        dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(child == 0), world_size=2)
-        both = [None, None]
-        dist.all_gather_object(both, [batch["i"].tolist() for batch in loader])
-        assert len(loader) == 5
-        dist.destroy_process_group()
-        if child:
-            print([row for step in zip(*both) for batch in step for row in batch])
-            assert os.wait()[1] == 0
-    """
-    assert (
-        run_python(
-            f"import os; os.environ['GLOO_SOCKET_IFNAME'] = 'lo'\nif True:{code}",
-            tmp_path / "store",
-        )
-        == f"{epoch(0)}\n"
-    )
-
-
 def test_a_pass_begins_with_its_first_next(rows):
     loader = rl.Loader(rows, 7)
     iter(loader), len(loader)
@@ -539,6 +515,7 @@ def test_interrupted_passes_leave_no_threads():
         import gc, random, signal, sys, threading, time, numpy as np, rowlane as rl
         loader = rl.Loader(rl.open({"i": np.arange(300_000)}).pack(["i"]), 4096, shuffle="block")
         list(loader)
+        rl._queue.workers.IDLE_SECONDS = 0.2
         sys.unraisablehook = lambda error: None
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         random.seed(0)

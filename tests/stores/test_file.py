@@ -82,6 +82,7 @@ def test_any_flipped_bit_or_cut_is_an_error(path):
     data = path.read_bytes()
     for at in [*range(0, len(data), 23), len(data) - 1]:
         for damaged in data[:at], data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]:
+            path.unlink()  # truncating waits for the disk
             path.write_bytes(damaged)
             with refused(OSError, "rows'"):
                 rl.open_packed(path)

@@ -131,9 +131,9 @@ class Loader(Generic[Item]):
                     is_peek = step == 1 and steps > 1
                     if guard and not is_peek:
                         guard.check(step == steps)
-                    stats.batches, stats.rows = stats.batches + 1, stats.rows + sizes.pop()
+                    stats.batches, stats.rows = stats.batches + 1, stats.rows + sizes.pop(0)
                     cursor.deliver(token, (epoch, schedule.position(step), before + step), is_peek)
-                    yield batches.pop()  # type: ignore[misc]
+                    yield batches.pop(0)  # type: ignore[misc]
                     stats.elapsed += (now := time.perf_counter()) - resumed
                     resumed = now
                 if error is not None:

@@ -38,8 +38,8 @@ MAX_REMOTE_RUN_BYTES = 64 << 20
 MAX_BYTES_AHEAD = 1 << 30
 
 Transform: TypeAlias = Callable[[Batch, np.random.Generator], object]
-Run: TypeAlias = tuple[list[object], list[int], Exception | None]
-"""Batches and their sizes, backwards, and what the transform raised for the batch after them."""
+Run: TypeAlias = tuple[list[Batch] | list[object], list[int], Exception | None]
+"""Batches, their sizes, and what the transform raised for the batch after them."""
 
 _forks: list[None] = []  # cheaper to look at than the process's id
 os.register_at_fork(after_in_child=lambda: _forks.append(None))
@@ -143,7 +143,7 @@ class Pass:
                     self._store.check()
                     checked = made
                 checked, ready = checked ^ slot.bit, made.bit_count() - 1
-                run = [*reversed(self._on_host(slot))], slot.sizes[::-1], None
+                run = self._on_host(slot), slot.sizes, None
             if recorder is not None:
                 log.add(slot.job, awaited, min(ready, left))
             yield run
@@ -176,14 +176,14 @@ class Pass:
                     batch[name] = (
                         slice_rows(values, start, stop) if is_ragged else values[start:stop]
                     )
-        for batch in batches if self._device is not None else ():
-            for one in self._store.values:
+        if self._device is not None:
+            for batch, one in itertools.product(batches, self._store.values):
                 batch[one.feature] = deliver(batch[one.feature], one.dtype, self._device)
         return batches
 
     def _transformed(self, batches: list[Batch], slot: Slot) -> Run:
         if self._transform is None:
-            return [*reversed(batches)], slot.sizes[::-1], None
+            return batches, slot.sizes, None
         results, order, schedule = list[object](), self._order, self._schedule
         for batch, step in zip(batches, slot.steps, strict=True):
             words = [order.seed % 2**64, order.epoch, schedule.position(step), schedule.rank]
@@ -192,5 +192,5 @@ class Pass:
                 with stage("transform"):
                     results.append(self._transform(batch, rng))
             except Exception as error:
-                return results[::-1], slot.sizes[::-1], error
-        return results[::-1], slot.sizes[::-1], None
+                return results, slot.sizes, error
+        return results, slot.sizes, None

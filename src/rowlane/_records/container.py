@@ -70,10 +70,6 @@ def note_use(path: Path) -> None:
     os.utime(path, ns=(now, now - (now - then) % _USE_STEP_NS))
 
 
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns % _USE_STEP_NS
-
-
 class Draft:
     """A pack being written. Sections are filled in any order, from any thread, and then sealed."""
 
@@ -240,8 +236,8 @@ class Container:
             raise damaged(self.origin, "it ends within its header")
         mark_in_use(descriptor)
         self._file = MappedFile(descriptor)
-        self.bytes, self._version = self._file.bytes, _version(self._file.status)
-        self._doubted, self._doubted_at, self._is_changed = self._version, 0.0, False
+        self.bytes, self._stamp = self._file.bytes, self._file.status.st_mtime_ns % _USE_STEP_NS
+        self._doubted, self._doubted_at, self._is_changed = self._stamp, 0.0, False
         try:
             self._parse(self.bytes[:header_size].tobytes(), self.bytes[header_size:])
         except FormatError:
@@ -293,18 +289,19 @@ class Container:
     def check_unchanged(self) -> None:
         """Raises unless what has been read so far came from the pack that was opened."""
         try:
-            version = _version(os.fstat(self._file.descriptor))
+            status = os.fstat(self._file.descriptor)
         except OSError as error:  # on NFS, once another host has deleted it
             raise file_error("go on reading", self.path, error) from error
-        if version != self._version and not self._is_changed:
-            if version != self._doubted:
-                self._doubted, self._doubted_at = version, time.monotonic()
+        if status.st_size < len(self.bytes):
+            self._is_changed = True
+        elif (stamp := status.st_mtime_ns % _USE_STEP_NS) != self._stamp and not self._is_changed:
+            if stamp != self._doubted:
+                self._doubted, self._doubted_at = stamp, time.monotonic()
             is_settled = time.monotonic() - self._doubted_at >= SETTLING_SECONDS
-            is_cut = version[0] < len(self.bytes)
-            if is_cut or not all(section.still_passes() for section in self.sections.values()):
+            if not all(section.still_passes() for section in self.sections.values()):
                 self._is_changed = True
             elif is_settled:
-                self._version = version
+                self._stamp = stamp
         if self._is_changed or self.canary.tobytes() != self.expected_canary:
             self._is_changed = True
             raise FileError(

@@ -27,8 +27,9 @@ MAX_BYTES = min(1 << 30, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 16)
 
 
 class _Block(mmap.mmap):
+    __slots__ = ("address", "loan")
     address: int
-    loan: _Loan | None = None
+    loan: _Loan | None
 
 
 class _Loan(weakref.ref[Array]):
@@ -108,7 +109,7 @@ class Lender:
                 f"there is no memory for {self._dtype} values of shape {self._shape}. Scan them in "
                 "batches."
             ) from error
-        block.address = address(np.frombuffer(block, np.uint8))
+        block.address, block.loan = address(np.frombuffer(block, np.uint8)), None
         if sys.platform == "linux" and self._size >= HUGE_PAGE:
             with contextlib.suppress(OSError):  # the kernel may be built without them
                 block.madvise(mmap.MADV_HUGEPAGE)
