@@ -67,6 +67,10 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report their types as leaked
+
+
 @pytest.fixture(scope="session")
 def caches(tmp_path_factory):
     return tmp_path_factory.mktemp("caches")

@@ -115,7 +115,7 @@ class Queue:
             event._trace = CommandTrace(recorder, self._workers.name, function, after)
             event._command = event._trace.run, event._command
         if after is not NO_EVENTS:
-            _depend(event, after)
+            _depend(event, after)  # type: ignore[arg-type]
         with lock:
             if self._is_closed:
                 raise ArgumentError("the queue is closed")
@@ -205,16 +205,16 @@ def check_command(function: object, after: object) -> None:
         raise ArgumentTypeError(f"`after` takes a list, as in after=[event]; not {after!r}")
 
 
-def _depend(event: Event, after: Iterable[Dependency]) -> None:
+def _depend(event: Event, after: Iterable[Event]) -> None:
     """One pass, which keeps only the events that have not succeeded yet."""
     event._after = awaited = []
     for earlier in after:
-        if isinstance(earlier, Event):
+        try:  # `isinstance` would make this loop half as slow again
             if earlier._state != SUCCEEDED:
                 awaited.append(earlier)
-        elif not hasattr(earlier, "synchronize"):
-            raise ArgumentTypeError(f"`after` takes events, not {earlier!r}")
-        elif event._command is not None:
+        except AttributeError:
+            if not hasattr(earlier, "synchronize") or event._command is None:
+                raise ArgumentTypeError(f"`after` takes events, not {earlier!r}") from None
             event._command = _after_device_event, (earlier, *event._command)
 
 

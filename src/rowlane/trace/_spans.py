@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 from rowlane.trace import _recorder
 from rowlane.trace._events import Kind, Mark, now, snapshot, text
@@ -28,7 +28,15 @@ class Span:
             self._recorder.emit(Mark(Kind.END, now(), self._track, "", arguments))
 
 
-NO_SPAN = nullcontext()
+class _NoSpan:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+
+NO_SPAN = _NoSpan()  # quicker than a `nullcontext`
 
 
 def span(name: str, /, **arguments: object) -> AbstractContextManager[None]:
