@@ -19,7 +19,6 @@ ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": ACCESS_KEY,
     "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
     "AWS_REGION": REGION,
-    "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1",  # a young server waits 15 s before a second volume
     "no_proxy": LOOPBACK,
 }
 START_SECONDS = 60
