@@ -139,3 +139,11 @@ def test_handlers_that_come_later_are_replaced_and_still_get_other_faults(path, 
     done = subprocess.run(python(code, path, tmp_path / "own"), capture_output=True, text=True)
     assert OVERWRITTEN in done.stdout
     assert (done.returncode, done.stderr.count("Bus error")) == (-signal.SIGBUS, 1)
+
+
+def test_a_block_that_was_never_read_is_not_called_damaged(path, shell, monkeypatch):
+    monkeypatch.setattr(container, "VERIFIED_AT_ONCE_BYTES", 0)
+    rows = rl.open_packed(path)
+    assert shell(WRITES["in the middle"]).wait() == 0
+    with refused(OSError, OVERWRITTEN):
+        rows.take(np.arange(ROWS))

@@ -183,7 +183,7 @@ class Section:
     def __init__(self, name: str, data: Array, sums: Array, origin: str) -> None:
         self.name, self.shape, self.address = name, data.shape, address(data)
         self._bytes, self._sums, self._origin = data.reshape(-1), sums, origin
-        self.blocks = np.zeros(len(sums), BLOCK)
+        self.blocks, self._has_failed = np.zeros(len(sums), BLOCK), False
         self._checked, self._unchecked = self.blocks["is_checked"], set(range(len(sums)))
         if data.size <= VERIFIED_AT_ONCE_BYTES:
             self.read()
@@ -199,6 +199,7 @@ class Section:
 
     def verify_block(self, block: int) -> None:
         if not (self._checked[block] or self._passes(block)):
+            self._has_failed = True
             raise damaged(self._origin, f"block {block} of {self.name!r} fails its checksum")
         self._checked[block] = True
         self._unchecked.discard(block)
@@ -212,7 +213,8 @@ class Section:
         return list(blocks.tolist())
 
     def still_passes(self) -> bool:
-        return all(map(self._passes, np.flatnonzero(self._checked).tolist()))
+        checked = np.flatnonzero(self._checked).tolist()
+        return not self._has_failed and all(map(self._passes, checked))
 
     def _passes(self, block: int) -> bool:
         with stage("verify"):
