@@ -310,10 +310,10 @@ def test_abandoned_passes_leave_no_threads(many):
     for transform in [None, unchanged] * 10:
         next(iter(rl.Loader(many, 100_000, transform=transform)))
     gc.collect()
-    for thread in threading.enumerate():
-        if thread.name == "loader":
-            thread.join(30)
-            assert not thread.is_alive()
+    deadline = time.monotonic() + 30
+    while any(thread.name == "loader" for thread in threading.enumerate()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_fork_and_exit_in_the_middle_of_a_pass():

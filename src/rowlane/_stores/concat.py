@@ -12,6 +12,7 @@ from rowlane._stores.pack import MEMBER_SHIFT, FileStore, PackStore
 from rowlane._stores.rows import Rows
 
 MAX_MEMBERS = 2 ** (62 - MEMBER_SHIFT)
+FEW_FILES = 8
 SECONDS_A_FILE = 200e-6  # asking the system about one takes a hundredth of this
 
 
@@ -67,7 +68,8 @@ class ConcatStore(FileStore):
         """Reads every pack's canary, and asks about as many files as there is time for."""
         now = time.monotonic()
         due, self._checked_at = int((now - self._checked_at) / SECONDS_A_FILE), now
-        asks_all = due >= len(self._files) or b"".join(self._canaries) != self._expected
+        asks_all = len(self._files) <= max(due, FEW_FILES)
+        asks_all = asks_all or b"".join(self._canaries) != self._expected
         try:
             for file in self._files if asks_all else itertools.islice(self._turns, due or 1):
                 file.check_unchanged()
