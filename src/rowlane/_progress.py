@@ -7,7 +7,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 QUIET_SECONDS = 0.5
 
@@ -23,7 +26,7 @@ def progress(label: str | None, total: int | None) -> Iterator[Advance]:
 
     lock, show_at = threading.Lock(), time.monotonic() + QUIET_SECONDS
     done = 0
-    bar: Any = None
+    bar: Progress | None = None
 
     def advance(amount: int) -> None:
         nonlocal done, bar
@@ -38,7 +41,7 @@ def progress(label: str | None, total: int | None) -> Iterator[Advance]:
         yield advance
 
 
-def _new_bar(label: str, total: int | None) -> Any:
+def _new_bar(label: str, total: int | None) -> Progress:
     from rich import progress as widgets
     from rich.console import Console
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 import typer.core
@@ -23,7 +23,7 @@ from rowlane._features.kinds.base import Feature
 from rowlane._features.resolve import FeatureSpecs
 from rowlane._records.container import is_pack
 from rowlane._secrets import redacted
-from rowlane._stores.rows import open_pack
+from rowlane._stores.rows import PackedRows, open_pack
 
 
 class _Commands(typer.core.TyperGroup):
@@ -114,7 +114,7 @@ def pack(
         )
     dataset = rl.open(sources)
     chosen = rl.Features.load(features) if features else _guess(dataset, columns, fill)
-    rows = dataset.pack(chosen, path=output)
+    rows = cast(PackedRows, dataset.pack(chosen, path=output))
     say(f"{rows._store.container.path}: {describe.rows_and_bytes(len(rows), rows.nbytes)}")
 
 

@@ -29,7 +29,7 @@ from rowlane._formats.memory import open_memory
 from rowlane._lazy import cached_property
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.ranks import ALONE, Ranks
-from rowlane._stores.rows import PackedRows
+from rowlane._stores.rows import Rows
 from rowlane._system.files import local_path
 from rowlane._torch.gpu import runs_triton
 from rowlane._torch.tensors import row_indices
@@ -297,7 +297,7 @@ class Dataset:
         note_fit(resolved, fitted)
         return Features({name: detached(feature) for name, feature in fitted.items()})
 
-    def pack(self, features: FeatureSpecs, *, path: PathName | None = None) -> PackedRows:
+    def pack(self, features: FeatureSpecs, *, path: PathName | None = None) -> Rows:
         """Fits the features and packs the rows for a Loader, unless that pack exists already.
 
         Args:

@@ -125,6 +125,7 @@ class Rows:
             parts[start] = store.take(rows[start : start + step], into)
             yield step
 
+        _ = store.native  # compiled on this thread, where Ctrl-C can end it
         run_parts(fill, list(parts), label="Taking rows", total=len(rows))
         return output.finish(
             {one: _joined([p[one] for p in parts.values()]) for one in store.heaps}
