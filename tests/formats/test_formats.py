@@ -249,6 +249,15 @@ def test_a_flipped_bit_gives_values_or_an_error(tmp_path, writer):
     assert 0 < int(run_python(code, path)) < 500
 
 
+def test_a_parquet_column_whose_description_is_damaged_is_an_error(tmp_path):
+    path = write_parquet(tmp_path / "a", {"x": [1, None]})
+    data, optional, required = path.read_bytes(), b"\x25\x02\x18\x01x", b"\x25\x00\x18\x01x"
+    path.write_bytes(data.replace(optional, required))  # its histogram of nulls no longer fits
+    for action in lambda ds: ds.read(["x"]), lambda ds: ds.pack(["x"]):
+        with refused(OSError, "histogram size mismatch"):
+            action(rl.open(path))
+
+
 @pytest.mark.parametrize("nested", [False, True])
 def test_int96_times_never_wrap_to_another_year(tmp_path, nested):
     def opened(year):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -47,11 +48,26 @@ class ParquetReader(FileReader):
             leaves[field.name] = range(first, first := first + _leaf_count(field.type))
         return leaves
 
+    @cached_property
+    def _row_groups(self) -> list[pq.RowGroupMetaData]:
+        """Asking one for a damaged column aborts the process, so a reader first goes over them all.
+
+        It does so to plan its reads, and raises properly.
+        """
+        numbers, source = range(self._metadata.num_row_groups), _Unreadable(self.file.size)
+        try:
+            opened = pq.ParquetFile(source, metadata=self._metadata, pre_buffer=True)
+            next(opened.iter_batches(1, numbers, use_threads=False), None)
+        except (OSError, pa.ArrowException):
+            if not source.was_read:
+                raise
+        return [self._metadata.row_group(number) for number in numbers]
+
     def bounds(self, column: str) -> tuple[int, int] | None:
         leaf, extremes = self._leaves[column][0], []
         with self.file.reading():
-            for number in range(self._metadata.num_row_groups):
-                statistics = self._metadata.row_group(number).column(leaf).statistics
+            for group in self._row_groups:
+                statistics = group.column(leaf).statistics
                 if statistics is None or not statistics.has_min_max:
                     return None
                 extremes += [statistics.min, statistics.max]
@@ -59,7 +75,9 @@ class ParquetReader(FileReader):
 
     def _decode(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
         groups = self._groups[part]
-        largest = max(map(self._metadata.row_group, groups), key=lambda group: group.num_rows)
+        largest = max(
+            self._row_groups[groups.start : groups.stop], key=lambda group: group.num_rows
+        )
         chunks = {name: list(map(largest.column, self._leaves[name])) for name in request.columns}
         size = sum(_decoded_size(chunk) for own in chunks.values() for chunk in own)
         rows = batch_rows(largest.num_rows, size, request.batch_rows)
@@ -121,6 +139,20 @@ class ParquetReader(FileReader):
                         "to 2262. Read them in a coarser unit: rl.open(pyarrow.parquet.read_table("
                         f"{self.name!r}, coerce_int96_timestamp_unit='us'))"
                     )
+
+
+class _Unreadable(io.BytesIO):
+    """A file with a size, and no bytes."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self.was_read = size, False
+
+    def tell(self) -> int:
+        return self._size
+
+    def read(self, size: int | None = None, /) -> bytes:
+        self.was_read = True
+        return b""
 
 
 def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:

@@ -8,7 +8,7 @@ import itertools
 import os
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -281,13 +281,15 @@ def runs(row_counts: Sequence[int], at_least: int) -> list[range]:
 
 
 def size_of(data: Array | pa.Array | pa.ChunkedArray | pa.Table) -> int:
-    """In bytes. Before version 24 pyarrow cannot say for string views, so a sample is measured."""
-    try:
+    """In bytes. Before version 24 pyarrow cannot say for views, so they are estimated."""
+    with suppress(pa.ArrowTypeError):
         return data.nbytes
-    except pa.ArrowTypeError:
-        sample = pa.table(data if isinstance(data, pa.Table) else {"": data})[:_SAMPLED_ROWS]
+    table = pa.table(data if isinstance(data, pa.Table) else {"": data})
+    with suppress(pa.ArrowTypeError):  # a view of lists stays one
+        sample = table[:_SAMPLED_ROWS]
         size = sum(one.cast(with_plain_layouts(one.type)).nbytes for one in sample.columns)
-        return size * len(data) // max(len(sample), 1)
+        return size * len(table) // max(len(sample), 1)
+    return table.get_total_buffer_size()
 
 
 def batches_of(table: pa.Table) -> Iterator[pa.RecordBatch]:
