@@ -24,9 +24,16 @@ jobs:
         version: ["3.12", "3.13", "3.14", lowest]
         include:
           - {os: ubuntu-24.04-arm, version: "3.13"}
-          - {os: macos-latest, version: "3.13"}
+          - os: macos-latest
+            version: "3.13"
+            # These tests watch their processes through /proc, and name Linux's interfaces.
+            options: >-
+              --ignore=tests/transfer --ignore=tests/nixl_api
+              --ignore=tests/distributed --ignore=tests/test_examples.py
     runs-on: ${{ matrix.os }}
-    env: {UV_TORCH_BACKEND: cpu}
+    env:
+      UV_TORCH_BACKEND: cpu
+      PYTEST_ADDOPTS: ${{ matrix.options }}
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

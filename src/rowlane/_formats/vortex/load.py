@@ -84,15 +84,19 @@ class ChunkPlanner:
 
         Sharing the GIL instead, all would finish planning together, and late.
         """
-        rest = iter(fetched)
-        if not self._decompresses and self._turn.acquire(timeout=LONGEST_TURN_SECONDS):
+        rest, turn = iter(fetched), self._turn
+        if self._decompresses:
+            pass
+        elif not turn.acquire(timeout=LONGEST_TURN_SECONDS):
+            self._turn = threading.Lock()  # a fork or Ctrl-C may have left it held
+        else:
             try:
                 for one in rest:
                     yield one
                     if self._decompresses:
                         break
             finally:
-                self._turn.release()
+                turn.release()
         yield from rest
 
     def _plan(
