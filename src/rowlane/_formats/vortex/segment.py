@@ -58,6 +58,8 @@ class EncodingNode:
     def buffers(self) -> list[pa.Buffer]:
         numbers = self._table.raw(3, U16.size)
         self._segment.allowance.spend(len(numbers))
+        if len(numbers) == U16.size:  # as most have
+            return [self._segment.buffer(U16.unpack(numbers)[0])]
         return [self._segment.buffer(number) for (number,) in U16.iter_unpack(numbers)]
 
     def child(self, number: int) -> EncodingNode:

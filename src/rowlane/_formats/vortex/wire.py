@@ -140,6 +140,8 @@ class Message:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
+    if at < len(data) and data[at] < 0x80:  # as most are
+        return data[at], at + 1
     value = shift = 0
     for byte in data[at : at + 10]:
         value |= (byte & 0x7F) << shift
