@@ -82,7 +82,10 @@ def field_of(codec):
 
 
 def mixed_layouts(codec):
-    """Two packs, where the codec lies beside each other one, in its place, and in an array."""
+    """Two packs, where the codec lies beside each other one, in its place, and in an array.
+
+    The matrix has one field in the first pack, and one for each column in the second.
+    """
     own, others = field_of(codec), [field_of(name) for name in CODECS]
     stack = (own, own, *others)
     return [
@@ -90,9 +93,10 @@ def mixed_layouts(codec):
             [
                 FieldGroup("stack", "float64", (len(stack),), 1, fields),
                 FieldGroup("array", "float64", (3,), 3, (own,)),
+                FieldGroup("matrix", "float64", (2, 2), 4 // len(columns), columns),
             ]
         )
-        for fields in (stack, (*others, own, own))
+        for fields, columns in [(stack, (own,)), ((*others, own, own), stack[-4:])]
     ]
 
 

@@ -11,6 +11,8 @@ import xxhash
 from support import FIXTURES, assert_same, lists_of, numbered, refused, write_parquet
 
 import rowlane as rl
+from rowlane._records import container
+from rowlane._stores.rows import PackedRows
 
 TABLE = {
     "n": [5, 6, 7, 9] * 50,
@@ -47,6 +49,14 @@ def test_it_is_valid_safetensors(path):
         assert set(file.keys()) == {"records", "heap.0", "tables", "features", "slack", "checksums"}
     assert (8 + int.from_bytes(path.read_bytes()[:8], "little")) % 4096 == 0
     assert rl.open_packed(path).nbytes == path.stat().st_size
+
+
+def test_a_fresh_pack_is_read_without_hashing_its_blocks(path, monkeypatch):
+    expected = rl.open_packed(path).take(range(200))
+    monkeypatch.delattr(container.Section, "_passes")
+    with path.open("rb") as file:
+        rows = PackedRows(container.Container(file.fileno(), path, is_fresh=True))
+    assert_same(rows.take(range(200)), expected)
 
 
 def test_files_of_version_1_still_open():

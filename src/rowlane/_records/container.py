@@ -180,12 +180,14 @@ class Stream:
 class Section:
     """Mapped bytes, each block of which is checked once, before its first use."""
 
-    def __init__(self, name: str, data: Array, sums: Array, origin: str) -> None:
+    def __init__(self, name: str, data: Array, sums: Array, origin: str, is_fresh: bool) -> None:
         self.name, self.shape, self.address = name, data.shape, address(data)
         self._bytes, self._sums, self._origin = data.reshape(-1), sums, origin
         self.blocks, self._has_failed = np.zeros(len(sums), BLOCK), False
         self._checked, self._unchecked = self.blocks["is_checked"], set(range(len(sums)))
-        if data.size <= VERIFIED_AT_ONCE_BYTES:
+        if is_fresh:
+            self._checked[:], self._unchecked = True, set()
+        elif data.size <= VERIFIED_AT_ONCE_BYTES:
             self.read()
 
     @property
@@ -224,7 +226,8 @@ class Section:
 class Container:
     """An open pack, whose header has been checked."""
 
-    def __init__(self, descriptor: int, path: Path | None) -> None:
+    def __init__(self, descriptor: int, path: Path | None, *, is_fresh: bool = False) -> None:
+        """If this process has just written it, it `is_fresh`, and its blocks count as checked."""
         self.path, self.origin = path, "the packed rows" if path is None else repr(str(path))
         size = os.fstat(descriptor).st_size
         start = os.pread(descriptor, _LENGTH_BYTES + len(_SIGNATURE), 0)
@@ -241,13 +244,13 @@ class Container:
         self.bytes, self._stamp = self._file.bytes, self._file.status.st_mtime_ns % _USE_STEP_NS
         self._doubted, self._doubted_at, self._is_changed = self._stamp, 0.0, False
         try:
-            self._parse(self.bytes[:header_size].tobytes(), self.bytes[header_size:])
+            self._parse(self.bytes[:header_size].tobytes(), self.bytes[header_size:], is_fresh)
         except FormatError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise damaged(self.origin, "its header is malformed") from error
 
-    def _parse(self, header: bytes, body: Array) -> None:
+    def _parse(self, header: bytes, body: Array, is_fresh: bool) -> None:
         entries = json.loads(header[_LENGTH_BYTES:])
         self.metadata: dict[str, str] = entries.pop("__metadata__")
         if (version := self.metadata["version"]) != str(VERSION):
@@ -282,7 +285,7 @@ class Container:
         first = 1
         for name, data in arrays.items():
             own = sums[first : (first := first + _block_count(data.size))]
-            self.sections[name] = Section(name, data, own, self.origin)
+            self.sections[name] = Section(name, data, own, self.origin, is_fresh)
 
     def verify(self) -> None:
         """Checks every byte now."""

@@ -105,7 +105,7 @@ class Generator:
     def lists(self) -> list[Compiled]:
         code = Program(6, self._shape)
         records, tables, spans, count, offsets, out = code.arguments
-        (group,), (variants,) = self._groups, self._lanes([0])
+        (group,), lanes = self._groups, self._lanes([0])
         with code.loop(0, count) as row:
             later = spans + (row + LISTS_AHEAD).at_most(count - 1) * 16
             code.prefetch(self._find(code, records, tables, code.load(later)).record, 128)
@@ -113,12 +113,12 @@ class Generator:
             size = reader.number([layout.size for layout in self._layouts])
             target = out + code.load(offsets + row * 8) * group.row_bytes
             length = code.load(spans + row * 16 + 8)
-            if all(field.is_verbatim for field, _ in variants):
+            if all(field.is_verbatim for variants in lanes for field, _ in variants):
                 code.copy(target, reader.record, length * size)
             else:
                 with code.loop(0, length) as item:
                     own = reader.at(reader.record + item * size)
-                    _unpack_row(own, group, [variants], target + item * group.row_bytes)
+                    _unpack_row(own, group, lanes, target + item * group.row_bytes)
         return [code.compile()]
 
     def _lanes(self, groups: Sequence[int]) -> list[Variants]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rowlane._compile.vector import VectorShape, host_shape
+from rowlane._records.alike import with_equal_counts
 from rowlane._records.directory import PackDirectory
 from rowlane._records.generator import Generator
 from rowlane._records.layout import Record
@@ -28,6 +29,7 @@ class Unpacker:
         by_address: bool = False,
         shape: VectorShape | None = None,
     ) -> None:
+        records = tuple(with_equal_counts(records))
         self._tables = Tables(*records)
         self._tables_address = address(self._tables.bytes)
         sizes = [record.size for record in records]

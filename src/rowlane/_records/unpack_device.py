@@ -11,6 +11,7 @@ import triton
 
 from rowlane._features.device_output import allocate
 from rowlane._records import gpu
+from rowlane._records.alike import with_equal_counts
 from rowlane._records.layout import Record
 from rowlane._torch.gpu import launch
 from rowlane._torch.streams import as_bytes, used_here
@@ -23,6 +24,7 @@ class DeviceUnpacker:
     """For the records of one section, from packs whose layouts may differ."""
 
     def __init__(self, records: Sequence[Record], device: torch.device) -> None:
+        records = with_equal_counts(records)
         self.groups, self._device = records[0].groups, device
         self.stride = max(record.size for record in records)
         """The room that each record gets, whichever pack it comes from."""
