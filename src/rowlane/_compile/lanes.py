@@ -142,6 +142,19 @@ def count_lanes(call: Call, flags: ir.Value) -> ir.Value:
     return call.builder.zext(call.builder.ctpop(mask), I64)
 
 
+def _reduction(name: str) -> Operation:
+    @operation(int64(WORDS))
+    def reduce(call: Call, words: ir.Value) -> ir.Value:
+        kind, intrinsic = ir.FunctionType(I64, [words.type]), f"llvm.vector.reduce.{name}.v8i64"
+        function = cgutils.get_or_insert_function(call.builder.module, kind, intrinsic)
+        return call.builder.call(function, [words])
+
+    return reduce
+
+
+least_lane, greatest_lane = _reduction("smin"), _reduction("smax")
+
+
 @operation(lambda lanes, dtype: Lanes(dtype.instance_type)(lanes, dtype))
 def convert(call: Call, lanes: ir.Value, dtype: ir.Value) -> ir.Value:
     """As NumPy's `astype`, except from floats to integers."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from rowlane._compile.kernel import always_inline, inline, kernel, spliced
 from rowlane._compile.lanes import LANES, load, store, store_one, transpose
-from rowlane._decode import cpu_steps, plan
+from rowlane._decode import cpu_narrow, cpu_steps, plan
 from rowlane._decode.cpu_steps import LEAP, PACKED_ROW, SLACK, WORD, TileRows, get, put
 from rowlane._decode.plan import BLOCK, REGISTERS
 from rowlane._system.memory import Array
@@ -59,6 +59,10 @@ class OutputMatrix(NamedTuple):
     address: int
     size: int
     """The bytes of one value. A row holds one for each column."""
+
+
+NARROW = 0
+"""As an output's size: its address is that of a writer of narrow tiles."""
 
 
 @inline
@@ -239,15 +243,21 @@ def decode(
         for first in range(0, width, GROUP):
             group = min(GROUP, width - first)
             for number in range(first, first + group):
-                column, tile = columns[number], tiles + (number - first) * TILE_BYTES
+                column = columns[number]
+                tile = tiles if size == NARROW else tiles + (number - first) * TILE_BYTES
                 row, picks = (done, 0) if column.is_gathered else (wanted.first, wanted.picks)
                 ahead = target.address + (done * width + number * wanted.count) * size
+                if size == NARROW:
+                    ahead = tile
                 rows = TileRows(row, wanted.count, picks, ahead)
                 chunk = max(current[number], column.chunk)
                 current[number] = _fill_tile(steps, chunks, column, chunk, rows, tile, scratch)
                 if current[number] < 0:
                     return False
-            out = target.address + (done * width + first) * size
-            _write(tiles, group, wanted.count, out, width * size, size)
+                if size == NARROW:
+                    cpu_narrow.append(target.address, number, done, wanted.count, tile)
+            if size != NARROW:
+                out = target.address + (done * width + first) * size
+                _write(tiles, group, wanted.count, out, width * size, size)
         done += wanted.count
     return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from rowlane._decode import cpu, plan
 from rowlane._decode.cpu_steps import SLACK
+from rowlane._decode.narrow import Narrow, NarrowWriter
 from rowlane._decode.plan import DamagedError, DecodePlan, DecodeStep
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
@@ -112,8 +113,35 @@ def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Array, span: 
 
     With a `span`, each row stands for that many consecutive values, as in a fixed-size list.
     """
+    assert out.size == len(rows) * span * len(outputs)
+    target = cpu.OutputMatrix(address(out), out.itemsize)
+    return _run(outputs, rows, span, lambda first, stop: target)
+
+
+def decode_narrow(
+    outputs: Sequence[OutputColumn], rows: RowNumbers, kinds: Array
+) -> list[Narrow] | None:
+    """As `decode`, into narrow tiles of these `column_kinds`. None if a step fails."""
+    writers: dict[int, NarrowWriter] = {}
+    least = plan.BLOCK if isinstance(rows, range) else plan.BLOCK // cpu.SPARSE
+
+    def target(first: int, stop: int) -> cpu.OutputMatrix:
+        writers[first] = NarrowWriter(kinds, 0, stop - first, (stop - first) // least + 2)
+        return cpu.OutputMatrix(writers[first].address, cpu.NARROW)
+
+    if not _run(outputs, rows, 1, target):
+        return None
+    return [writers[first].finish() for first in sorted(writers)]
+
+
+def _run(
+    outputs: Sequence[OutputColumn],
+    rows: RowNumbers,
+    span: int,
+    target: Callable[[int, int], cpu.OutputMatrix],
+) -> bool:
+    """`target(first, stop)` says where a thread's share of the rows goes."""
     total = len(rows) * span
-    assert out.size == total * len(outputs)
     if total == 0:
         return True
     program, columns = _HostProgram(), []
@@ -132,17 +160,18 @@ def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Array, span: 
         starts, run, cost = rows * span if span > 1 else rows, span, max(1, PICK_COST // span)
     described = np.array(chunks, np.int64).view(cpu.CHUNK)
     fixed = described, np.array(columns, cpu.COLUMN), frozen(starts), run
-    target, outcomes = cpu.OutputMatrix(address(out), out.itemsize), []
+    outcomes = []
 
     def call(tables: Array, first: int, stop: int) -> None:
         with stage("decode", lambda: _describe(outputs, steps, stop - first)):
-            outcomes.append(cpu.decode(steps, tables, *fixed, (first, stop), target, _scratch()))
+            out = target(first, stop)
+            outcomes.append(cpu.decode(steps, tables, *fixed, (first, stop), out, _scratch()))
 
     def decode_share(share: tuple[int, int]) -> Steps:
         call(tables[:0], *share)
         yield 1
 
-    shares = min(out.size * cost // VALUES_A_THREAD, total // plan.BLOCK)
+    shares = min(total * len(outputs) * cost // VALUES_A_THREAD, total // plan.BLOCK)
     if shares < 2 or (shares := min(shares, 1 + 3 * idle_threads())) < 2:
         call(tables, 0, total)
     else:

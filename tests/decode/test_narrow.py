@@ -1,0 +1,52 @@
+"""Narrow tiles give back the integers that went in."""
+
+import numpy as np
+import pytest
+
+from rowlane._decode import narrow, plan, run
+from rowlane._records.codecs.tallies import integers
+
+DTYPES = [np.dtype(name) for name in "?bBhHeiIfqQd"]
+
+
+def random_column(rng, dtype, shape):
+    """Any bits, within a random distance of each other."""
+    spread = 2 ** int(rng.integers(0, 8 * dtype.itemsize + 1))
+    words = rng.integers(0, spread, shape, "u8") + rng.integers(0, 2**64, dtype="u8")
+    return (words & 1 if dtype.kind == "b" else words).astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def widened(pieces, columns, rows):
+    out, seen = np.zeros((columns, rows), "i8"), np.zeros((columns, rows), int)
+    for piece in pieces:
+        for column, first, count, low, high, size, offset in piece.tiles.tolist():
+            stored = piece.data[offset:][: count * size].view(f"u{size}") if size else 0
+            values = out[column, first : first + count]
+            values[:] = (np.zeros(count, "u8") + stored).view("i8") + low
+            assert (values.min(), values.max()) == (low, high)
+            assert size == min(one for one in (0, 1, 2, 4, 8) if high - low < 256**one)
+            seen[column, first : first + count] += 1
+    assert (seen == 1).all()
+    return out
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_from_matrices(seed):
+    rng = np.random.default_rng(seed)
+    rows = int(rng.choice([1, 7, 1024, 2500]))
+    matrices = [random_column(rng, one, (rows, rng.choice([1, 1, 3, 40]))) for one in DTYPES]
+    dtypes = [one.dtype for one in matrices for _ in one.T]
+    piece = narrow.from_matrices(matrices, narrow.column_kinds(range(len(dtypes)), dtypes))
+    expected = np.concatenate([integers(one).T.astype("i8") for one in matrices])
+    assert (widened([piece], len(dtypes), rows) == expected).all()
+
+
+@pytest.mark.parametrize("share", [None, 0.01, 0.09, 0.9])
+def test_from_the_decoder(share):
+    rng = np.random.default_rng(0)
+    columns = [random_column(rng, dtype, 60_000) for dtype in DTYPES]
+    rows = range(5, 60_000) if share is None else np.flatnonzero(rng.random(60_000) < share)
+    outputs = [run.OutputColumn([run.ChunkPlan(0, plan.from_array(one))]) for one in columns]
+    pieces = run.decode_narrow(outputs, rows, narrow.column_kinds(range(len(DTYPES)), DTYPES))
+    expected = np.stack([integers(one)[rows].astype("i8") for one in columns])
+    assert (widened(pieces, len(DTYPES), len(rows)) == expected).all()
