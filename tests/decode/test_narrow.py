@@ -1,5 +1,7 @@
 """Narrow tiles give back the integers that went in."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -14,6 +16,11 @@ def random_column(rng, dtype, shape):
     spread = 2 ** int(rng.integers(0, 8 * dtype.itemsize + 1))
     words = rng.integers(0, spread, shape, "u8") + rng.integers(0, 2**64, dtype="u8")
     return (words & 1 if dtype.kind == "b" else words).astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def columns_of(widths, is_kept):
+    numbers = [range(*pair) for pair in itertools.pairwise(np.cumsum([0, *widths]).tolist())]
+    return narrow.NarrowColumns(numbers, DTYPES, is_kept=is_kept)
 
 
 def widened(pieces, columns, rows):
@@ -35,10 +42,10 @@ def test_from_matrices(seed):
     rng = np.random.default_rng(seed)
     rows = int(rng.choice([1, 7, 1024, 2500]))
     matrices = [random_column(rng, one, (rows, rng.choice([1, 1, 3, 40]))) for one in DTYPES]
-    dtypes = [one.dtype for one in matrices for _ in one.T]
-    piece = narrow.from_matrices(matrices, narrow.column_kinds(range(len(dtypes)), dtypes))
+    widths = [one.shape[1] for one in matrices]
+    piece = narrow.from_matrices(matrices, columns_of(widths, is_kept=seed % 2))
     expected = np.concatenate([integers(one).T.astype("i8") for one in matrices])
-    assert (widened([piece], len(dtypes), rows) == expected).all()
+    assert (widened([piece], sum(widths), rows) == expected).all()
 
 
 @pytest.mark.parametrize("share", [None, 0.01, 0.09, 0.9])
@@ -47,6 +54,6 @@ def test_from_the_decoder(share):
     columns = [random_column(rng, dtype, 60_000) for dtype in DTYPES]
     rows = range(5, 60_000) if share is None else np.flatnonzero(rng.random(60_000) < share)
     outputs = [run.OutputColumn([run.ChunkPlan(0, plan.from_array(one))]) for one in columns]
-    pieces = run.decode_narrow(outputs, rows, narrow.column_kinds(range(len(DTYPES)), DTYPES))
+    pieces = run.decode_narrow(outputs, rows, columns_of([1] * len(DTYPES), is_kept=True))
     expected = np.stack([integers(one)[rows].astype("i8") for one in columns])
     assert (widened(pieces, len(DTYPES), len(rows)) == expected).all()

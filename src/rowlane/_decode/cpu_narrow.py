@@ -30,8 +30,8 @@ TILE = words("column", "first", "count", "low", "high", "size", "offset")
 """Up to BLOCK rows of a column. Each value less `low` takes `size` bytes, which may be none."""
 COLUMN = words("number", "mask", "sign")
 """A lane's bits within `mask` are the value, and `sign` is its sign bit, or 0."""
-WRITER = words("columns", "first", "tiles", "tile_count", "data", "data_size")
-"""Where tiles go, and how many have. `first` is added to their rows."""
+WRITER = words("columns", "tiles", "tile_count", "data", "data_size")
+"""Where tiles go, and how many have."""
 MATRIX = words("address", "size", "width")
 """Contiguous rows of `width` values, of `size` bytes each."""
 
@@ -62,17 +62,18 @@ def append(writer: int, column: int, first: int, count: int, lanes: int) -> None
     kind = record_at(state.columns, column, COLUMN)
     low, high = _extremes(lanes, count, kind.mask, kind.sign)
     span, out = np.uint64(high) - np.uint64(low), state.data + state.data_size
-    size = 0
-    if span >> np.uint64(32):
-        _narrow(lanes, count, low, out, size := 8)
-    elif span >> np.uint64(16):
-        _narrow(lanes, count, low, out, size := 4)
-    elif span >> np.uint64(8):
-        _narrow(lanes, count, low, out, size := 2)
-    elif span:
-        _narrow(lanes, count, low, out, size := 1)
+    size = 8 if span >= 2**32 else 4 if span >= 2**16 else 2 if span >= 2**8 else int(span > 0)
+    # A constant size makes a loop of its own for each.
+    if size == 8:
+        _narrow(lanes, count, low, out, 8)
+    elif size == 4:
+        _narrow(lanes, count, low, out, 4)
+    elif size == 2:
+        _narrow(lanes, count, low, out, 2)
+    elif size == 1:
+        _narrow(lanes, count, low, out, 1)
     tile = record_at(state.tiles, state.tile_count, TILE)
-    tile.column, tile.first, tile.count = kind.number, state.first + first, count
+    tile.column, tile.first, tile.count = kind.number, first, count
     tile.low, tile.high, tile.size, tile.offset = low, high, size, state.data_size
     state.tile_count += 1
     state.data_size += count * size

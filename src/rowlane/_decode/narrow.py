@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -31,41 +32,49 @@ class Narrow(NamedTuple):
         return self.tiles.nbytes + self.data.nbytes
 
 
-def column_kinds(numbers: Sequence[int], dtypes: Sequence[np.dtype[np.generic]]) -> Array:
-    """Integers count by their value, and floats by their bits as a signed integer."""
-    kinds = []
-    for number, dtype in zip(numbers, dtypes, strict=True):
-        bits, is_signed = 8 * dtype.itemsize % 64, dtype.kind in "if"
-        kinds.append((number, 2**bits - 1, is_signed << bits - 1) if bits else (number, -1, 0))
-    return np.array(kinds, COLUMN)
+class NarrowColumns:
+    """Some columns, by their numbers. A float counts by its bits, as a signed integer."""
+
+    def __init__(
+        self, numbers: Sequence[range], dtypes: Sequence[np.dtype[np.generic]], *, is_kept: bool
+    ) -> None:
+        """Each type is for a range of columns. What `is_kept` gets memory that is freed with it."""
+        kinds, counts = [], list(map(len, numbers))
+        for own, dtype, before in zip(numbers, dtypes, accumulate([0, *counts]), strict=False):
+            bits = 8 * dtype.itemsize
+            sign = (dtype.kind in "if") << bits - 1
+            kinds.append((own.start - before, *((2**bits - 1, sign) if bits < 64 else (-1, 0))))
+        self.kinds = np.array(kinds, COLUMN).repeat(counts)
+        self.kinds["number"] += np.arange(len(self.kinds))
+        self.row_bytes = sum(n * one.itemsize for n, one in zip(counts, dtypes, strict=True))
+        self.is_kept = is_kept
 
 
 class NarrowWriter:
-    """Room for `rows` of some columns from row `first` on, in at most `stretches` tiles each."""
+    """Room for so many rows, in at most `stretches` tiles for each column."""
 
-    def __init__(self, kinds: Array, first: int, rows: int, stretches: int) -> None:
-        row_bytes = int(np.bitwise_count(kinds["mask"].view(np.uint64)).sum()) // 8
-        self._tiles = np.empty(stretches * len(kinds), TILE)
-        self._kinds, self._data = kinds, pooled((rows * row_bytes + VECTOR,), _BYTES)
-        state = address(kinds), first, address(self._tiles), 0, address(self._data), 0
+    def __init__(self, columns: NarrowColumns, rows: int, stretches: int) -> None:
+        self._columns, self._tiles = columns, np.empty(stretches * len(columns.kinds), TILE)
+        shape = (rows * columns.row_bytes + VECTOR,)
+        self._data = np.empty(shape, _BYTES) if columns.is_kept else pooled(shape, _BYTES)
+        state = address(columns.kinds), address(self._tiles), 0, address(self._data), 0
         self._state = np.array([state], WRITER)
         self.address = address(self._state)
 
     def finish(self) -> Narrow:
-        (state,) = self._state
-        tiles = self._tiles[: state["tile_count"]].copy()
-        return Narrow(tiles, self._data[: state["data_size"] + VECTOR])
+        count, size = self._state[["tile_count", "data_size"]].item()
+        self._tiles.resize(count, refcheck=False)
+        if self._columns.is_kept:
+            self._data.resize(size + VECTOR, refcheck=False)
+        return Narrow(self._tiles, self._data[: size + VECTOR])
 
 
-def from_matrices(matrices: Sequence[Array], kinds: Array, first: int = 0) -> Narrow:
-    """Every column of contiguous arrays that are equally long. `kinds` has an entry for each."""
+def from_matrices(matrices: Sequence[Array], columns: NarrowColumns) -> Narrow:
+    """Every column of contiguous arrays that are equally long."""
     rows = len(matrices[0])
-    widths = [one.size // max(rows, 1) for one in matrices]
-    widest = max(width * one.itemsize for width, one in zip(widths, matrices, strict=True))
+    described = [(address(one), one.itemsize, one.size // max(rows, 1)) for one in matrices]
+    widest = max(size * width for _, size, width in described)
     tile_rows = min(BLOCK, max(LEAST_TILE_ROWS, STRETCH_BYTES // max(widest, 1) & -8))
-    writer = NarrowWriter(kinds, first, rows, -(-rows // tile_rows))
-    described = [
-        (address(one), one.itemsize, width) for one, width in zip(matrices, widths, strict=True)
-    ]
+    writer = NarrowWriter(columns, rows, -(-rows // tile_rows))
     cpu_narrow.append_matrices(writer.address, np.array(described, MATRIX), rows, tile_rows)
     return writer.finish()

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from rowlane._decode import cpu, plan
 from rowlane._decode.cpu_steps import SLACK
-from rowlane._decode.narrow import Narrow, NarrowWriter
+from rowlane._decode.narrow import Narrow, NarrowColumns, NarrowWriter
 from rowlane._decode.plan import DamagedError, DecodePlan, DecodeStep
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
@@ -119,14 +119,14 @@ def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Array, span: 
 
 
 def decode_narrow(
-    outputs: Sequence[OutputColumn], rows: RowNumbers, kinds: Array
+    outputs: Sequence[OutputColumn], rows: RowNumbers, columns: NarrowColumns
 ) -> list[Narrow] | None:
-    """As `decode`, into narrow tiles of these `column_kinds`. None if a step fails."""
+    """As `decode`, into narrow tiles. None if a step fails."""
     writers: dict[int, NarrowWriter] = {}
     least = plan.BLOCK if isinstance(rows, range) else plan.BLOCK // cpu.SPARSE
 
     def target(first: int, stop: int) -> cpu.OutputMatrix:
-        writers[first] = NarrowWriter(kinds, 0, stop - first, (stop - first) // least + 2)
+        writers[first] = NarrowWriter(columns, stop - first, (stop - first) // least + 2)
         return cpu.OutputMatrix(writers[first].address, cpu.NARROW)
 
     if not _run(outputs, rows, 1, target):
