@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from support import lists_of, read, refused, write_parquet
 
 import rowlane as rl
-from rowlane._features import cpu, keys
 
 BUCKETS = 2**63 - 1
 
@@ -20,6 +19,12 @@ BUCKETS = 2**63 - 1
 def test_bytes_hash_as_xxh64(values):
     expected = [0 if one is None else xxhash.xxh64_intdigest(one) % BUCKETS for one in values]
     assert read(values, rl.hashed("x", BUCKETS), pa.binary()).tolist() == expected
+
+
+@given(st.integers(1, 2**63 - 1) | st.integers(0, 62).map(lambda bits: 2**bits))
+def test_any_number_of_buckets_takes_the_remainder(buckets):
+    hashes = [xxhash.xxh64_intdigest(one.to_bytes(8, "little")) for one in range(200)]
+    assert read(range(200), rl.hashed("x", buckets)).tolist() == [one % buckets for one in hashes]
 
 
 @pytest.mark.parametrize("kind", ["int8", "int32", "int64", "uint8", "uint64"])
@@ -127,10 +132,3 @@ def test_a_shared_vocabulary_counts_all_members_and_only_kept_items():
 def test_float_keys_are_refused(use):
     with refused(ValueError, "'x' is double.*Cast it"):
         use(rl.open({"x": [1.0]}))
-
-
-def test_texts_whose_hashes_collide_stay_apart():
-    hashes, found = np.full(3, 5, np.uint64), np.empty(3, np.int64)
-    known, asked = keys._texts(pa.array(["ab", "ac"])), keys._texts(pa.array(["ac", "a", "ab"]))
-    cpu.find_texts(keys.IntegerIndex(hashes[:2]).slots, known, hashes, asked, found)
-    assert found.tolist() == [1, keys.ABSENT, 0]

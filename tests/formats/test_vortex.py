@@ -250,7 +250,9 @@ def test_errors_about_values_are_worded_as_for_other_formats(tmp_path):
 def test_a_dictionarys_strings_are_hashed_once(tmp_path, monkeypatch, small_parts):
     dataset = rl.open(written(tmp_path / "a", large_table(50_000).select(["city"])))
     hashed, hash_keys = [], keys.hash_keys
-    monkeypatch.setattr(keys, "hash_keys", lambda some: hashed.append(len(some)) or hash_keys(some))
+    monkeypatch.setattr(
+        keys, "hash_keys", lambda some, **how: hashed.append(len(some)) or hash_keys(some, **how)
+    )
     dataset.read({"city": rl.hashed("city", 99)})
     assert hashed == [4]
 

@@ -19,13 +19,13 @@ from rowlane._errors import DataError, unknown_name
 from rowlane._system.memory import Array, bits
 
 PANDAS_INDEX = "__index_level_"  # a frame gains such a column merely by being shuffled
+_OFFSET_BYTES = {pa.string(): 4, pa.binary(): 4, pa.large_string(): 8, pa.large_binary(): 8}
+_TEXT_IDS = {one.id for one in (*_OFFSET_BYTES, pa.string_view(), pa.binary_view(), pa.binary(1))}
 
 
 def is_text(kind: pa.DataType) -> bool:
     """Strings and bytes."""
-    texts = pa.string(), pa.large_string(), pa.string_view()
-    binaries = pa.binary(), pa.large_binary(), pa.binary_view()
-    return kind in texts or kind in binaries or types.is_fixed_size_binary(kind)
+    return kind.id in _TEXT_IDS
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -221,13 +221,14 @@ def numbers(array: pa.Array) -> Array:
 
 
 def text_buffers(array: pa.Array) -> tuple[Array, Array]:
-    """The int64 offsets and the bytes of a string or binary array."""
+    """The int32 or int64 offsets and the bytes of a string or binary array."""
     if len(array) == 0:
         return np.zeros(1, np.int64), np.empty(0, np.uint8)
-    array = array.cast(pa.large_binary())
-    _, offsets, data = array.buffers()
+    if array.type not in _OFFSET_BYTES:
+        array = array.cast(pa.large_binary())
+    (_, offsets, data), size = array.buffers(), _OFFSET_BYTES[array.type]
     return (
-        np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8),
+        np.frombuffer(offsets, f"i{size}", len(array) + 1, array.offset * size),
         np.frombuffer(data or b"", np.uint8),
     )
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
+from numba import int64
 
+from rowlane._compile.hashing import high_product
 from rowlane._compile.intrinsics import item_at, load_u32, load_u64, prefetch
 from rowlane._compile.kernel import always_inline, inline, kernel
 from rowlane._compile.vector import CACHE_LINE
@@ -14,7 +16,7 @@ PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
 PRIME_3 = np.uint64(0x165667B19E3779F9)
 PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
 PRIME_5 = np.uint64(0x27D4EB2F165667C5)
-ZERO = np.uint64(0)
+ZERO, ONE = np.uint64(0), np.uint64(1)
 
 SLOT = np.dtype([("key", np.uint64), ("position", np.int64)])
 ABSENT = -1
@@ -44,11 +46,20 @@ def _avalanche(state: np.uint64) -> np.uint64:
     return state ^ (state >> np.uint64(32))
 
 
+@inline
+def _remainder(hashed: np.uint64, buckets: np.uint64, inverse: np.uint64) -> np.uint64:
+    """Without a division: the quotient by `inverse` is at most one too small. 0 changes nothing."""
+    rest = hashed - high_product(hashed, inverse) * buckets
+    return min(rest, rest - buckets)
+
+
 @kernel
-def hash_integers(keys: Array, seed: np.uint64, out: Array) -> None:
-    """XXH64 of each key's eight little-endian bytes."""
+def hash_integers(keys: Array, seed: np.uint64, buckets: np.uint64, out: Array) -> None:
+    """XXH64 of each key's eight little-endian bytes, modulo `buckets` unless that is 0."""
+    inverse = ~ZERO // max(buckets, ONE)
     for row in range(len(keys)):
-        out[row] = _avalanche(_absorb_tail(seed + PRIME_5 + np.uint64(8), keys[row]))
+        hashed = _avalanche(_absorb_tail(seed + PRIME_5 + np.uint64(8), keys[row]))
+        out[row] = _remainder(hashed, buckets, inverse)
 
 
 @inline
@@ -78,13 +89,15 @@ def _absorb_rest(state: np.uint64, data: Array, at: int, left: int, most: int) -
 
 
 @kernel
-def hash_texts(offsets: Array, data: Array, seed: np.uint64, out: Array) -> None:
-    """XXH64 of each `data[offsets[row]:offsets[row + 1]]`. `data` has at least 8 bytes."""
-    most = 0
+def hash_texts(
+    offsets: Array, data: Array, seed: np.uint64, buckets: np.uint64, out: Array
+) -> None:
+    """As `hash_integers`, of the texts between `offsets`. `data` has at least 8 bytes."""
+    most, inverse = 0, ~ZERO // max(buckets, ONE)
     for row in range(len(out)):
         most |= offsets[row + 1] - offsets[row]
     for row in range(len(out)):
-        at, stop = offsets[row], offsets[row + 1]
+        at, stop = int64(offsets[row]), int64(offsets[row + 1])
         state = seed + PRIME_5
         if stop - at >= 32:
             a, b, c, d = seed + PRIME_1 + PRIME_2, seed + PRIME_2, seed, seed - PRIME_1
@@ -96,7 +109,8 @@ def hash_texts(offsets: Array, data: Array, seed: np.uint64, out: Array) -> None
             for lane in (a, b, c, d):
                 state = (state ^ _absorb(ZERO, lane)) * PRIME_1 + PRIME_4
         state += np.uint64(stop - offsets[row])
-        out[row] = _avalanche(_absorb_rest(state, data, at, stop - at, most))
+        hashed = _avalanche(_absorb_rest(state, data, at, stop - at, most))
+        out[row] = _remainder(hashed, buckets, inverse)
 
 
 @inline
@@ -138,38 +152,6 @@ def find_integers(slots: Array, keys: Array, out: Array) -> None:
     for row in range(len(keys)):
         _prefetch_slot(slots, keys, row)
         out[row] = find_integer(slots, keys[row])
-
-
-@inline
-def _same_text(texts: tuple[Array, Array], row: int, known: tuple[Array, Array], at: int) -> bool:
-    (offsets, data), (known_offsets, known_data) = texts, known
-    length = offsets[row + 1] - offsets[row]
-    if length != known_offsets[at + 1] - known_offsets[at]:
-        return False
-    start, known_start = np.uint64(offsets[row]), np.uint64(known_offsets[at])
-    difference = 0
-    for byte in range(np.uint64(length)):
-        difference |= data[start + byte] ^ known_data[known_start + byte]
-    return difference == 0
-
-
-@kernel
-def find_texts(
-    slots: Array, known: tuple[Array, Array], hashes: Array, texts: tuple[Array, Array], out: Array
-) -> None:
-    """As `find_integers`, in a table of hashes. The bytes decide, so a collision is harmless."""
-    mask = np.uint64(len(slots) - 1)
-    for row in range(len(hashes)):
-        _prefetch_slot(slots, hashes, row)
-        slot = _home(hashes[row], mask)
-        while True:
-            position = slots[slot]["position"]
-            if position == ABSENT:
-                break
-            if slots[slot]["key"] == hashes[row] and _same_text(texts, row, known, position):
-                break
-            slot = (slot + np.uint64(1)) & mask
-        out[row] = position
 
 
 @kernel

@@ -11,11 +11,16 @@ from rowlane._features import arrow
 from rowlane._features.arrow import Columns
 from rowlane._features.chunks import Part, row_count, row_counts
 from rowlane._features.encode import encode
-from rowlane._features.kinds.base import Feature, Leaf, Learner
+from rowlane._features.feed import Feed, feed_all
+from rowlane._features.kinds.base import Feature, Leaf, Learner, SharedLearner
 from rowlane._features.resolve import LeafKey, keyed_leaves, source_columns, with_changes
 from rowlane._queue import Steps, run_parts
+from rowlane._queue.parallel import map_parts
 from rowlane._queue.ranks import ALONE, Ranks
+from rowlane._system.threads import thread_count
 
+LEARNED_ROWS = 1 << 19  # each batch brings every column's table back into the cache
+ROWS_A_THREAD = 1 << 18
 _NO_IDS = -1, -1
 
 
@@ -23,27 +28,33 @@ def learn(
     features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns, ranks: Ranks = ALONE
 ) -> dict[str, Feature]:
     """Fits the leaves that cannot give values yet, in one pass over their columns alone."""
-    by_group: dict[object, Learner] = {}
-    unfitted: list[tuple[LeafKey, Feature, Leaf, Learner]] = []
+    groups: dict[object, tuple[Learner, dict[LeafKey, Feed]]] = {}
     for key, leaf in keyed_leaves(features):
         if (learner := leaf.learner()) is not None:
             group = key if leaf.group is None else (leaf.kind, leaf.group)
-            feature, learner = features[key[0]], by_group.setdefault(group, learner)
+            feature, (learner, feeds) = features[key[0]], groups.setdefault(group, (learner, {}))
             learner.expect(leaf, arrow.element_type(feature.source_type(leaf, columns))[0])
-            unfitted.append((key, feature, leaf, learner))
-    if not unfitted:
+            feeds[key] = Feed(feature, leaf, learner, columns)
+    if not groups:
         return dict(features)
-    wanted = source_columns((leaf for _, _, leaf, _ in unfitted), columns)
+    every = [feed for _, feeds in groups.values() for feed in feeds.values()]
+    threads = min(thread_count(), row_count(parts) // ROWS_A_THREAD)
+    for learner, feeds in groups.values():
+        if threads > 1 and isinstance(learner, SharedLearner):
+            learner.expect_threads(threads * len(feeds) / len(every))
+    wanted = source_columns((feed.leaf for feed in every), columns)
 
     def add(number: int) -> Steps:
-        for chunk in parts[number].read(wanted):
-            for _, feature, leaf, learner in unfitted:
-                values = feature.source_values(leaf, chunk, columns)
-                learner.add(arrow.elements(values, leaf.shape or ()))
-            yield len(chunk.positions)
+        for chunk in parts[number].read(wanted, batch_rows=LEARNED_ROWS):
+            yield from feed_all(every, chunk)
+
+    def finish(group: tuple[Learner, dict[LeafKey, Feed]]) -> dict[LeafKey, Leaf]:
+        return {key: group[0].fitted(feed.leaf, ranks) for key, feed in group[1].items()}
 
     ranks.run(add, row_counts(parts), label="Fitting vocabularies")
-    changes = {key: learner.fitted(leaf, ranks) for key, _, leaf, learner in unfitted}
+    # Ranks must make their exchanges in one order.
+    finished = (map_parts if ranks.size == 1 else map)(finish, list(groups.values()))
+    changes = {key: leaf for leaves in finished for key, leaf in leaves.items()}
     # Again, since only now is it known whether the ids fit their stack.
     return {name: one.resolve(columns) for name, one in with_changes(features, changes).items()}
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from rowlane._errors import DataError, FileError, FormatError, file_error, unknown_name
 from rowlane._features import arrow
-from rowlane._features.keys import Vocabulary
 from rowlane._features.kinds.base import KINDS, Feature
+from rowlane._features.vocabulary.vocabulary import Vocabulary
 from rowlane._system.files import local_path, refuse_to_destroy, replacing, write_at
 from rowlane._types import PathName
 

@@ -10,7 +10,7 @@ import abc
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self, runtime_checkable
 
 import pyarrow as pa
 
@@ -105,6 +105,14 @@ class Learner(Protocol):
 
     def fitted(self, leaf: Leaf, ranks: Ranks) -> Leaf:
         """All ranks ask in the same order, and get the same."""
+
+
+@runtime_checkable
+class SharedLearner(Learner, Protocol):
+    """One that spends some time on letting threads add values side by side."""
+
+    def expect_threads(self, threads: float) -> None:
+        """Before any values: how many will be adding at a time, which may be less than one."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import numpy as np
 import pyarrow as pa
 
 from rowlane._decode.batch import PlannedBatch
@@ -58,11 +57,8 @@ class Hashed(Elementwise, kind="hashed"):
         return keys.map_keys(flat, self._buckets, null=0)
 
     def _buckets(self, present: pa.Array) -> Array:
-        hashes = keys.hash_keys(arrow.in_unit(present, self.unit or "", self.column))
-        buckets = np.uint64(self.size)
-        whole = hashes // buckets  # NumPy vectorises this division, but not `%`
-        whole *= buckets
-        return np.subtract(hashes, whole, out=hashes)
+        values = arrow.in_unit(present, self.unit or "", self.column)
+        return keys.hash_keys(values, buckets=self.size)
 
     def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
         return fuse.looked_up(self, batch, columns, dtype, null=0)

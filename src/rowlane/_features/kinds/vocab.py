@@ -13,14 +13,14 @@ from rowlane._decode.run import OutputColumn
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
 from rowlane._features import arrow, fuse
 from rowlane._features.arrow import Columns
-from rowlane._features.counts import KeyCounts
-from rowlane._features.keys import Vocabulary, key_family
+from rowlane._features.keys import key_family
 from rowlane._features.kinds.base import Leaf, Learner, column_name
 from rowlane._features.kinds.elementwise import REFIT, Elementwise
+from rowlane._features.vocabulary.counts import KeyCounts
+from rowlane._features.vocabulary.vocabulary import RESERVED_IDS, Vocabulary
 from rowlane._queue.ranks import Ranks
 from rowlane._system.memory import Array
-
-RESERVED_IDS = 2  # null, then unknown
+from rowlane.trace._spans import stage
 
 
 def vocab(
@@ -103,9 +103,10 @@ class Vocab(Elementwise, kind="vocab"):
         return self
 
     def convert(self, flat: pa.Array) -> Array:
-        positions = self._fitted.positions(flat, self.column)
+        ids = self._fitted.ids(flat, self.column)
         if self.reserve:
-            return positions + RESERVED_IDS  # NULL becomes 0, and ABSENT becomes 1
+            return ids
+        positions = ids - RESERVED_IDS
         if positions.min(initial=0) < 0:
             value = flat[int(positions.argmin())].as_py()
             raise DataError(
@@ -158,12 +159,17 @@ class _VocabLearner:
                 f"shares also holds {self._counts.type}. Cast the columns to one type."
             )
 
+    def expect_threads(self, threads: float) -> None:
+        self._counts.threads = threads
+
     def add(self, values: pa.Array) -> None:
-        self._counts.add(values)
+        with stage("count", lambda: {"rows": len(values)}):
+            self._counts.add(values)
 
     def fitted(self, leaf: Leaf, ranks: Ranks) -> Leaf:
         assert isinstance(leaf, Vocab)
         if self._vocabulary is None:
-            ranked = self._counts.ranked(self._rules.min_count, self._rules.max_size, ranks)
-            self._vocabulary = Vocabulary(ranked)
+            with stage("rank", lambda: {"column": leaf.column}):
+                ranked = self._counts.ranked(self._rules.min_count, self._rules.max_size, ranks)
+                self._vocabulary = Vocabulary.from_ranked(ranked, self._counts.type, leaf.column)
         return replace(leaf, vocabulary=self._vocabulary)

@@ -1,0 +1,128 @@
+"""Brings a column's values to its learner, in slices that threads can share, and still encoded."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._decode import plan, run
+from rowlane._decode.batch import PlannedBatch
+from rowlane._decode.columns import TEXTS, Coded, Numbers, Planned
+from rowlane._decode.plan import DecodePlan, DecodeStep
+from rowlane._decode.run import ChunkPlan, OutputColumn, RowNumbers
+from rowlane._features import arrow
+from rowlane._features.arrow import Columns
+from rowlane._features.chunks import Chunk
+from rowlane._features.kinds.base import Feature, Leaf, Learner
+from rowlane._queue import Steps, run_parts
+from rowlane._queue.parallel import idle_threads
+
+SLICE_ROWS = 1 << 17
+"""Of values that have no dictionary."""
+
+Task: TypeAlias = Callable[[], None]
+
+
+class Feed:
+    """From one leaf's column."""
+
+    def __init__(self, feature: Feature, leaf: Leaf, learner: Learner, columns: Columns) -> None:
+        self.leaf, self.learner, self._feature, self._columns = leaf, learner, feature, columns
+        self._name, *inner = columns.path(leaf.sources[0])
+        self._is_flat = not (inner or leaf.shape or feature.is_ragged)
+        self.users = 0
+        """About how many threads are at it."""
+        self._table: tuple[DecodePlan, pa.Array] | None = None
+
+    def tasks(self, chunk: Chunk) -> Iterator[Task]:
+        batch, covered = chunk.batch, 0
+        column = batch.columns[self._name] if isinstance(batch, PlannedBatch) else None
+        if isinstance(batch, PlannedBatch) and isinstance(column, Planned) and self._is_flat:
+            for start, piece in column.pieces():
+                stop = bisect.bisect_left(batch.rows, start + piece.length)
+                if stop > covered and _has_dictionary(piece):
+                    yield functools.partial(
+                        self._add_coded, chunk, slice(covered, stop), start, piece
+                    )
+                else:
+                    yield from self._plain_tasks(chunk, covered, stop)
+                covered = stop
+        yield from self._plain_tasks(chunk, covered, len(chunk.positions))
+
+    def _plain_tasks(self, chunk: Chunk, start: int, stop: int) -> Iterator[Task]:
+        for first in range(start, stop, SLICE_ROWS):
+            yield functools.partial(self._add, chunk, slice(first, min(first + SLICE_ROWS, stop)))
+
+    def _add(self, chunk: Chunk, cut: slice) -> None:
+        values = self._feature.source_values(self.leaf, chunk.cut(cut), self._columns)
+        self.learner.add(arrow.elements(values, self.leaf.shape or ()))
+
+    def _add_coded(self, chunk: Chunk, cut: slice, start: int, piece: Planned) -> None:
+        batch = chunk.batch
+        assert isinstance(batch, PlannedBatch)
+        with batch.blame(self._name):
+            codes, dictionary = self._taken_apart(piece)
+            indices = _indices(codes._replace(start=start), batch.rows[cut], len(dictionary))
+        if indices is None:
+            self._add(chunk, cut)  # the long way names what is wrong
+        else:
+            self.learner.add(pa.DictionaryArray.from_arrays(indices, dictionary, safe=False))
+
+    def _taken_apart(self, piece: Planned) -> tuple[ChunkPlan, pa.Array]:
+        if isinstance(piece, Coded):
+            return ChunkPlan(0, piece.codes, piece.valid), piece.dictionary.array
+        assert isinstance(piece, Numbers)
+        *steps, look_up = piece.values.steps
+        assert look_up.table is not None
+        if (table := self._table) is None or table[0] is not look_up.table:
+            values = piece.with_plans(look_up.table, None).to_arrow(range(look_up.table.length))
+            table = self._table = look_up.table, values
+        codes = DecodePlan(piece.length, tuple(steps), piece.values.registers)
+        return ChunkPlan(0, codes, piece.valid), table[1]
+
+
+def _has_dictionary(piece: Planned) -> bool:
+    if type(piece) is Numbers:
+        return piece.values.steps[-1].op == plan.LOOKUP
+    return type(piece) is Coded and piece.type in TEXTS
+
+
+def _indices(codes: ChunkPlan, rows: RowNumbers, entries: int) -> pa.Array | None:
+    """As narrow as they can be. None if one lies beyond the entries."""
+    out, check = (
+        np.empty(len(rows), np.min_scalar_type(entries)),
+        DecodeStep(plan.CHECK, b=entries - 1),
+    )
+    if not entries or not run.decode([OutputColumn([codes], (check,), entries)], rows, out):
+        return None
+    return arrow.from_numpy(out, None if codes.valid is None else out != entries)
+
+
+def feed_all(feeds: Sequence[Feed], chunk: Chunk) -> Steps:
+    """A thread keeps to a column, so that its table stays in the cache, and avoids the others'."""
+    waiting = {feed: collections.deque(feed.tasks(chunk)) for feed in feeds}
+
+    def take_turns(_: int) -> Steps:
+        while left := [feed for feed, tasks in waiting.items() if tasks]:
+            feed = min(reversed(left), key=lambda one: one.users)
+            feed.users += 1
+            while True:
+                try:
+                    task = waiting[feed].popleft()
+                except IndexError:
+                    break
+                task()
+                yield 0
+            feed.users -= 1
+
+    if threads := min(idle_threads(), sum(map(len, waiting.values())) - 1):
+        run_parts(take_turns, range(1 + threads), label=None)
+    else:
+        yield from take_turns(0)
+    yield len(chunk.positions)

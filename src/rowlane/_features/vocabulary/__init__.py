@@ -1,0 +1,1 @@
+"""Vocabularies: keys are counted, ranked, and then looked up."""

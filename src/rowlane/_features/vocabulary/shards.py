@@ -1,0 +1,68 @@
+"""Keys and their counts, dealt out by hash to tables that threads can fill side by side."""
+
+from __future__ import annotations
+
+import collections
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._features import arrow
+from rowlane._features.vocabulary import cpu_table, words
+from rowlane._features.vocabulary.cpu_sort import Counted
+from rowlane._features.vocabulary.cpu_table import Numbering
+from rowlane._features.vocabulary.cpu_words import Keys
+from rowlane._features.vocabulary.tables import Shard
+from rowlane._system.memory import Array, frozen
+
+SHARDS_A_THREAD = 4
+MOST_SHARDS = 128
+_NO_WEIGHTS = frozen(np.empty(0, np.int64))
+
+
+class Shards:
+    def __init__(self, threads: float) -> None:
+        """`threads` is how many are expected to add keys at a time, which may be less than one."""
+        count = max(1, min(int(SHARDS_A_THREAD * threads), MOST_SHARDS))
+        self._shards = [Shard(Numbering(1 + number, count)) for number in range(count)]
+
+    def add(self, keys: Keys, wanted: Array | None, weights: Array | None = None) -> Array:
+        """Counts the `wanted` keys, once each or by weight, and returns their provisional ids.
+
+        Those are 0 for the keys that are not wanted.
+        """
+        size = len(keys.words)
+        rows = frozen(np.arange(size) if wanted is None else np.flatnonzero(wanted))
+        ids = np.empty(size, np.uint32) if wanted is None else np.zeros(size, np.uint32)
+        total = size if weights is None else int(weights.sum())
+        weights = _NO_WEIGHTS if weights is None else frozen(weights)
+        waiting = collections.deque(self._dealt(keys, rows))
+        while waiting:
+            for _ in range(len(waiting)):
+                if not waiting[0][0].is_busy:
+                    break
+                waiting.rotate(-1)
+            shard, own = waiting.popleft()
+            shard.add(keys, own, weights, total, ids)
+        return ids
+
+    def _dealt(self, keys: Keys, rows: Array) -> list[tuple[Shard, Array]]:
+        count = len(self._shards)
+        if count == 1:
+            return [(self._shards[0], rows)]
+        picks, sizes = np.empty(len(rows), np.uint8), np.zeros((cpu_table.LANES, count), np.int64)
+        cpu_table.pick_shards(keys.words, rows, count, picks)
+        cpu_table.count_codes(frozen(picks), sizes)
+        bounds, grouped = np.cumsum([0, *sizes.sum(axis=0)]), np.empty(len(rows), np.int64)
+        cpu_table.group_rows(picks, rows, bounds[:-1], grouped)
+        hands = np.split(frozen(grouped), bounds[1:-1])
+        return [pair for pair in zip(self._shards, hands, strict=True) if len(pair[1])]
+
+    def close(self, kind: pa.DataType) -> Counted:
+        """Gives up the keys of all shards, one after another."""
+        each, counts = map(list, zip(*(shard.close() for shard in self._shards), strict=True))
+        texts, all_words = words.joined_texts(each), [keys.words for keys in each]
+        del each
+        is_signed = not arrow.is_text(kind) and arrow.numpy_type(kind).kind == "i"
+        keys = words.read_only(Keys(words.joined(all_words), *texts))
+        return Counted(keys, words.joined(counts), np.uint64(is_signed << 63))

@@ -1,0 +1,118 @@
+"""A fitted vocabulary, which gives keys their ids."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._errors import ArgumentError, ArgumentTypeError, DataError
+from rowlane._features import arrow
+from rowlane._features.keys import as_words, key_family, map_keys
+from rowlane._features.vocabulary.tables import KeyIndex
+from rowlane._features.vocabulary.words import keys_of
+from rowlane._lazy import cached_property
+from rowlane._system.memory import Array
+from rowlane._torch.tensors import on_host
+
+NULL_ID, UNKNOWN_ID, RESERVED_IDS = range(3)
+
+
+class Vocabulary:
+    """Distinct, non-null keys in the order of their ids."""
+
+    def __init__(self, values: pa.Array, digest: str | None = None) -> None:
+        self.values = values
+        if digest is not None and not arrow.has_zone(values.type):  # version 1 left zones out
+            self.digest = digest
+
+    @classmethod
+    def from_user(cls, given: Iterable[object], column: str) -> Vocabulary:
+        if isinstance(given, str | bytes | set | frozenset) or not isinstance(given, Iterable):
+            raise ArgumentTypeError(f"the values of {column!r} must be a list or an array")
+        try:
+            is_arrow = isinstance(given, pa.Array | pa.ChunkedArray)
+            values = given if is_arrow else arrow.from_python(on_host(given))
+        except (pa.ArrowException, OverflowError) as error:
+            raise ArgumentTypeError(
+                f"the values of {column!r} are not of one type: {error}"
+            ) from error
+        values = arrow.decoded(pa.chunked_array([values]).combine_chunks())
+        if values.type in (pa.string_view(), pa.binary_view()):
+            values = values.cast(
+                pa.large_string() if values.type == pa.string_view() else pa.large_binary()
+            )
+        key_family(values.type, column)
+        if values.null_count or len(values.unique()) < len(values):
+            raise ArgumentError(f"the values of {column!r} must be distinct, and not null")
+        return cls(pa.concat_arrays([values]))  # a copy, which the caller cannot change
+
+    @classmethod
+    def from_ranked(cls, keys: pa.Array, kind: pa.DataType, column: str) -> Vocabulary:
+        """Texts come as large_binary, and become `kind` if that holds them."""
+        if not arrow.is_text(kind):
+            return cls(keys, cls(keys).digest)
+        if kind in (pa.string(), pa.large_string()):
+            is_ascii = arrow.text_buffers(keys)[1].max(initial=0) < 0x80
+            try:
+                keys = keys.view(pa.large_string()) if is_ascii else keys.cast(pa.large_string())
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"column {column!r} holds a string that is not UTF-8. Store it as binary."
+                ) from error
+        is_too_large = keys.nbytes >= 2**31 and kind in (pa.string(), pa.binary())
+        return cls(keys if is_too_large else keys.cast(kind), cls(keys).digest)
+
+    def ids(self, keys: pa.Array, column: str) -> Array:
+        """NULL_ID, UNKNOWN_ID, or a key's position in `values` plus RESERVED_IDS."""
+        return map_keys(keys, functools.partial(self._find, column=column), NULL_ID)
+
+    def _find(self, keys: pa.Array, column: str) -> Array:
+        if len(self.values) == 0:
+            return np.full(len(keys), UNKNOWN_ID, np.int64)
+        if arrow.time_unit(keys.type):
+            keys = arrow.in_unit(keys, arrow.time_unit(self.values.type), column)
+        asked = keys_of(keys)
+        ids = self._index.find(asked, RESERVED_IDS)
+        if (keys.type == pa.uint64()) != (self.values.type == pa.uint64()):
+            ids[asked.words.view(np.int64) < 0] = UNKNOWN_ID  # -1 and 2**64 - 1 share their bits
+        return ids
+
+    @cached_property
+    def _index(self) -> KeyIndex:
+        return KeyIndex(keys_of(arrow.in_unit(self.values, arrow.time_unit(self.values.type), "")))
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for equal values, however wide their type."""
+        kind = self.values.type
+        digest = hashlib.sha256()
+        if len(self.values) == 0:
+            return digest.hexdigest()
+        digest.update(f"{key_family(kind, '')} {arrow.time_unit(kind)} {len(self.values)}".encode())
+        digest.update(b" zoned" if arrow.has_zone(kind) else b"")
+        if arrow.is_text(kind):
+            offsets, data = arrow.text_buffers(self.values)
+            from_zero = offsets - offsets[0] if offsets[0] else offsets
+            digest.update(from_zero.astype(np.int64, copy=False).data)
+            digest.update(data[offsets[0] : offsets[-1]].data)
+        else:
+            integers = arrow.numbers(self.values)
+            digest.update(bytes([int(integers.min() < 0)]))
+            digest.update(as_words(integers).data)
+        return digest.hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocabulary) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Vocabulary, (self.values,)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.values)} values>"
