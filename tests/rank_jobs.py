@@ -183,9 +183,8 @@ def count_reads(folder):
     return calls
 
 
-def pack_with_wrong_statistics(folder):
+def pack_with_an_outlier(folder):
     join_group()
-    Union.bounds = lambda self, column: (0, 1000)
     for placement in PLACEMENTS:
         dataset = rl.open(folder)
         with rl.distributed.pack(dataset, ["x"], placement=placement) as rows:

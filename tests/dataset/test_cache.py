@@ -16,13 +16,13 @@ from rowlane._dataset.cache import size_limit
 STALLED_WRITER = """
     import signal, sys, time
     import rowlane as rl
-    from rowlane._records.container import Stream
+    from rowlane._writing.draft import Draft
 
     def stall(*arguments):
         print("writing", flush=True)
         time.sleep(100)
 
-    Stream.write = stall
+    Draft.write = stall
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     rl.open(sys.argv[1]).pack(["a"])
 """

@@ -57,12 +57,12 @@ def test_the_table_of_these_tests_needs_every_kind_of_finding_merged(days):
     assert len(spiky.table) > 10
 
 
-def test_statistics_that_are_wrong_for_one_rank_change_no_value(launcher, tmp_path):
+def test_an_outlier_that_only_one_rank_sees_changes_no_value(launcher, tmp_path):
     values = np.random.default_rng(0).integers(1000, size=(2, 20_000))
     values[1, -1] = 2**40
     for number, part in enumerate(values):
         write_parquet(tmp_path / f"{number}.parquet", {"x": part})
-    launcher.run("pack_with_wrong_statistics", 2, tmp_path)
+    launcher.run("pack_with_an_outlier", 2, tmp_path)
 
 
 def test_a_subgroup_packs_without_the_other_ranks(launcher, days):

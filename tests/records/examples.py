@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import itertools
+import math
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +14,13 @@ from records.squares import Squares
 from support import assert_same
 
 from rowlane._compile import vector
+from rowlane._decode.narrow import NarrowColumns, from_matrices
 from rowlane._records.codecs import CODECS
 from rowlane._records.codecs.field import Sample
 from rowlane._records.layout import FieldGroup, Record
+from rowlane._records.pack import Encoder
 from rowlane._records.survey import Survey
+from rowlane._records.surveyor import Surveyor
 from rowlane._system.memory import address
 
 SHAPES = [vector.ANY_BYTE_SHUFFLE, vector.SIXTEEN_BYTE_SHUFFLE]
@@ -76,9 +81,26 @@ def rebuild_gpu_kernel():
 @functools.cache
 def field_of(codec):
     column = EXAMPLES[codec].column
-    survey = Survey(Sample(column, None), 1)
-    survey.observe(column)
-    return survey.choose()
+    return observe(Survey(Sample(column, None), 1), column).choose()
+
+
+def narrowed(matrices):
+    widths = [math.prod(one.shape[1:]) for one in matrices]
+    numbers = [range(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(widths)])]
+    columns = NarrowColumns(numbers, [one.dtype for one in matrices], is_kept=True)
+    return [from_matrices([np.ascontiguousarray(one) for one in matrices], columns)]
+
+
+def observe(survey, column):
+    surveyor = Surveyor([(range(1), survey)], 1)
+    surveyor.add(narrowed([column]))
+    surveyor.finish()
+    return survey
+
+
+def pack_records(record, values, rows):
+    matrices = [one for group in record.groups for one in values[group.feature]]
+    return Encoder(record).encode(narrowed(matrices), range(rows), {})
 
 
 def mixed_layouts(codec):

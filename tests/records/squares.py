@@ -4,8 +4,20 @@ import dataclasses
 
 import numpy as np
 
+from rowlane._compile.addresses import words_at
+from rowlane._compile.native import Native, NativeFunction
 from rowlane._records.codecs.field import Candidate, Field, Proposal, require
 from rowlane._records.codecs.tallies import Extremes, Range
+from rowlane._records.cpu import OFF_GRID
+
+
+@NativeFunction
+def roots(context, values, count, points):
+    for row in range(count):
+        square = words_at(values)[row] - words_at(context)[0]
+        root = round(abs(np.float64(square)) ** 0.5)
+        words_at(points)[row] = root if root < 2**31 and root * root == square else OFF_GRID
+    return 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,9 +37,8 @@ class Squares(Field):
             return proposals
         return [*proposals, SquaresProposal(sample)]
 
-    def encode(self, values):
-        roots = np.sqrt(np.abs((values - self.addend).astype(float))).round().astype(np.int64)
-        return np.where(roots**2 + self.addend == values, roots, -1), 0
+    def to_points(self, item_size):
+        return Native(roots, np.array([self.addend]))
 
     @classmethod
     def unpack(cls, vector, values):
@@ -47,8 +58,10 @@ class SquaresProposal(Proposal):
         self.field, self.roots = Squares(0, addend=sample.extremes.low), Range()
         self.width, self.tallies = (sample.extremes.width + 1) // 2, [self.roots]
 
-    def observe(self, values, extremes):
-        self.roots.add(len(values), Extremes.of(self.field.encode(values)[0]))
+    def observe(self, values):
+        points = values.copy()
+        self.field.to_points(8)(points.ctypes.data, len(points), points.ctypes.data)
+        self.roots.add(len(values), Extremes.of(points))
 
     def candidates(self, seen):
         low, high = self.roots.extremes

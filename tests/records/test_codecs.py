@@ -1,5 +1,6 @@
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
@@ -129,7 +130,7 @@ def test_false_statistics_change_neither_values_nor_sizes(tmp_path):
     footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
     truth, lie = (number.to_bytes(8, "little") for number in (0x123456, 1001))
     path.write_bytes(data[:footer] + data[footer:].replace(truth, lie))
-    assert rl.open(path)._union.bounds("x") == (0, 1001)
+    assert pq.read_metadata(path).row_group(0).column(0).statistics.max == 1001
     rows = rl.open(path).pack(["x"])
     assert_same(rows.take(np.arange(ROWS))["x"], column)
     assert rows.features["x"].size == 0x123456 + 1

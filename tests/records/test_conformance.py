@@ -14,6 +14,8 @@ from records.examples import (
     codec,  # noqa: F401
     field_of,
     mixed_layouts,
+    observe,
+    pack_records,
     reference_unpack,
 )
 from safetensors import safe_open
@@ -23,7 +25,7 @@ import rowlane as rl
 from rowlane._records import layout
 from rowlane._records.codecs.field import Sample
 from rowlane._records.layout import FieldGroup, Record
-from rowlane._records.pack import MisfitError, pack_records
+from rowlane._records.pack import MisfitError
 from rowlane._records.survey import Survey
 from rowlane._records.unpack import Unpacker
 
@@ -48,7 +50,7 @@ def test_the_choice_does_not_depend_on_who_observed_what(codec):
     column = EXAMPLES[codec].column
     first, *others = surveys = [Survey(Sample(column, None), 1) for _ in range(4)]
     for survey, share in zip(surveys, np.split(column[::-1], [0, 2, 900]), strict=True):
-        survey.observe(share.copy())
+        observe(survey, share)
     for other in others:
         for own, theirs in zip(first.tallies, other.tallies, strict=True):
             own.absorb(theirs.findings())
@@ -63,7 +65,7 @@ def strange_values(column):
 def test_a_misleading_sample_loses_no_bit(codec):
     sample = EXAMPLES[codec].column
     column, survey = np.r_[sample, strange_values(sample)], Survey(Sample(sample, None), 1)
-    survey.observe(column)
+    observe(survey, column)
     record = record_of(survey.choose(), column)
     records = pack_records(record, {"x": [column]}, len(column))
     assert_same(reference_unpack(record, records, record.groups[0]), column)

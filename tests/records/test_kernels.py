@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from records.examples import SHAPES, assert_unpacks, guarded, random_records, reference_unpack
+from records.examples import (
+    SHAPES,
+    assert_unpacks,
+    guarded,
+    pack_records,
+    random_records,
+    reference_unpack,
+)
 from support import assert_same
 
 from rowlane._compile import vector
@@ -16,9 +23,8 @@ from rowlane._records import generator, reader
 from rowlane._records.codecs import Dictionary, FrameOfReference, Raw, Scaled
 from rowlane._records.codecs.field import MAX_WIDTH
 from rowlane._records.codecs.grid import OFF_GRID
-from rowlane._records.codecs.scaled import scale
 from rowlane._records.layout import FieldGroup, Record
-from rowlane._records.pack import MisfitError, pack_records
+from rowlane._records.pack import MisfitError
 from rowlane._records.unpack import Unpacker
 from rowlane._system.memory import address
 
@@ -230,8 +236,7 @@ def test_a_value_outside_its_field_is_never_packed(field, value):
 
 @given(st.floats() | st.decimals(-1e6, 1e6, places=2).map(float), st.integers(0, 4))
 def test_scaling_is_exact_or_declines(value, exponent):
-    out = np.empty(1, np.int64)
-    scale(np.array([value]), 10.0**exponent, 7, out)
+    out = Scaled(0, 7, exponent=exponent).distances(np.array([value]))
     whole = round(value * 10**exponent) if abs(value * 10**exponent) < 2**51 else math.nan
     is_exact = (
         np.float64(whole / 10**exponent).tobytes() == np.float64(value).tobytes() and value == value

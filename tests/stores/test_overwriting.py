@@ -105,12 +105,12 @@ def test_what_leaves_the_bytes_alone_is_harmless(path, shell, line):
 def test_only_a_foreign_touch_costs_checksums(tmp_path, monkeypatch):
     monkeypatch.setattr(container, "SETTLING_SECONDS", 0)
     pack = functools.partial(rl.open(write_parquet(tmp_path / "a", {"x": [1, 2]})).pack, ["x"])
-    rows, hashed, checksum = pack(), [], container._checksum
+    rows, hashed, checksum = pack(), [], container.checksum
     path = rows._store.container.path
     os.utime(path, (1, 1))
     rows[0], pack()
     assert path.stat().st_mtime > 1
-    monkeypatch.setattr(container, "_checksum", lambda data: (hashed.append(1), checksum(data))[1])
+    monkeypatch.setattr(container, "checksum", lambda data: (hashed.append(1), checksum(data))[1])
     rows[0]
     assert not hashed
     os.utime(path)

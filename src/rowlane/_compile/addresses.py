@@ -24,6 +24,13 @@ def on_stack(call: Call, words: ir.Value) -> ir.Value:
     return call.builder.ptrtoint(cgutils.alloca_once_value(call.builder, words), I64)
 
 
+@operation(lambda array: int64(array))
+def start_of(call: Call, array: ir.Value) -> ir.Value:
+    """The address of an array's first element."""
+    data = call.context.make_array(call.signature.args[0])(call.context, call.builder, array).data
+    return call.builder.ptrtoint(data, I64)
+
+
 @operation(types.CPointer(int64)(int64))
 def words_at(call: Call, address: ir.Value) -> ir.Value:
     """The int64 values at an address, to be indexed like an array."""

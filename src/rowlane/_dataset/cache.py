@@ -114,12 +114,19 @@ def key_of(*facts: object) -> str:
     return hashlib.sha256(json.dumps([container.VERSION, RULES, *facts]).encode()).hexdigest()[:32]
 
 
+def spill_folder(key: str | None, path: Path | None) -> Path | None:
+    """Beside the pack. Data without a key is mostly in memory, and is cheaper to read again."""
+    if key is None:
+        return None
+    return cache_folder() if path is None else Path(os.path.realpath(path)).parent
+
+
 def find_or_write(key: str | None, path: Path | None, write: Callable[[int], None]) -> PackedRows:
     """The pack with this key, which `write(descriptor)` makes if there is none yet."""
     if path is None and key is None:
         with writing(tempfile.gettempdir(), "TMPDIR"), tempfile.TemporaryFile() as file:
             write(file.fileno())
-            return PackedRows(container.Container(file.fileno(), None))
+            return PackedRows(container.Container(file.fileno(), None, is_fresh=True))
     # A link is followed, so that the pack lands on the disk that it points to.
     target = _path_of(str(key)) if path is None else Path(os.path.realpath(path))
     is_placed = path is not None or not _CACHED.fullmatch(target.name)
@@ -142,7 +149,7 @@ def find_or_write(key: str | None, path: Path | None, write: Callable[[int], Non
                 if is_placed:
                     _refuse_to_destroy(target)
                 # Not opened by name: another process may put other rows there at any time.
-                return PackedRows(container.Container(descriptor, target))
+                return PackedRows(container.Container(descriptor, target, is_fresh=True))
 
 
 def find(key: str | None) -> PackedRows | None:

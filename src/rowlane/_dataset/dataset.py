@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import pyarrow as pa
@@ -314,7 +315,9 @@ class Dataset:
         key = self._key(resolved)
 
         def write(descriptor: int) -> None:
-            write_pack(descriptor, *self._prepared(resolved, ALONE), key)
+            write_pack(
+                descriptor, *self._prepared(resolved, ALONE, cache.spill_folder(key, target)), key
+            )
 
         with stage("pack", lambda: {"features": list(resolved)}):
             rows = cache.find_or_write(key, target, write)
@@ -328,10 +331,10 @@ class Dataset:
         return cache.key_of(files, steps, describe(resolved)) if is_sure else None
 
     def _prepared(
-        self, resolved: Mapping[str, Feature], ranks: Ranks
+        self, resolved: Mapping[str, Feature], ranks: Ranks, spill_folder: Path | None = None
     ) -> tuple[dict[str, Feature], PackInput]:
         """What a writer takes."""
         parts = self._select(ranks).parts()
         fitted = learn(resolved, parts, self._names, ranks)
         refuse_second_fit(resolved, fitted)
-        return fitted, PackInput(parts, self._names, self._union.bounds, ranks)
+        return fitted, PackInput(parts, self._names, ranks, spill_folder)

@@ -1,72 +1,251 @@
-"""The CPU kernel for packing."""
+"""The CPU kernels for packing, which turn narrow tiles into codes: to survey them, or for good."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from rowlane._compile.intrinsics import item_at, prefetch, store_u64
-from rowlane._compile.kernel import inline, kernel
-from rowlane._compile.vector import CACHE_LINE
+from rowlane._compile.addresses import fill_bytes, stack_words, start_of, words_at
+from rowlane._compile.intrinsics import call_program
+from rowlane._compile.kernel import always_inline, inline, kernel
+from rowlane._compile.lanes import LANES, count_lanes, load, repeat, store, where
+from rowlane._compile.native import record_at, words
+from rowlane._decode.cpu_narrow import TILE_WORDS, VECTOR, WORD
 from rowlane._system.memory import Array
 
-TILE_ROWS = 256
-FIELD_CODES = np.dtype(
-    [(name, np.int64) for name in ("address", "item_size", "base", "count", "bit", "width")]
+CODING = words(
+    *("to_points", "context", "reference", "inverse", "shift", "limit"),
+    *("mask", "is_verbatim", "table", "table_bits", "table_code", "marker", "width"),
 )
-"""Where a field's encoded integers lie, and where in a record they go."""
+"""How a field finds a value's code.
+
+A point less the `reference`, times `inverse` and rotated right by `shift`, is that distance over
+the step. It is the code if it is below `limit`, which it never is if there was a remainder.
+Otherwise the value's bits, within `mask`, are looked for in the `table`, whose codes begin at
+`table_code`. Its first entry, the `marker`, may be frequent.
+"""
+PLACE = words("coding", "bit")
+"""A column's coding, and where its codes go in a record."""
+SEEN = words("count", "low", "high")
+SLOT = words("key", "entry")
+OFF_GRID = -(2**63)
+"""The point of a value that has none."""
+EMPTY = -1
+
+_SIGN = -(2**63)
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
-@inline
-def _load_codes(field: np.void, first: int, like: np.unsignedinteger, codes: Array) -> None:
-    address, base, stride = field["address"], field["base"], field["count"]
-    if stride == 1:  # the same loop, which this lets LLVM vectorise
-        for row in range(len(codes)):
-            codes[row] = type(like)(item_at(address, first + row, like) - type(like)(base))
-    else:
-        for row in range(len(codes)):
-            codes[row] = type(like)(item_at(address, first + row * stride, like) - type(like)(base))
+@always_inline
+def _slot_of(table: int, table_bits: int, key: int) -> np.record:
+    """The key's own, or the empty one where it would go."""
+    at = (np.uint64(key) ^ np.uint64(key) >> np.uint64(29)) * _SPREAD >> np.uint64(64 - table_bits)
+    slot = record_at(table, np.int64(at), SLOT)
+    while slot.key != key and slot.entry != EMPTY:
+        at = (at + np.uint64(1)) & np.uint64((1 << table_bits) - 1)
+        slot = record_at(table, np.int64(at), SLOT)
+    return slot
 
 
 @kernel
-def pack(fields: Array, rows: int, size: int, words: Array, records: Array) -> int:
-    """Writes records of `size` bytes. Returns the first field with too wide a code, or -1.
+def index_table(keys: Array, table: int, table_bits: int) -> None:
+    """Enters distinct keys into `2**table_bits` empty slots, of which one must stay empty."""
+    for entry in range(len(keys)):
+        slot = _slot_of(table, table_bits, keys[entry])
+        slot.key, slot.entry = keys[entry], entry
 
-    `words[k, row]` is word k of a record in the current tile, so that each field of a tile is one
-    vector operation. The last record's last word may run over by seven bytes.
+
+@always_inline
+def _widen_from(source: int, size: int, count: int, addend: int, out: int) -> None:
+    for at in range(0, count, LANES):
+        store(out + at * WORD, WORD, load(source + at * size, size) + addend)
+
+
+@inline
+def _widen(source: int, size: int, count: int, addend: int, out: int) -> None:
+    """The last vector is filled up with the first value, which is as good a value as any."""
+    # A constant size makes a loop of its own for each.
+    if size == 8:
+        _widen_from(source, 8, count, addend, out)
+    elif size == 4:
+        _widen_from(source, 4, count, addend, out)
+    elif size == 2:
+        _widen_from(source, 2, count, addend, out)
+    elif size == 1:
+        _widen_from(source, 1, count, addend, out)
+    else:
+        for at in range(out, out + count * WORD, VECTOR):
+            store(at, WORD, repeat(addend))
+    store(out + count * WORD, WORD, repeat(words_at(out)[0]))
+
+
+@always_inline
+def _fits_as_it_is(coding: np.record, tile: np.record) -> bool:
+    """Whether the tile's range shows that every code is just the value less the reference."""
+    if coding.to_points or coding.inverse != 1 or coding.shift or tile.low < coding.reference:
+        return False
+    return bool(np.uint64(tile.high) - np.uint64(coding.reference) < np.uint64(coding.limit))
+
+
+@always_inline
+def _divide(coding: np.record, points: int, count: int, codes: int) -> None:
+    """Afterwards `codes` has points that are as if the reference were 0, and the step 1."""
+    reference, inverse, shift = coding.reference, coding.inverse, coding.shift
+    for at in range(0, count * WORD, VECTOR):
+        own = load(points + at, WORD)
+        product = (own - reference) * inverse
+        quotients = (product >> shift) | (product << (63 - shift) << 1)
+        if coding.to_points:
+            quotients = where(own == OFF_GRID, repeat(-1), quotients)
+        store(codes + at, WORD, quotients)
+
+
+@inline
+def _find_codes(coding: np.record, values: int, count: int, codes: int, missed: int) -> int:
+    """Returns how many values have no code, and puts those at `missed`."""
+    table, table_bits, table_code = coding.table, coding.table_bits, coding.table_code
+    mask, marker, limit, misses = coding.mask, coding.marker, coding.limit, 0
+    if limit == 0:
+        for row in range(count):
+            value = words_at(values)[row]
+            entry = _slot_of(table, table_bits, value & mask).entry
+            words_at(codes)[row], words_at(missed)[misses] = entry, value
+            misses += entry == EMPTY
+        return misses
+    points, reference = values, coding.reference
+    if coding.to_points:
+        call_program(coding.to_points, (coding.context, values, count, codes))
+        store(codes + count * WORD, WORD, repeat(words_at(codes)[0]))
+        points = codes
+    if coding.inverse != 1 or coding.shift:
+        _divide(coding, points, count, codes)
+        points, reference = codes, 0
+    has_marker = repeat(_slot_of(table, table_bits, marker).entry) == 0
+    for first in range(0, count, LANES):
+        at = first * WORD
+        found = load(points + at, WORD) - reference
+        fits = (found ^ _SIGN) < (limit ^ _SIGN)  # as unsigned integers
+        is_known = fits | (has_marker & ((load(values + at, WORD) & mask) == marker))
+        store(codes + at, WORD, where(fits, found, where(is_known, repeat(table_code), repeat(-1))))
+        if count_lanes(is_known) == LANES:
+            continue
+        for row in range(first, min(first + LANES, count)):
+            if words_at(codes)[row] == -1:
+                value = words_at(values)[row]
+                entry = _slot_of(table, table_bits, value & mask).entry
+                words_at(codes)[row], words_at(missed)[misses] = table_code + entry, value
+                misses += entry == EMPTY
+    return misses
+
+
+@kernel
+def survey(
+    tiles: Array, data: int, seen: Array, watched: Array, codings: Array, found: Array
+) -> tuple[int, int]:
+    """Adds tiles to what is `seen` of their columns, and finds the values that codings lack.
+
+    A column's codings are those from `watched[column, 0]` to `watched[column, 1]`. `found` gets a
+    row of such values, and one of their codings. It stops where that might overflow, and returns
+    how many tiles it has done and how many values it has found.
     """
-    buffer = np.empty(TILE_ROWS, np.uint64)
-    for first in range(0, rows, TILE_ROWS):
-        codes = buffer[: min(TILE_ROWS, rows - first)]
-        for k in range(len(words)):
-            for row in range(TILE_ROWS):
-                words[k, row] = 0
-        for number in range(len(fields)):
-            field = fields[number]
-            count, width, item_size = field["count"], field["width"], field["item_size"]
-            if count == 1:  # there are more streams than the hardware follows
-                for line in range(0, TILE_ROWS * item_size, CACHE_LINE):
-                    prefetch(field["address"] + (first + TILE_ROWS) * item_size + line)
-            for item in range(count):
-                at = first * count + item
-                if item_size == 8:
-                    _load_codes(field, at, np.uint64(0), codes)
-                elif item_size == 4:
-                    _load_codes(field, at, np.uint32(0), codes)
-                elif item_size == 2:
-                    _load_codes(field, at, np.uint16(0), codes)
-                else:
-                    _load_codes(field, at, np.uint8(0), codes)
-                bit = field["bit"] + item * width
-                word, shift, seen = np.uint64(bit >> 6), np.uint64(bit & 63), np.uint64(0)
-                for row in range(len(codes)):
-                    seen |= codes[row]
-                    words[word, row] |= codes[row] << shift
-                if width < 64 and seen >> np.uint64(width):
-                    return number
-                if (bit & 63) + width > 64:
-                    for row in range(len(codes)):
-                        words[word + np.uint64(1), row] |= codes[row] >> (np.uint64(64) - shift)
-        for row in range(len(codes)):
-            for k in range(len(words) - 1):
-                store_u64(records, (first + row) * size + 8 * k, words[k, row])
+    values, codes, total = stack_words(TILE_WORDS), stack_words(TILE_WORDS), 0
+    for number in range(len(tiles)):
+        tile = tiles[number]
+        first, stop = watched[tile.column]
+        if total + (stop - first) * tile.count > found.shape[1]:
+            return number, total
+        own = seen[tile.column]
+        own.count += tile.count
+        own.low, own.high = min(own.low, tile.low), max(own.high, tile.high)
+        for at in range(first, stop):
+            if not _fits_as_it_is(codings[at], tile):
+                _widen(data + tile.offset, tile.size, tile.count, tile.low, values)
+                missed = start_of(found) + total * WORD
+                misses = _find_codes(codings[at], values, tile.count, codes, missed)
+                for place in range(total, total + misses):
+                    found[1, place] = at
+                total += misses
+    return len(tiles), total
+
+
+@kernel
+def widen(tiles: Array, data: int, out: Array) -> None:
+    """`out[column, row]`, for as many rows as it has."""
+    values = stack_words(TILE_WORDS)
+    for tile in tiles:
+        count = min(tile.count, out.shape[1] - tile.first)
+        if count > 0:
+            _widen(data + tile.offset, tile.size, count, tile.low, values)
+            for row in range(count):
+                out[tile.column, tile.first + row] = words_at(values)[row]
+
+
+@always_inline
+def _insert(codes: int, count: int, mask: int, bit: int, width: int, lines: int) -> None:
+    line, shift = lines + (bit >> 6) * TILE_WORDS * WORD, bit & 63
+    for at in range(0, count * WORD, VECTOR):
+        store(line + at, WORD, load(line + at, WORD) | (load(codes + at, WORD) & mask) << shift)
+    if shift + width > 64:
+        line += TILE_WORDS * WORD
+        for at in range(0, count * WORD, VECTOR):
+            rest = (load(codes + at, WORD) & mask) >> (64 - shift)
+            store(line + at, WORD, load(line + at, WORD) | rest)
+
+
+@always_inline
+def _write_rows(lines: Array, count: int, records: int, size: int, merges: bool) -> None:
+    """A record's last word runs over into the next one, with zeros."""
+    for row in range(0 if merges else count):
+        for word in range(len(lines)):
+            words_at(records + row * size)[word] = lines[word, row]
+    for word in range(len(lines) if merges else 0):  # in this order no load waits for a store
+        for row in range(count):
+            words_at(records + row * size)[word] |= lines[word, row]
+
+
+@kernel
+def pack(
+    tiles: Array,
+    data: int,
+    places: Array,
+    codings: Array,
+    rows: tuple[int, int, int],
+    lines: Array,
+    target: tuple[int, int],
+) -> int:
+    """Puts codes into the records of the rows from `first` to `stop`, which have a word to spare.
+
+    `rows` is (first, stop, begun), where those before `begun` hold other columns already, and
+    `target` is the records' address and size.
+    `lines[k, row]` is word k of a record in the current tiles, so that each tile takes vector
+    operations. Returns a column with a value that has no code, or -1.
+    """
+    values, codes, missed = (
+        stack_words(TILE_WORDS),
+        stack_words(TILE_WORDS),
+        stack_words(TILE_WORDS),
+    )
+    (first, stop, begun), (records, size), number = rows, target, 0
+    while number < len(tiles):
+        stretch = tiles[number].first
+        start = max(stretch, first)
+        count = min(stretch + tiles[number].count, stop) - start
+        for word in range(len(lines) if count > 0 else 0):
+            fill_bytes(start_of(lines[word]), 0, count * WORD)
+        while number < len(tiles) and tiles[number].first == stretch:
+            tile, number = tiles[number], number + 1
+            if count <= 0:
+                continue
+            place, source = places[tile.column], data + tile.offset + (start - stretch) * tile.size
+            coding = codings[place.coding]
+            if coding.is_verbatim or _fits_as_it_is(coding, tile):
+                _widen(source, tile.size, count, tile.low - coding.reference, codes)
+            else:
+                _widen(source, tile.size, count, tile.low, values)
+                if _find_codes(coding, values, count, codes, missed):
+                    return tile.column
+            if coding.width:
+                mask = coding.mask if coding.is_verbatim else -1
+                _insert(codes, count, mask, place.bit, coding.width, start_of(lines))
+        if count > 0:
+            _write_rows(lines, count, records + (start - first) * size, size, start < begun)
     return -1

@@ -32,6 +32,11 @@ class FieldGroup(NamedTuple):
     shape: tuple[int, ...]
     count: int  # type: ignore[assignment]
     fields: tuple[Field, ...] = ()
+    by_column: bool = False
+    """Whether it is a matrix that has a field for each column, as only a stack does otherwise."""
+
+    def with_columns(self, fields: tuple[Field, ...]) -> FieldGroup:
+        return self._replace(count=1, fields=fields, by_column=True)
 
     @property
     def item_size(self) -> int:
@@ -96,7 +101,17 @@ def serialize(sections: Mapping[str, Record]) -> tuple[str, bytes]:
     """All fields as JSON, in the order of `groups_of`, and their tables end to end."""
     fields = [field for record in sections.values() for field in record.fields]
     tables = np.concatenate([NO_TABLE, *(field.table for field in fields)])
-    return json.dumps(list(map(_saved, fields)), separators=(",", ":")), tables.tobytes()
+    saved: list[object] = []
+    for record in sections.values():
+        for group in record.groups:
+            own = list(map(_saved, group.fields))
+            saved += [own] if group.by_column else own
+    return json.dumps(saved, separators=(",", ":")), tables.tobytes()
+
+
+def version_for(sections: Mapping[str, Record]) -> int:
+    """The earliest version of the format that can say this."""
+    return 2 if any(one.by_column for one in sections[RECORDS].groups) else 1
 
 
 def _saved(field: Field) -> dict[str, str | int]:
@@ -116,13 +131,17 @@ def parse(
         for group in groups:
             if group.dtype not in DTYPES or not all(type(n) is int and n >= 0 for n in group.shape):
                 raise ValueError("a feature has no valid type")
+            by_column = section == RECORDS and group.count > 1 and isinstance(unread[-1], list)
+            saved = unread.pop() if by_column else [unread.pop() for _ in range(group.field_count)]
+            if by_column and (len(saved),) != group.shape:
+                raise ValueError("a matrix has more or fewer fields than columns")
             fields = []
-            for _ in range(group.field_count):
-                field = _restored(unread.pop(), unread_tables, origin)
-                field.check(storage_dtype(group.dtype))
-                fields.append(field)
-                unread_tables = unread_tables[len(field.table) :]
-            filled.append(group._replace(fields=tuple(fields)))
+            for one in saved:
+                fields.append(_restored(one, unread_tables, origin))
+                fields[-1].check(storage_dtype(group.dtype))
+                unread_tables = unread_tables[len(fields[-1].table) :]
+            own = tuple(fields)
+            filled.append(group.with_columns(own) if by_column else group._replace(fields=own))
         sections[section] = Record(filled)
     if unread or len(unread_tables):
         raise ValueError("there are more fields than features")

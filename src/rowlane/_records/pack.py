@@ -1,15 +1,20 @@
-"""Values to records."""
+"""Narrow tiles to records. A section's columns are numbered through its groups, in their order."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
+from rowlane._decode.cpu_narrow import TILE_WORDS, WORD
+from rowlane._decode.narrow import Narrow
 from rowlane._errors import DataError
 from rowlane._records import cpu
+from rowlane._records.coding import Coding, Codings
 from rowlane._records.layout import Record
-from rowlane._system.memory import Array, address, frozen
+from rowlane._system.memory import Array, address
+from rowlane._system.recycling import pooled
 
 
 class MisfitError(DataError):
@@ -19,29 +24,53 @@ class MisfitError(DataError):
         super().__init__(f"the values of {feature!r} changed while they were packed. Pack again.")
 
 
-def pack_records(record: Record, values: Mapping[str, list[Array]], rows: int) -> Array:
-    """`[rows, size]` bytes, from an array for each field of each feature."""
-    bulk, encoded, owners = [], [], []
-    for group in record.groups:
-        columns, starts = values[group.feature], record.starts[group.feature]
-        is_bulk = group.is_bulk
-        for field, column, bit in zip(group.fields, columns, starts, strict=True):
-            if is_bulk:
-                bulk.append((bit // 8, column))
-            elif column.size:
-                codes, base = field.encode(frozen(column).reshape(-1))
-                encoded.append(
-                    (address(codes), codes.itemsize, base, group.count, bit, field.width)
-                )
-                owners.append((group.feature, codes))  # which keeps the codes alive
-    # One word more, where a field of no bits may lie.
-    words = np.empty(((record.packed_size + 7) // 8 + 1, cpu.TILE_ROWS), np.uint64)
-    flat = np.empty(rows * record.size + 8, np.uint8)
-    misfit = cpu.pack(np.array(encoded, cpu.FIELD_CODES), rows, record.size, words, flat)
-    if misfit >= 0:
-        raise MisfitError(owners[misfit][0])
-    records = flat[:-8].reshape(rows, record.size)
-    for first, column in bulk if rows else ():
-        raw = np.ascontiguousarray(column).reshape(rows, -1).view(np.uint8)
-        records[:, first : first + raw.shape[1]] = raw
-    return records
+class Encoder:
+    def __init__(self, record: Record, copied: Container[str] = ()) -> None:
+        """The `copied` features are bulk ones, whose rows come as they are and not as tiles."""
+        self._record, codings, repeats, steps, end = record, [], [], [], record.packed_size
+        for group in record.groups:
+            starts = record.starts[group.feature]
+            for field, start in zip(group.fields, starts, strict=True):
+                codings.append(Coding(field, field.plain_codes, group.item_size))
+                repeats.append(group.count)
+                steps.append((start, field.width))
+            if group.feature not in copied and group.is_bulk:
+                end = max(end, starts[0] // 8 + group.row_bytes)
+        self._codings, self._words = Codings(codings), -(-end // WORD)
+        self._places = np.empty(sum(repeats), cpu.PLACE)
+        self._places["coding"] = fields = np.arange(len(repeats)).repeat(repeats)
+        items = np.arange(len(fields)) - (np.cumsum(repeats, dtype=np.int64) - repeats)[fields]
+        starts, widths = np.array(steps, np.int64).reshape(-1, 2)[fields].T
+        self._places["bit"] = starts + items * widths
+
+    def encode(self, pieces: Sequence[Narrow], rows: range, copied: Mapping[str, Array]) -> Array:
+        """`[len(rows), size]` bytes. The pieces of each set of columns come in order."""
+        size = self._record.size
+        bulk = {name: one.reshape(len(rows), -1).view(np.uint8) for name, one in copied.items()}
+        is_whole = [one.shape[1] for one in bulk.values()] == [size]
+        flat = pooled((0 if is_whole else len(rows) * size + WORD,), np.dtype(np.uint8))
+        lines, begun = pooled((self._words, TILE_WORDS), np.dtype(np.int64)), rows.start
+        for tiles, data in pieces:
+            if (covered := _rows_of(tiles)).start < rows.stop and covered.stop > rows.start:
+                described = self._places, self._codings.described, (rows.start, rows.stop, begun)
+                column = cpu.pack(tiles, address(data), *described, lines, (address(flat), size))
+                if column >= 0:
+                    raise MisfitError(self._feature_of(column))
+                begun = max(begun, covered.stop)
+        if is_whole:
+            return next(iter(bulk.values()))
+        records = flat[:-WORD].reshape(len(rows), size)
+        for name, values in bulk.items():
+            first = self._record.starts[name][0] // 8
+            records[:, first : first + values.shape[1]] = values
+        return records
+
+    def _feature_of(self, column: int) -> str:
+        stops = np.cumsum([math.prod(group.shape) for group in self._record.groups])
+        return self._record.groups[int(stops.searchsorted(column, "right"))].feature
+
+
+def _rows_of(tiles: Array) -> range:
+    if len(tiles) == 0:
+        return range(0)
+    return range(tiles["first"][0], tiles["first"][-1] + tiles["count"][-1])

@@ -11,8 +11,7 @@ from rowlane._records.codecs import CODECS
 from rowlane._records.codecs.field import MAX_WIDTH, Candidate, Field, Proposal, Sample
 from rowlane._records.codecs.frame import FrameOfReference
 from rowlane._records.codecs.raw import Raw
-from rowlane._records.codecs.tallies import Extremes, Range, width_for
-from rowlane._system.memory import Array
+from rowlane._records.codecs.tallies import Range, width_for
 
 # An array is faster to copy than to unpack, so it must shrink to this share of its size.
 ARRAY_SHARE = 3 / 4
@@ -24,41 +23,25 @@ def field_for_ids(size: int) -> Field:
 
 
 class Survey:
-    """What is known of one field's values. `observe` may be called from several threads."""
+    """What is known of one field's values."""
 
     def __init__(self, sample: Sample, values_a_row: int) -> None:
-        self._raw, self._sampled = Raw(8 * sample.values.itemsize), sample.extremes
+        self.dtype, self._raw = sample.values.dtype, Raw(8 * sample.values.itemsize)
         worthwhile = int(self._raw.width * ARRAY_SHARE) if values_a_row > 1 else self._raw.width - 1
         self._max_width, self.seen = min(MAX_WIDTH, worthwhile), Range()
         proposals: list[Proposal] = []
         for codec in CODECS.values():
             proposals = codec.propose(sample, proposals)
         # What gains nothing on the sample is not worth testing on everything.
-        self._proposals = [one for one in proposals if one.width <= self._max_width]
-        self.tallies = [self.seen, *(tally for one in self._proposals for tally in one.tallies)]
-        self.is_settled = not self._proposals
+        self.proposals = [one for one in proposals if one.width <= self._max_width]
+        self.tallies = [self.seen, *(tally for one in self.proposals for tally in one.tallies)]
+        self.is_settled = not self.proposals
         """Whether no other values could change the choice."""
-        narrowest = min(one.width for one in proposals)
-        self.is_plain = len(sample.values) > 0 and narrowest == self._sampled.width
-        """Whether the sample shows nothing to gain beyond the range of the values."""
-
-    def field_within(self, low: int, high: int, fill: int | None) -> Field | None:
-        """The field for claimed bounds, if the sample shows that none could be narrower."""
-        claimed = self._sampled.including(low, high)
-        if fill is not None:
-            claimed = claimed.including(fill, fill)
-        is_tight = claimed.width == self._sampled.width <= self._max_width and claimed.high < 2**63
-        return FrameOfReference(claimed.width, claimed.low) if is_tight else None
-
-    def observe(self, values: Array, *, range_only: bool = False) -> None:
-        self.seen.add(len(values), extremes := Extremes.of(values))
-        if len(values) and not range_only:
-            for proposal in self._proposals:
-                proposal.observe(values, extremes)
+        self.likely_width = min([self._raw.width, *(one.width for one in self.proposals)])
 
     def choose(self) -> Field:
         """The cheapest field that restores every observed value."""
-        found = [one for proposal in self._proposals for one in proposal.candidates(self.seen)]
+        found = [one for proposal in self.proposals for one in proposal.candidates(self.seen)]
         narrow = [one for one in found if one.field.width <= self._max_width]
         return min([Candidate(self._raw), *narrow], key=self._bits_a_value).field
 

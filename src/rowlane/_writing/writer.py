@@ -1,41 +1,34 @@
-"""Packs a table in streaming passes: a plan, and the records."""
+"""Packs a table: a plan, and then the records."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
+from rowlane._decode.narrow import Narrow
 from rowlane._features import fitted
-from rowlane._features.chunks import row_counts
-from rowlane._features.encode import encode
 from rowlane._features.kinds.base import Feature
-from rowlane._features.resolve import source_columns
-from rowlane._queue import Steps, WorkerPool
+from rowlane._queue import Steps, run_parts
 from rowlane._records import layout
-from rowlane._records.container import Draft
 from rowlane._records.layout import RECORDS
-from rowlane._records.pack import MisfitError, pack_records
+from rowlane._records.pack import Encoder, MisfitError
 from rowlane._system.memory import Array
+from rowlane._writing.columns import ColumnReader, NarrowChunk
+from rowlane._writing.draft import Draft, syncing
+from rowlane._writing.held import HeldChunk
 from rowlane._writing.plan import PackInput, PackPlan
 from rowlane.trace._spans import stage
-
-SYNC_SECONDS = 0.1
-
-
-class SectionWriter(Protocol):
-    def write(self, data: Array) -> None: ...
-
-    def flush(self) -> None: ...
 
 
 class Destination(Protocol):
     """Where records go."""
 
-    def stream(self, section: str, offset: int) -> SectionWriter:
-        """For consecutive writes, from a byte of a section on."""
+    def write(self, section: str, offset: int, data: Array) -> None:
+        """Flat bytes, in any order and from any thread. It keeps no reference to them."""
+
+    def flush(self) -> None: ...
 
 
 Filled = TypeVar("Filled", bound=Destination)
@@ -45,39 +38,18 @@ def write_pack(
     descriptor: int, features: Mapping[str, Feature], source: PackInput, key: str | None
 ) -> None:
     """Writes the whole file. The features lack only their sizes."""
-
-    def begin(plan: PackPlan) -> Draft:
-        os.ftruncate(descriptor, 0)
-        return draft_for(plan, descriptor, key)
-
     with syncing(descriptor):
-        plan, draft = write_records(features, source, begin)
+        plan, draft = write_records(features, source, lambda plan: draft_for(plan, descriptor, key))
         draft.seal(side_sections(plan))
-
-
-@contextlib.contextmanager
-def syncing(descriptor: int) -> Iterator[None]:
-    """Lets the disk work during the block, which leaves the last `fsync` little to wait for."""
-    is_over = threading.Event()
-
-    def sync() -> None:
-        while not is_over.wait(SYNC_SECONDS):
-            os.fsync(descriptor)
-
-    with WorkerPool("disk", workers=1) as queue:
-        if os.fstat(descriptor).st_nlink:  # a file without a name need never reach the disk
-            queue.submit(sync)
-        try:
-            yield
-        finally:
-            is_over.set()
 
 
 def draft_for(plan: PackPlan, descriptor: int, key: str | None) -> Draft:
     fields, _ = layout.serialize(plan.sections)
     shapes = {name: (plan.firsts[name][-1], record.size) for name, record in plan.sections.items()}
-    metadata = {"fields": fields} if key is None else {"key": key, "fields": fields}
-    return Draft(descriptor, metadata, shapes)
+    metadata = {"version": str(layout.version_for(plan.sections))}
+    return Draft(
+        descriptor, metadata | ({} if key is None else {"key": key}) | {"fields": fields}, shapes
+    )
 
 
 def side_sections(plan: PackPlan) -> dict[str, bytes]:
@@ -88,57 +60,105 @@ def side_sections(plan: PackPlan) -> dict[str, bytes]:
 def write_records(
     features: Mapping[str, Feature], source: PackInput, begin: Callable[[PackPlan], Filled]
 ) -> tuple[PackPlan, Filled]:
-    """Plans, and writes this rank's parts to a destination. It may begin a second time."""
-    while True:
-        plan = PackPlan(features, source)
-        destination, fits = begin(plan), True
-        try:
-            _write(destination, plan, source)
-        except MisfitError:
-            if not plan.claimed:
-                raise
-            fits = False
-        if all(source.ranks.gather(fits)):
-            return plan, destination
-        # Writers have been known to get their statistics wrong.
-        source = source._replace(bounds=lambda column: None)
+    """Plans, and writes this rank's parts to the destination that `begin` makes for the plan."""
+    plan = PackPlan(features, source)
+    with contextlib.closing(plan.holder):
+        plan.decide()
+        destination = begin(plan)
+        _RecordWriter(plan, destination).run()
+    destination.flush()
+    source.ranks.barrier()
+    return plan, destination
 
 
-def _write(destination: Destination, plan: PackPlan, source: PackInput) -> None:
-    parts, columns = source.parts, source.columns
-    heaps = {
-        record.groups[0].feature: section
-        for section, record in plan.sections.items()
-        if section != RECORDS
-    }
-    wanted = source_columns(plan.features.values(), columns)
-
-    def packed(section: str, values: Mapping[str, list[Array]], rows: int) -> Array:
-        with stage("encode", lambda: {"rows": rows}):
-            return pack_records(plan.sections[section], values, rows)
-
-    def write(number: int) -> Steps:
-        written = {section: firsts[number] for section, firsts in plan.firsts.items()}
-        streams = {
-            section: destination.stream(section, written[section] * record.size)
+class _RecordWriter:
+    def __init__(self, plan: PackPlan, destination: Destination) -> None:
+        self._plan, self._destination, names = plan, destination, plan.source.columns
+        copied = list(filter(plan.is_copied, plan.unread))
+        keys = {one.key for one in copied}
+        self._unread, self._everything = (
+            ColumnReader([one for one in leaves if one.key not in keys], names, copied)
+            for leaves in (plan.unread, plan.leaves)
+        )
+        self._lists = [one for one in plan.leaves if one.list_columns]
+        self._encoders = {
+            section: Encoder(record, {name for name, _ in keys})
             for section, record in plan.sections.items()
         }
-        for chunk in parts[number].read(wanted):
-            values = {}
-            for name, feature in plan.features.items():
-                values[name], lengths = encode(feature, chunk, columns)
-                plan.observe_claimed(name, values[name])
-                if lengths is not None:
-                    heap, items = heaps[name], len(values[name][0])
-                    streams[heap].write(packed(heap, values, items))
-                    values[name] = [written[heap] + lengths.cumsum() - lengths, lengths]
-                    written[heap] += items
-            streams[RECORDS].write(packed(RECORDS, values, len(chunk.positions)))
-            yield len(chunk.positions)
-        for name, heap in heaps.items():
-            if written[heap] != plan.firsts[heap][number + 1]:
-                raise MisfitError(name)
-        for stream in streams.values():
-            stream.flush()
 
-    source.ranks.run(write, row_counts(parts), label="Packing")
+    def run(self) -> None:
+        """Chunks that are held whole are written apart, so that even one part fills all cores."""
+        plan, tasks = self._plan, list[tuple[int, list[HeldChunk]]]()
+        for number in plan.own_parts:
+            held = plan.held.pop(number, [])
+            tasks += (
+                [(number, [one]) for one in held] if held and not plan.unread else [(number, held)]
+            )
+
+        def write(task: tuple[int, list[HeldChunk]]) -> Steps:
+            for rows in self._write(*task):
+                plan.source.ranks.check()
+                yield rows
+
+        rows = (
+            plan.firsts[RECORDS][plan.own_parts.stop] - plan.firsts[RECORDS][plan.own_parts.start]
+        )
+        label = "Packing" if plan.source.ranks.rank == 0 else None
+        run_parts(write, tasks, label=label, total=rows)
+
+    def _write(self, part: int, held: list[HeldChunk]) -> Iterator[int]:
+        """Empties `held`, which frees its memory."""
+        plan = self._plan
+        if held and not plan.unread:
+            chunk = self._with_heaps_written(part, plan.holder.fetch(held.pop()))
+            yield self._put(RECORDS, part, chunk.records[RECORDS], chunk.pieces[RECORDS], {})
+            return
+        is_read_whole, beside = not held, collections.deque[NarrowChunk]()
+        for chunk in (self._everything if is_read_whole else self._unread).read(
+            plan.source.parts[part]
+        ):
+            rows = chunk.records[RECORDS]
+            if is_read_whole:
+                self._with_heaps_written(part, chunk)
+            while beside and beside[0].records[RECORDS].stop <= rows.start:
+                beside.popleft()
+            while held and held[0].chunk.records[RECORDS].start < rows.stop:
+                beside.append(self._with_heaps_written(part, plan.holder.fetch(held.pop(0))))
+            plan.observe_copied(chunk.copied)
+            pieces = [piece for one in (*beside, chunk) for piece in one.pieces[RECORDS]]
+            yield self._put(RECORDS, part, rows, pieces, chunk.copied)
+        for leaf in self._lists if is_read_whole else ():
+            firsts = plan.firsts[leaf.section]
+            if chunk.records[leaf.section].stop != firsts[part + 1] - firsts[part]:
+                raise MisfitError(leaf.key[0])
+
+    def _with_heaps_written(self, part: int, chunk: NarrowChunk) -> NarrowChunk:
+        """It also makes the starts of its lists count from their heap's first item."""
+        for leaf in self._lists:
+            assert leaf.list_columns is not None
+            (first, stop), items = (
+                self._plan.firsts[leaf.section][part : part + 2],
+                chunk.records[leaf.section],
+            )
+            if first + items.stop > stop:
+                raise MisfitError(leaf.key[0])
+            self._put(leaf.section, part, items, chunk.pieces[leaf.section], {})
+            for tiles, _ in chunk.pieces[RECORDS]:
+                is_start = tiles["column"] == leaf.list_columns.start
+                tiles["low"][is_start] += first
+                tiles["high"][is_start] += first
+        return chunk
+
+    def _put(
+        self,
+        section: str,
+        part: int,
+        rows: range,
+        pieces: Sequence[Narrow],
+        copied: Mapping[str, Array],
+    ) -> int:
+        with stage("encode", lambda: {"rows": len(rows)}):
+            records = self._encoders[section].encode(pieces, rows, copied)
+        offset = (self._plan.firsts[section][part] + rows.start) * records.shape[1]
+        self._destination.write(section, offset, records.reshape(-1))
+        return len(rows)

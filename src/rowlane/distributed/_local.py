@@ -20,12 +20,13 @@ from rowlane._dataset.dataset import Dataset
 from rowlane._errors import DataError
 from rowlane._features.kinds.base import Feature
 from rowlane._queue import Steps
-from rowlane._records.container import Container, Draft
+from rowlane._records.container import Container
 from rowlane._stores.rows import PackedRows
 from rowlane._system.files import drafting
 from rowlane._system.mapping import MappedFile
+from rowlane._writing.draft import Draft, syncing
 from rowlane._writing.plan import PackPlan
-from rowlane._writing.writer import draft_for, side_sections, syncing, write_records
+from rowlane._writing.writer import draft_for, side_sections, write_records
 from rowlane.distributed._agreement import agree_on_contents
 from rowlane.distributed._team import Subteam, Team
 
@@ -83,13 +84,12 @@ def _fill(
     key: str | None,
 ) -> None:
     def begin(plan: PackPlan) -> Draft:
-        os.ftruncate(descriptor, 0)
-        site.barrier()
         draft = draft_for(plan, descriptor, key)
         site.barrier()  # each has checked that the disk has room, before any of it is taken
         return draft
 
-    plan, draft = write_records(*dataset._prepared(features, team), begin)
+    prepared = dataset._prepared(features, team, cache.spill_folder(key, None))
+    plan, draft = write_records(*prepared, begin)
     if site.size < team.size:
         team.agent.register(_DRAFT, MappedFile(descriptor).bytes)
         team.barrier()
@@ -112,11 +112,11 @@ def _copy_from_other_sites(team: Team, site: Subteam, plan: PackPlan, draft: Dra
 
     def copy(number: int) -> Steps:
         rank, section, span = pieces[number]
-        data, stream = np.empty(len(span), np.uint8), draft.stream(section, span.start)
+        data = np.empty(len(span), np.uint8)
         place = [(draft.start_of(section) + span.start, len(span))]
         team.wait([(rank, team.peers[rank].read(_DRAFT, place, out=data))])
-        stream.write(data)
-        stream.flush()
+        draft.write(section, span.start, data)
         yield len(span)
 
     site.run(copy, [len(span) for _, _, span in pieces], label="Copying from other hosts")
+    draft.flush()

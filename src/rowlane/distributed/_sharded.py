@@ -29,7 +29,7 @@ from rowlane._system.recycling import pooled
 from rowlane._torch.tensors import storage_dtype
 from rowlane._types import TorchDevice
 from rowlane._writing.plan import PackPlan
-from rowlane._writing.writer import SectionWriter, write_records
+from rowlane._writing.writer import write_records
 from rowlane.distributed._service import Service
 from rowlane.distributed._shards import Shards
 from rowlane.distributed._team import Team
@@ -40,19 +40,12 @@ ROWS_A_MESSAGE = 1 << 14  # a transfer's Python costs as much as moving a few th
 
 
 def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) -> Rows:
-    begun: list[_Sections] = []
-
     def begin(plan: PackPlan) -> _Sections:
-        for name in begun.pop() if begun else ():
-            team.agent.unregister(name)
         _check_memory(team, plan)
-        begun.append(
-            _Sections(
-                (name, Shards(team, name, record.size, plan.member_firsts(name)))
-                for name, record in plan.sections.items()
-            )
+        return _Sections(
+            (name, Shards(team, name, record.size, plan.member_firsts(name)))
+            for name, record in plan.sections.items()
         )
-        return begun[0]
 
     plan, sections = write_records(*dataset._prepared(features, team), begin)
     for shards in sections.values():
@@ -80,8 +73,11 @@ def _check_memory(team: Team, plan: PackPlan) -> None:
 
 
 class _Sections(dict[str, Shards]):
-    def stream(self, section: str, offset: int) -> SectionWriter:
-        return self[section].stream(offset)
+    def write(self, section: str, offset: int, data: Array) -> None:
+        self[section].write(offset, data)
+
+    def flush(self) -> None:
+        """Nothing is held back."""
 
 
 class ShardedStore(Store):

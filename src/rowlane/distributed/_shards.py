@@ -54,9 +54,9 @@ class Shards:
     def bytes_of(self, rank: int) -> int:
         return int(self._table[rank]["stop"] - self._table[rank]["first"]) * self._size
 
-    def stream(self, offset: int) -> _Stream:
-        """For writing this rank's stretch, from a byte of the whole section on."""
-        return _Stream(self._own[offset - self._first_byte :])
+    def write(self, offset: int, data: Array) -> None:
+        """Into this rank's stretch, at a byte of the whole section."""
+        self._own[offset - self._first_byte :][: len(data)] = data
 
     def map_neighbours(self) -> None:
         """The shards on this host are read where they lie, with no work for their owners."""
@@ -120,15 +120,3 @@ class Shards:
             first, rest = descriptors[:MAX_ROWS], descriptors[MAX_ROWS:]
             event = self._team.peers[rank].read(self._name, first, out=out)
         return [event, *(self._read(rank, rest, out[first[:, 1].sum() :]) if len(rest) else ())]
-
-
-class _Stream:
-    def __init__(self, memory: Array) -> None:
-        self._rest = memory
-
-    def write(self, data: Array) -> None:
-        self._rest[: data.size] = data.reshape(-1)
-        self._rest = self._rest[data.size :]
-
-    def flush(self) -> None:
-        """Nothing is held back."""

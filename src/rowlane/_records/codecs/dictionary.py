@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from rowlane._compile.vector import Value
-from rowlane._features.keys import ABSENT, IntegerIndex
 from rowlane._records.codecs.field import Candidate, Field, Proposal, Sample, require
-from rowlane._records.codecs.tallies import MAX_TABLE, DistinctBits, Extremes, Range, width_for
-from rowlane._system.memory import Array, bits
+from rowlane._records.codecs.tallies import MAX_TABLE, DistinctBits, Range, width_for
+from rowlane._system.memory import Array
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -28,6 +27,10 @@ class Dictionary(Field):
     def exceptions(self) -> int:
         return 0
 
+    @property
+    def plain_codes(self) -> int:
+        return 0
+
     def check(self, dtype: np.dtype[np.generic]) -> None:
         super().check(dtype)
         require(len(self.table) > 0, "table")
@@ -43,9 +46,6 @@ class Dictionary(Field):
         if novelty >= 0.5 or gain < _least_gain(entries):
             return proposals
         return [*proposals, _DictionaryProposal(sample.distinct_bits, width_for(entries))]
-
-    def encode(self, values: Array) -> tuple[Array, int]:
-        return self.table_index.find(bits(values)), 0  # ABSENT is too wide
 
     @classmethod
     def unpack(cls, vector: FieldVector[Self], values: Value) -> Value:
@@ -71,15 +71,16 @@ def _least_gain(entries: int) -> int:
 
 class _DictionaryProposal(Proposal):
     def __init__(self, sampled: Array, width: int) -> None:
-        self.width, self._known, self._entries = width, IntegerIndex(sampled), DistinctBits()
+        self.width, self._entries = width, DistinctBits()
         self.tallies = [self._entries]
         self._entries.add(sampled)
 
-    def observe(self, values: Array, extremes: Extremes) -> None:
-        if not self._entries.overflowed:
-            self._entries.add(unseen := values[self._known.find(bits(values)) == ABSENT])
-            if len(unseen) > len(values) // 16:  # else the misses cost less than a new index
-                self._known = IntegerIndex(self._entries.sorted())
+    def known(self) -> tuple[Field, int] | None:
+        table = self._entries.sorted()
+        return None if self._entries.overflowed else (Dictionary(0, table=table), 0)
+
+    def observe(self, values: Array) -> None:
+        self._entries.add(values)
 
     def candidates(self, seen: Range) -> list[Candidate]:
         table = self._entries.sorted()

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from rowlane._compile.native import Native
 from rowlane._compile.vector import Value
-from rowlane._features.keys import IntegerIndex
-from rowlane._lazy import cached_property
 from rowlane._records.codecs.tallies import NO_TABLE, DistinctBits, Extremes, Range
 from rowlane._system.memory import Array, bits
 
@@ -30,9 +29,15 @@ class Sample:
         self.values, self.fill, self.extremes = values, fill, Extremes.of(values)
         self.distinct_bits, self.counts = np.unique(bits(values), return_counts=True)
 
+    def count_of(self, value_bits: int) -> int:
+        at = int(self.distinct_bits.searchsorted(self.distinct_bits.dtype.type(value_bits)))
+        return (
+            int(self.counts[at]) if self.distinct_bits[at : at + 1].tolist() == [value_bits] else 0
+        )
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Field(abc.ABC):
+class Field:
     """Stores each of a column's values as a code of `width` bits.
 
     A code stands for the point `reference + code * step`. That point's low bytes are the value,
@@ -62,9 +67,18 @@ class Field(abc.ABC):
     def first_exception(self) -> int:
         return 2**self.width - self.exceptions
 
-    @cached_property
-    def table_index(self) -> IntegerIndex:
-        return IntegerIndex(self.table)
+    @property
+    def plain_codes(self) -> int:
+        """How many codes a point is packed as. The table's follow."""
+        return self.first_exception
+
+    def to_points(self, item_size: int) -> Native | None:
+        """The inverse of `unpack`, as `function(context, values, count, points)`.
+
+        Values are int64, as `integers` gives them. One that has no point gets OFF_GRID. It may
+        work in whole vectors of `lanes`.
+        """
+        return None
 
     def plus(self, amount: int) -> Self:
         """For a list's start: the field whose codes stand for integers greater by `amount`."""
@@ -82,13 +96,6 @@ class Field(abc.ABC):
     def propose(cls, sample: Sample, proposals: list[Proposal]) -> list[Proposal]:
         """Those that are worth a survey: of the earlier codecs' `proposals`, and of its own."""
         return proposals
-
-    @abc.abstractmethod
-    def encode(self, values: Array) -> tuple[Array, int]:
-        """Integers and a base, whose wrapping difference is the codes of flat, read-only values.
-
-        A value that has no code must get one that is too wide.
-        """
 
     @classmethod
     def unpack(cls, vector: FieldVector[Self], values: Value) -> Value:
@@ -124,8 +131,15 @@ class Proposal(abc.ABC):
     tallies: Sequence[Range | DistinctBits] = ()
     """All that `observe` finds, so that no result depends on who observed what, or when."""
 
-    def observe(self, values: Array, extremes: Extremes) -> None:  # noqa: B027
-        """Takes note of some values, which are flat and not empty. Threads may call it at once."""
+    def known(self) -> tuple[Field, int] | None:
+        """What `observe` need not see: a field's first so many codes, and its table.
+
+        None if it needs no more values at all. It is asked again after it has observed some.
+        """
+        return Field(0), 0
+
+    def observe(self, values: Array) -> None:  # noqa: B027
+        """Takes note of some values, which are flat and not empty. They may include known ones."""
 
     @abc.abstractmethod
     def candidates(self, seen: Range) -> list[Candidate]:

@@ -8,18 +8,14 @@ from typing import Self
 
 import numpy as np
 
-from rowlane._compile.kernel import kernel
-from rowlane._features.cpu import ABSENT, find_integer
 from rowlane._records.codecs.field import Candidate, Field, Proposal, Sample
 from rowlane._records.codecs.tallies import DistinctBits, Extremes, Range, integers, width_for
+from rowlane._records.cpu import OFF_GRID
 from rowlane._system.memory import Array, bits
 
-OFF_GRID = -(2**63)
-TOO_WIDE = np.uint64(2**64 - 1)
 TAIL = 1 / 1000  # the share of a sample, at each end, that may be outliers
 RARE = 1 / 100  # the greatest share of values that may take the unpack's slow path
 OUTLIER_GAIN = 2  # the bits a value that leaving outliers out must save
-TILE_ROWS = 256
 
 
 class GridField(Field):
@@ -40,43 +36,10 @@ class GridField(Field):
         on_grid = (points * self.step == distances) & (distances != OFF_GRID)
         return points if on_grid.all() else np.where(on_grid, points, OFF_GRID)
 
-    def codes(self, values: Array) -> Array:
-        """Without regard to the table."""
-        return self.points(values)
-
-    def encode(self, values: Array) -> tuple[Array, int]:
-        codes = self.codes(values)
-        if self.exceptions:
-            codes = codes.astype(np.int64, copy=not codes.flags.writeable).view(np.uint64)
-            _code_exceptions(codes, self.first_exception, bits(values), self.table_index.slots)
-        return codes, 0
-
     def covering(self, points: Extremes, table: Array) -> Self:
         width = width_for(points.high - points.low + 1 + len(table))
         reference = (self.reference + points.low * self.step + 2**63) % 2**64 - 2**63
         return dataclasses.replace(self, width=width, reference=reference, table=table)
-
-
-@kernel
-def _code_exceptions(codes: Array, first_exception: int, values: Array, slots: Array) -> None:
-    """Gives each value whose code is out of range the code of its table entry, or one too wide."""
-    limit, marker, marker_code = np.uint64(first_exception), values.dtype.type(0), TOO_WIDE
-    for start in range(0, len(codes), TILE_ROWS):
-        tile, own = codes[start : start + TILE_ROWS], values[start : start + TILE_ROWS]
-        # A table's first entry may be frequent, so once it is known it needs no branch.
-        missing = 0
-        for row in range(len(tile)):
-            is_out = tile[row] >= limit
-            missing += is_out & ((own[row] != marker) | (marker_code == TOO_WIDE))
-            tile[row] = marker_code if is_out else tile[row]
-        if missing == 0:
-            continue
-        for row in range(len(tile)):
-            if tile[row] >= limit:
-                entry = find_integer(slots, np.uint64(own[row]))
-                tile[row] = TOO_WIDE if entry == ABSENT else limit + np.uint64(entry)
-                if entry == 0:
-                    marker, marker_code = own[row], limit
 
 
 def with_narrowest_grid(
@@ -92,7 +55,7 @@ def with_narrowest_grid(
     markers: list[int | None] = [None]
     if sample.counts.max(initial=0) > TAIL * len(sample.values):
         markers.append(int(sample.distinct_bits[sample.counts.argmax()]))
-    if sample.fill not in markers and sample.fill in sample.distinct_bits:
+    if sample.fill is not None and sample.fill not in markers and sample.count_of(sample.fill):
         markers.append(sample.fill)
     for attempt, marker in enumerate(markers):
         rest = sample.values if marker is None else sample.values[bits(sample.values) != marker]
@@ -103,6 +66,10 @@ def with_narrowest_grid(
             if len(points) or len(sample.counts) == 1:
                 marker = sample.fill if marker is None else marker
                 grids.append(_GridProposal(*_coarsest(grid, points), marker, rest.dtype, attempt))
+                if marker is not None and sample.count_of(
+                    marker
+                ):  # or else it would be found often
+                    grids[-1].observe(np.array([marker], bits(rest).dtype).view(rest.dtype))
     return [*others, *sorted(grids, key=lambda one: (one.width, one.attempt))[:1]]
 
 
@@ -140,14 +107,16 @@ class _GridProposal(Proposal):
         self.tallies = self._reach, self._markers, self._outliers, self._off_grid
         self._reach.add(1, self.usual)
 
-    def observe(self, values: Array, extremes: Extremes) -> None:
+    def known(self) -> tuple[Field, int] | None:
+        self._off_grid.sorted()
         if self._off_grid.overflowed:
-            return
+            return None
+        low, high = self.usual
+        return self.grid.covering(self.usual, self._markers.sorted()), high - low + 1
+
+    def observe(self, values: Array) -> None:
         (low, high), points = self.usual, self.grid.points(values)
-        least, greatest = extremes if np.may_share_memory(points, values) else Extremes.of(points)
-        if low <= least and greatest <= high:
-            return
-        is_outside = (points < low) | (points > high) if least < low else points > high
+        is_outside = (points < low) | (points > high)
         if self.marker is not None:
             is_marker = is_outside & (bits(values) == self.marker)
             if is_marker.any():

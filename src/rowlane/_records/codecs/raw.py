@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from rowlane._records.codecs.field import Field, require
-from rowlane._system.memory import Array
 
 
 class Raw(Field):
@@ -15,6 +14,3 @@ class Raw(Field):
     def check(self, dtype: np.dtype[np.generic]) -> None:
         require(self.width == 8 * dtype.itemsize, "width")
         require(len(self.table) == 0, "table")
-
-    def encode(self, values: Array) -> tuple[Array, int]:
-        return values, 0

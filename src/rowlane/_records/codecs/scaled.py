@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from rowlane._compile.kernel import kernel
+from rowlane._compile.kernel import always_inline
+from rowlane._compile.lanes import LANES, convert, load, repeat, store, view, where
+from rowlane._compile.native import Native, NativeFunction, record_at, words
 from rowlane._compile.vector import EXACT_INTEGERS, Value
+from rowlane._decode.cpu_narrow import WORD
 from rowlane._records.codecs.field import Proposal, Sample, require
-from rowlane._records.codecs.grid import OFF_GRID, TAIL, GridField, with_narrowest_grid
-from rowlane._system.memory import Array, frozen
+from rowlane._records.codecs.grid import TAIL, GridField, with_narrowest_grid
+from rowlane._records.codecs.tallies import integers
+from rowlane._records.cpu import OFF_GRID
+from rowlane._system.memory import Array, address
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -20,6 +26,10 @@ if TYPE_CHECKING:
 
 MAX_EXPONENT = 18
 FLOATS = np.float32, np.float64
+_ONE = int(np.float64(1).view(np.int64))
+_SCALE = words("power", "item_size")
+_ROUNDER = int(np.float64(3 * EXACT_INTEGERS).view(np.int64))
+"""Adding this float to a small one rounds it, and leaves the integer in the sum's low bits."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,10 +50,17 @@ class Scaled(GridField):
             return proposals
         return with_narrowest_grid(proposals, sample, _fewest_places)
 
+    def to_points(self, item_size: int) -> Native:
+        return _scaling(self.exponent, item_size)
+
     def distances(self, values: Array) -> Array:
-        distances = np.empty(len(values), np.int64)
-        scale(frozen(values), 10.0**self.exponent, self.reference, distances)
-        return distances
+        points = np.empty(len(values) + LANES, np.int64)
+        points[: len(values)] = integers(values)
+        self.to_points(values.itemsize)(address(points), len(values), address(points))
+        points = points[: len(values)]
+        if self.reference == 0:
+            return points
+        return np.where(points == OFF_GRID, OFF_GRID, points - self.reference)
 
     @classmethod
     def unpack(cls, vector: FieldVector[Self], values: Value) -> Value:
@@ -68,17 +85,36 @@ def _divisor(exponent: int) -> int:
     return int(np.float64(10.0**exponent).view(np.uint64))
 
 
-@kernel
-def scale(values: Array, power: float, origin: int, out: Array) -> None:
-    """`round(value * power) - origin`, or OFF_GRID if dividing would not restore every bit."""
-    shift = np.float64(origin)
-    for row in range(len(values)):
-        value = values[row]
-        scaled = np.rint(np.float64(value) * power)
-        is_small = abs(scaled) < EXACT_INTEGERS  # false for NaN
-        is_minus_zero = (value == 0) & np.signbit(value)
-        is_exact = is_small & (values.dtype.type(scaled / power) == value) & ~is_minus_zero
-        out[row] = np.int64(scaled - shift if is_exact else np.float64(OFF_GRID))
+@functools.cache
+def _scaling(exponent: int, item_size: int) -> Native:
+    return Native(_scale, np.array([(_divisor(exponent), item_size)], _SCALE))
+
+
+@always_inline
+def _scale_as(size: int, divides: bool, power: int, values: int, count: int, out: int) -> None:
+    powers, rounder = view(repeat(power), np.float64), view(repeat(_ROUNDER), np.float64)
+    for at in range(0, count * WORD, LANES * WORD):
+        given = load(values + at, WORD)
+        singles = view(convert(given, np.int32), np.float32)
+        floats = convert(singles, np.float64) if size == 4 else view(given, np.float64)
+        shifted = floats * powers + rounder
+        points = view(shifted, np.int64) - _ROUNDER
+        restored = (shifted - rounder) / powers if divides else shifted - rounder
+        as_single = convert(view(convert(restored, np.float32), np.int32), np.int64)
+        is_same = (as_single if size == 4 else view(restored, np.int64)) == given
+        is_small = (points > -EXACT_INTEGERS) & (points < EXACT_INTEGERS)  # false for NaN
+        store(out + at, WORD, where(is_same & is_small, points, repeat(OFF_GRID)))
+
+
+@NativeFunction
+def _scale(context: int, values: int, count: int, out: int) -> int:
+    """`round(value * power)`, or OFF_GRID if dividing would not restore every bit."""
+    scale = record_at(context, 0, _SCALE)
+    if scale.item_size == 8:
+        _scale_as(8, scale.power != _ONE, scale.power, values, count, out)
+    else:
+        _scale_as(4, scale.power != _ONE, scale.power, values, count, out)
+    return 0
 
 
 def _fewest_places(sample: Array) -> Scaled | None:
