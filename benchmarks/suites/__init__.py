@@ -16,6 +16,7 @@ FULL = (
     "shuffle",
     "tables",
     "packing",
+    "first_epoch",
     "concat",
     "cold_blocks",
     "vortex_scan",

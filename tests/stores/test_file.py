@@ -101,7 +101,7 @@ def test_any_flipped_bit_or_cut_is_an_error(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"version":"1"', b'"version":"2"', "format version '2'"),
+        (b'"version":"1"', b'"version":"3"', "format version '3'"),
         (b'\\"for\\"', b'\\"delta\\"', "codec 'delta'"),
         (b'\\"for\\"', b'\\"scaled\\"', "malformed"),
         (b'\\"for\\"', b'\\"dict\\"', "malformed"),
