@@ -37,7 +37,7 @@ def main():
     corpus.mkdir(exist_ok=True)
     # Not the kernels: Numba cannot compile instrumented code.
     ours = [module for name, module in sys.modules.items() if name.startswith(vortex.__name__)]
-    instrument([columns, nested, plan, *(one for one in ours if one is not vortex.cpu)])
+    instrument([columns, nested, plan, *(one for one in ours if ".cpu" not in one.__name__)])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "fuzzed")
 

@@ -16,6 +16,7 @@ from benchmarks.devices import DEVICE, taking_turns
 from benchmarks.results import Result, duration, fastest, ratio
 from rowlane._bench.clicks import FEATURES
 from rowlane._decode import plan
+from rowlane._decode.plan import DecodePlan, DecodeStep
 from rowlane._decode.run import ChunkPlan, OutputColumn, evaluate
 from rowlane._decode.run_device import DeviceRun
 from rowlane._system.threads import thread_count
@@ -34,14 +35,13 @@ def unpack(preset):
 
     for width in 7, 20:
         packed_bytes = pa.py_buffer(np.random.default_rng(0).bytes(count * width // 8))
-        packed = plan.bit_packed(count, packed_bytes, dtype, width, 0)
+        step = DecodeStep(plan.UNPACK, dtype.itemsize, width, data=packed_bytes)
+        packed, fused = (DecodePlan(count, (step._replace(a=a),)) for a in (0, REFERENCE))
+        adding = DecodeStep(plan.ADD, dtype.itemsize, a=REFERENCE, b=plan.sign_bit(dtype))
         unpacked = evaluate([ChunkPlan(0, packed)], range(count), dtype)
         kernels = {
-            "fused": [shipped(plan.added(packed, REFERENCE, dtype))],
-            "two": [
-                shipped(packed),
-                shipped(plan.added(plan.from_array(unpacked), REFERENCE, dtype)),
-            ],
+            "fused": [shipped(fused)],
+            "two": [shipped(packed), shipped(plan.from_array(unpacked).then(adding))],
         }
 
         def launches(decodings, repeats=REPEATS):

@@ -15,6 +15,7 @@ from benchmarks.suites.packing import assert_same, polars_matrices
 from rowlane._bench.clicks import FEATURES
 from rowlane._bench.timing import take_turns
 from rowlane._decode import plan
+from rowlane._decode.plan import DecodePlan, DecodeStep
 from rowlane._decode.run import ChunkPlan, OutputColumn, decode
 from rowlane._system.threads import thread_count
 
@@ -131,9 +132,9 @@ def unpack(preset):
     out, source = np.ones(count, dtype), np.ones(count, dtype)
     for width in 7, 20:
         data = pa.py_buffer(np.random.default_rng(0).bytes(count * width // 8))
-        packed = plan.bit_packed(count, data, dtype, width, 0)
-        fused = plan.added(packed, reference, dtype)
-        in_place = plan.added(plan.from_array(out), reference, dtype)
+        step = DecodeStep(plan.UNPACK, dtype.itemsize, width, data=data)
+        packed, fused = (DecodePlan(count, (step._replace(a=a),)) for a in (0, reference))
+        in_place = plan.from_array(out).then(DecodeStep(plan.ADD, dtype.itemsize, a=reference))
 
         def passes(*plans, step=count):
             for first in range(0, count, step):

@@ -268,7 +268,7 @@ def test_a_take_decodes_just_its_rows_and_plans_just_their_chunks(tmp_path):
     dataset = rl.open(written(tmp_path / "a", large_table().select(["id"])))
     spans = traced(lambda: dataset.take([7, 9, 299_999], ["id"]))
     assert sum(one["rows"] for one in spans.of("decode")) == 3
-    assert len(spans.of("plan")) == 2  # of three
+    assert sum(one["chunks"] for one in spans.of("plan")) == 2  # of three
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

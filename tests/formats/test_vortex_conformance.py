@@ -11,7 +11,7 @@ from vortex_checks import assert_reads_as, by_vortex_data, exact
 from vortex_files import Layout, bit_packed, bools, file_bytes, flat, message, one_column, primitive
 
 import rowlane as rl
-from rowlane._formats.vortex.load import RULES
+from rowlane._formats.vortex.cpu.nodes import RULES
 from rowlane._formats.vortex.survey import survey
 
 

@@ -16,7 +16,7 @@ from vortex_files import Layout, bit_packed, file_bytes, flat, one_column, primi
 import rowlane as rl
 from rowlane._cli.commands import app
 from rowlane._decode import gpu, plan, run, run_device
-from rowlane._decode.plan import DecodeStep
+from rowlane._decode.plan import DecodePlan, DecodeStep
 from rowlane._decode.run import ChunkPlan, OutputColumn
 from rowlane._features import arrow
 
@@ -67,7 +67,8 @@ def test_every_packed_width(device, size):
     rng, dtype, rows = np.random.default_rng(size), np.dtype(f"u{size}"), range(1000, 2000)
     widths = {*range(0, 8 * size, size), 1, 8 * size - 1, 8 * size}
     data = pa.py_buffer(rng.bytes(3 * 1024 * size))
-    plans = [plan.added(plan.bit_packed(2000, data, dtype, w, 77), 5, dtype) for w in widths]
+    steps = [DecodeStep(plan.UNPACK, size, width, 77, 5, data=data) for width in widths - {0}]
+    plans = [DecodePlan(2000, (step,)) for step in steps]
     assert_decodes_alike(device, [OutputColumn([ChunkPlan(0, one)]) for one in plans], rows, dtype)
 
 
@@ -87,12 +88,14 @@ def test_every_register_and_tables_of_tables(device):
 
     deep = counting(1)
     for step in range(2, plan.REGISTERS + 1):
-        deep = plan.combined(counting(step), 3, deep)
+        deep = counting(step).folded(deep, DecodeStep(plan.COMBINE, a=3))
     flags = plan.looked_up(plan.sequence(1500, 0, 1), plan.from_array(np.arange(1500) % 3))
     valid = flags
     for _ in range(plan.REGISTERS - 1):
-        valid = plan.both(flags, valid)
-    nested = plan.looked_up(flags, plan.looked_up(flags.first(3), plan.looked_up(flags, deep)))
+        valid = plan.masked(flags, valid)
+    nested = plan.looked_up(
+        flags, plan.looked_up(DecodePlan(3, flags.steps), plan.looked_up(flags, deep))
+    )
     jobs = [
         OutputColumn([ChunkPlan(0, deep, valid)], fill=-9),
         OutputColumn([ChunkPlan(0, nested)]),
@@ -131,9 +134,11 @@ def test_what_only_decoding_shows_is_a_failure(device):
     three, codes = plan.from_array(np.arange(3)), plan.from_array(np.array([0, -1, 2**40]))
     for job in [
         OutputColumn([ChunkPlan(0, plan.looked_up(codes, three))]),
-        OutputColumn([ChunkPlan(0, plan.looked_up(three, three.first(0)))]),
+        OutputColumn([ChunkPlan(0, plan.looked_up(three, DecodePlan(0, three.steps)))]),
         OutputColumn([ChunkPlan(0, plan.looked_up(three, plan.looked_up(codes, three)))]),
-        OutputColumn([ChunkPlan(0, plan.runs(3, three, three))]),
+        OutputColumn(
+            [ChunkPlan(0, DecodePlan(3, (DecodeStep(plan.RUNS, keys=three, table=three),)))]
+        ),
         OutputColumn([ChunkPlan(0, three, three)], fill=None),
         OutputColumn(
             [ChunkPlan(0, plan.from_array(np.array([0, 1, 1e300])))], (DecodeStep(plan.RESIZE, 4),)

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from rowlane._decode import plan
 from rowlane._decode.plan import DamagedError, DecodePlan
-from rowlane._decode.run import ChunkPlan, RowNumbers, evaluate
+from rowlane._decode.run import ChunkPlan, ChunkPlans, KernelPieces, RowNumbers, evaluate
 from rowlane._lock import Lock
 from rowlane._queue.parallel import map_parts
 from rowlane._system.memory import Array
@@ -51,9 +51,6 @@ class Numbers(Planned):
         self.type, self.length, self.dtype, self.values = kind, values.length, dtype, values
         self.valid = None if valid is None or valid.constant == 1 else valid
 
-    def with_plans(self, values: DecodePlan, valid: DecodePlan | None) -> Numbers:
-        return Numbers(self.type, self.dtype, values, valid)
-
     def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         return numbers_to_arrow([(0, self)], rows)
 
@@ -61,12 +58,41 @@ class Numbers(Planned):
 def numbers_to_arrow(
     pieces: Sequence[tuple[int, Numbers]], rows: RowNumbers, span: int = 1
 ) -> pa.Array:
-    kind, dtype = pieces[0][1].type, pieces[0][1].dtype
-    values = evaluate([ChunkPlan(start, one.values) for start, one in pieces], rows, dtype, span)
-    present = None
+    values, valid = [ChunkPlan(start, one.values) for start, one in pieces], None
     if any(one.valid is not None for _, one in pieces):
-        plans = [ChunkPlan(start, validity(one)) for start, one in pieces]
-        present = bitmap(evaluate(plans, rows, bool, span))
+        valid = [ChunkPlan(start, validity(one)) for start, one in pieces]
+    return _to_arrow(pieces[0][1], values, valid, rows, span)
+
+
+class NumberChunks(Planned):
+    """As `Chunks` of `Numbers`, from a kernel that planned them."""
+
+    def __init__(
+        self, kind: pa.DataType, dtype: np.dtype, length: int, plans: KernelPieces
+    ) -> None:
+        self.type, self.dtype, self.length, self.plans = kind, dtype, length, plans
+
+    def pieces(self) -> Sequence[tuple[int, Planned]]:
+        return [
+            (start, Numbers(self.type, self.dtype, values, valid))
+            for start, values, valid in self.plans
+        ]
+
+    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
+        valid = self.plans.validity() if self.plans.has_nulls() else None
+        return _to_arrow(self, self.plans, valid, rows, 1)
+
+
+def _to_arrow(
+    like: Numbers | NumberChunks,
+    plans: ChunkPlans,
+    valid: ChunkPlans | None,
+    rows: RowNumbers,
+    span: int,
+) -> pa.Array:
+    kind, dtype = like.type, like.dtype
+    values = evaluate(plans, rows, dtype, span)
+    present = None if valid is None else bitmap(evaluate(valid, rows, bool, span))
     if dtype.kind == "b":
         data = bitmap(values)
     elif pa.types.is_decimal(kind):
@@ -167,18 +193,6 @@ class Coded(Planned):
         return pa.DictionaryArray.from_arrays(
             indices(codes.astype(np.int32), present), values, safe=False
         )
-
-
-def through(codes: Numbers, dictionary: Dictionary) -> Planned:
-    """`values[codes]`, null where either is."""
-    values = dictionary.values
-    if values.length == 0:  # so every code is null
-        return through(codes, Dictionary(Decoded(pa.nulls(1, values.type))))
-    if not isinstance(values, Numbers):
-        return Coded(codes, dictionary)
-    known = plan.masked(codes.values, codes.valid)
-    valid = None if values.valid is None else plan.looked_up(known, values.valid)
-    return values.with_plans(plan.looked_up(known, values.values), plan.both(valid, codes.valid))
 
 
 class Chunks(Planned):

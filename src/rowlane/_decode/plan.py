@@ -66,6 +66,13 @@ class DamagedError(Exception):
     """Compressed data contradicts itself, or exceeds a limit. Readers add the file and column."""
 
 
+class Extent(NamedTuple):
+    """Bytes whose number a kernel has checked, and what keeps them alive."""
+
+    address: int
+    owner: object
+
+
 class DecodeStep(NamedTuple):
     op: int
     size: int = 0
@@ -73,7 +80,7 @@ class DecodeStep(NamedTuple):
     start: int = 0
     a: int = 0
     b: int = 0
-    data: pa.Buffer | None = None
+    data: pa.Buffer | Extent | None = None
     keys: DecodePlan | None = None
     table: DecodePlan | None = None
     """Keys and tables are plans too. They are decoded whole, once, before the first tile."""
@@ -91,9 +98,6 @@ class DecodePlan:
 
     def then(self, step: DecodeStep) -> DecodePlan:
         return DecodePlan(self.length, (*self.steps, step), self.registers)
-
-    def first(self, length: int) -> DecodePlan:
-        return DecodePlan(min(length, self.length), self.steps, self.registers)
 
     def folded(self, top: DecodePlan, step: DecodeStep) -> DecodePlan:
         registers = max(self.registers, top.registers + 1)
@@ -140,62 +144,13 @@ def bits(length: int, data: pa.Buffer, start: int) -> DecodePlan:
     return DecodePlan(length, (DecodeStep(BITS, start=start, data=data),))
 
 
-def bit_packed(length: int, data: pa.Buffer, dtype: np.dtype, width: int, start: int) -> DecodePlan:
-    if width > 8 * dtype.itemsize or start >= BLOCK:
-        raise DamagedError(f"{dtype} cannot be packed to {width} bits from row {start}")
-    if width == 0:
-        return sequence(length, 0)
-    _require_bytes(data, -(-(start + length) // BLOCK) * BLOCK * width // 8)
-    unpacked = DecodePlan(length, (DecodeStep(UNPACK, dtype.itemsize, width, start, 0, 0, data),))
-    fills_the_sign = width == 8 * dtype.itemsize and sign_bit(dtype)
-    return added(unpacked, 0, dtype) if fills_the_sign else unpacked
-
-
-def added(plan: DecodePlan, reference: int, dtype: np.dtype) -> DecodePlan:
-    """Plus a reference, wrapping as `dtype` does. An unpack takes it in, also under patches."""
-    last, sign, span = plan.steps[-1], sign_bit(dtype), 2 ** (8 * dtype.itemsize)
-    before = DecodePlan(plan.length, plan.steps[:-1], plan.registers)
-    if last.op == PATCH and last.table is not None:
-        patches = last._replace(table=added(last.table, reference, dtype))
-        return added(before, reference, dtype).then(patches)
-    if plan.constant is not None:
-        return sequence(plan.length, (plan.constant + reference + sign) % span - sign)
-    if last.op == UNPACK:
-        low = last.a + reference
-        if dtype.itemsize == 8 or -sign <= low <= span - sign - (1 << last.width):
-            return before.then(last._replace(a=word(low)))
-    return plan.then(DecodeStep(ADD, dtype.itemsize, a=word(reference), b=sign))
-
-
-def combined(high: DecodePlan, factor: int, low: DecodePlan) -> DecodePlan:
-    """`high * factor + low`."""
-    if high.constant is not None:
-        return added(low, high.constant * factor, np.dtype(np.int64))
-    if low.constant == 0 and factor == 1:
-        return high
-    return high.folded(low, DecodeStep(COMBINE, a=word(factor)))
-
-
 def masked(plan: DecodePlan, valid: DecodePlan | None) -> DecodePlan:
     """Zero where `valid` is."""
     return plan if valid is None else plan.folded(valid, DecodeStep(MASK))
 
 
-def both(first: DecodePlan | None, second: DecodePlan | None) -> DecodePlan | None:
-    """Valid where both are. None is valid everywhere."""
-    return second if first is None else masked(first, second)
-
-
 def looked_up(codes: DecodePlan, table: DecodePlan) -> DecodePlan:
     return codes.then(DecodeStep(LOOKUP, table=table))
-
-
-def runs(length: int, ends: DecodePlan, values: DecodePlan, start: int = 0) -> DecodePlan:
-    return DecodePlan(length, (DecodeStep(RUNS, start=start, keys=ends, table=values),))
-
-
-def patched(plan: DecodePlan, rows: DecodePlan, values: DecodePlan, start: int) -> DecodePlan:
-    return plan.then(DecodeStep(PATCH, start=start, keys=rows, table=values))
 
 
 def _require_bytes(data: pa.Buffer, size: int) -> None:

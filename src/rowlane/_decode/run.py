@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rowlane._decode import cpu, plan
+from rowlane._decode import cpu, cpu_plan, plan
+from rowlane._decode.cpu_plan import Arena, Piece
 from rowlane._decode.cpu_steps import SLACK
+from rowlane._decode.lifting import Lifter
 from rowlane._decode.narrow import Narrow, NarrowColumns, NarrowWriter
 from rowlane._decode.plan import DamagedError, DecodePlan, DecodeStep
 from rowlane._queue import Steps, run_parts
@@ -27,10 +30,15 @@ RowNumbers: TypeAlias = range | Array
 
 VALUES_A_THREAD = 1 << 18  # fewer take less time than waking one
 PICK_COST = 16  # in values of a scan
+USUAL_STEPS = 4  # of a chunk
+FAILED_STEP = "a code lies beyond its dictionary, or a row beyond the last run"
 
 _STEP_BYTES = cpu.STEP.itemsize
 _pack_step = struct.Struct(f"{len(plan.Step._fields)}q").pack
 _local = threading.local()
+_WORD = np.dtype(np.int64)
+_NO_CHUNKS, _NO_COLUMNS = np.empty(0, cpu.CHUNK), np.empty(0, cpu.COLUMN)
+_NO_STARTS = frozen(np.empty(0, _WORD))
 
 
 class ChunkPlan(NamedTuple):
@@ -39,10 +47,37 @@ class ChunkPlan(NamedTuple):
     valid: DecodePlan | None = None
 
 
+class KernelPieces:
+    """Chunks that a kernel has planned. The CPU runs them without an object for each."""
+
+    __slots__ = ("addresses", "memory")
+
+    def __init__(self, addresses: Sequence[int], memory: object) -> None:
+        """Each is that of a `Piece` whose tables are filled, and which `memory` keeps alive."""
+        self.addresses, self.memory = addresses, memory
+
+    def __len__(self) -> int:
+        return len(self.addresses)
+
+    def __iter__(self) -> Iterator[ChunkPlan]:
+        lift = Lifter(self.memory)
+        for one in map(Piece, self.addresses):
+            yield ChunkPlan(one.start, lift(one.values), lift.maybe(one.valid))
+
+    def has_nulls(self) -> bool:
+        return any(Piece(one).valid for one in self.addresses)
+
+    def validity(self) -> KernelPieces:
+        return KernelPieces([Piece(one).validity.address for one in self.addresses], self.memory)
+
+
+ChunkPlans: TypeAlias = Sequence[ChunkPlan] | KernelPieces
+
+
 class OutputColumn(NamedTuple):
     """One column of an output."""
 
-    pieces: Sequence[ChunkPlan]
+    pieces: ChunkPlans
     """In order, and with every row that is asked for."""
     casts: tuple[DecodeStep, ...] = ()
     fill: int | None = 0
@@ -57,6 +92,8 @@ class _HostProgram:
     def __init__(self) -> None:
         self.code = bytearray()
         self.tables: list[tuple[int, int, int, int]] = []
+        self._chunks: list[int] = []
+        self._pieces: list[int] = []
         self._codes: dict[DecodePlan, tuple[bytes, list[Array]]] = {}
         self._values: dict[DecodePlan, Array] = {}
 
@@ -73,9 +110,37 @@ class _HostProgram:
             found = self._codes[source] = code, tables
         return found[0]
 
-    def add_chunks(self, pieces: Sequence[ChunkPlan], chunks: list[int]) -> None:
-        """A `take` spends much of its time in this loop, so it calls little."""
-        code, lowered = self.code, self.lowered
+    def linked(self, outputs: Sequence[OutputColumn]) -> tuple[Array, Array, Array]:
+        """The steps, chunks and columns. A kernel's chunks come first, and its steps last."""
+        columns: list[int] = []
+        casts: dict[tuple[DecodeStep, ...], tuple[int, int]] = {}
+        theirs = sum([len(one.pieces) for one in outputs if type(one.pieces) is KernelPieces])
+        for pieces, steps, fill, is_gathered in outputs:
+            if steps not in casts:
+                code = b"".join([_pack_step(*step[:6], 0, 0, 0, 0) for step in steps])
+                casts[steps] = self.add(b""), self.add(code)
+            if isinstance(pieces, KernelPieces):
+                first = len(self._pieces)
+                self._pieces += pieces.addresses
+            else:
+                first = theirs + len(self._chunks) // len(cpu.Chunk._fields)
+                self._add_chunks(pieces)
+            columns += first, *casts[steps], fill or 0, fill is not None, is_gathered
+        chunks = _records(self._chunks, cpu.CHUNK, theirs)
+        if theirs:
+            self._link(np.array(self._pieces), chunks)
+        return np.frombuffer(self.code, cpu.STEP), chunks, _records(columns, cpu.COLUMN)
+
+    def _link(self, pieces: Array, chunks: Array) -> None:
+        first, room = self.add(b""), -1
+        end = first + USUAL_STEPS * len(pieces)
+        while end > room:
+            room = self.add(bytes(_STEP_BYTES * end - len(self.code)))
+            end = cpu_plan.link(pieces, chunks, address(np.frombuffer(self.code)), first, room)
+        del self.code[_STEP_BYTES * end :]
+
+    def _add_chunks(self, pieces: Sequence[ChunkPlan]) -> None:
+        code, lowered, chunks = self.code, self.lowered, self._chunks
         for start, values, valid in pieces:
             # Lowering may add the steps of tables, so it comes first.
             own, flags = lowered(values), b"" if valid is None else lowered(valid)
@@ -106,6 +171,10 @@ class _HostProgram:
             source.code = source.code or code
         for source, values in self._values.items():
             source.table = values if source.table is None else source.table
+
+
+def _records(words: list[int], dtype: np.dtype, skipped: int = 0) -> Array:
+    return np.frombuffer(bytearray(skipped * dtype.itemsize) + array.array("q", words), dtype)
 
 
 def decode(outputs: Sequence[OutputColumn], rows: RowNumbers, out: Array, span: int = 1) -> bool:
@@ -144,22 +213,14 @@ def _run(
     total = len(rows) * span
     if total == 0:
         return True
-    program, columns = _HostProgram(), []
-    chunks: list[int] = []
-    for output in outputs:
-        casts = program.add(b"")
-        end = program.add(b"".join(_pack_step(*step[:6], 0, 0, 0, 0) for step in output.casts))
-        fill = output.fill or 0
-        first = 8 * len(chunks) // cpu.CHUNK.itemsize
-        columns.append((first, casts, end, fill, output.fill is not None, output.is_gathered))
-        program.add_chunks(output.pieces, chunks)
-    steps, tables = np.frombuffer(program.code, cpu.STEP), np.array(program.tables, cpu.TABLE)
+    program = _HostProgram()
+    steps, chunks, columns = program.linked(outputs)
+    tables = np.array(program.tables, cpu.TABLE)
     if isinstance(rows, range):
         starts, run, cost = np.array([rows.start * span]), total, 1
     else:
         starts, run, cost = rows * span if span > 1 else rows, span, max(1, PICK_COST // span)
-    described = np.array(chunks, np.int64).view(cpu.CHUNK)
-    fixed = described, np.array(columns, cpu.COLUMN), frozen(starts), run
+    fixed = chunks, columns, frozen(starts), run
     outcomes = []
 
     def call(tables: Array, first: int, stop: int) -> None:
@@ -185,13 +246,30 @@ def _run(
     return all(outcomes)
 
 
+class KernelTables:
+    """The values of the tables that an arena's plans need."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.values = pooled((arena.table_words,), _WORD)
+        self._steps = np.empty(arena.table_steps, cpu.STEP)
+        self._tables = np.empty(arena.table_count, cpu.TABLE)
+        cpu_plan.link_tables(
+            arena.address, address(self.values), address(self._steps), self._tables
+        )
+
+    def fill(self, count: int) -> bool:
+        """The first `count` of them. False if a step fails."""
+        nothing = _NO_CHUNKS, _NO_COLUMNS, _NO_STARTS, 1, (0, 0), cpu.OutputMatrix(0, 0)
+        return not count or cpu.decode(self._steps, self._tables[:count], *nothing, _scratch())
+
+
 def evaluate(
-    pieces: Sequence[ChunkPlan], rows: RowNumbers, dtype: DTypeLike = np.int64, span: int = 1
+    pieces: ChunkPlans, rows: RowNumbers, dtype: DTypeLike = np.int64, span: int = 1
 ) -> Array:
     """The values of one column, with zeros for nulls."""
     out = pooled((len(rows) * span,), np.dtype(dtype))
     if not decode([OutputColumn(pieces)], rows, out, span):
-        raise DamagedError("a code lies beyond its dictionary, or a row beyond the last run")
+        raise DamagedError(FAILED_STEP)
     return out
 
 

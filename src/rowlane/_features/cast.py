@@ -77,6 +77,7 @@ def cast(values: Array, dtype: str, subject: str) -> Array:
 
 
 @functools.cache
+@functools.cache
 def cast_steps(source: np.dtype[np.generic], dtype: str) -> tuple[DecodeStep, ...] | None:
     """`cast` as steps of a decoding plan, or None where the kernel has none for it."""
     if source.name == dtype:

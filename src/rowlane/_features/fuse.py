@@ -9,10 +9,10 @@ import numpy as np
 
 from rowlane._decode import plan
 from rowlane._decode.batch import PlannedBatch
-from rowlane._decode.columns import TEXTS, Coded, Numbers, Planned, all_of
+from rowlane._decode.columns import TEXTS, Coded, NumberChunks, Numbers, Planned, all_of, validity
 from rowlane._decode.nested import FixedLists, Struct
 from rowlane._decode.plan import DecodePlan, DecodeStep
-from rowlane._decode.run import ChunkPlan, OutputColumn, unfused
+from rowlane._decode.run import ChunkPlan, ChunkPlans, OutputColumn, unfused
 from rowlane._errors import DataError
 from rowlane._features.arrow import Columns
 from rowlane._features.cast import cast_steps
@@ -27,18 +27,43 @@ def pieces(
     kind: type[Piece], batch: PlannedBatch, path: Sequence[str], shape: tuple[int, ...]
 ) -> Sequence[tuple[int, Piece]]:
     """Each chunk's first element and plan. Empty unless all are `kind`, in nothing that is null."""
-    column = batch.columns[path[0]]
-    for name in path[1:]:
-        if not isinstance(column, Struct) or not _has_no_nulls(column.valid):
-            return []
-        column = column.fields[column.type.get_field_index(name)]
-    found = column.pieces() if isinstance(column, Planned) else []
+    column = _column(batch, path)
+    if column is None or (isinstance(column, NumberChunks) and kind is not Numbers):
+        return []
+    found = column.pieces()
     for size in shape:
         lists = _all(FixedLists, found)
         if not all(_has_no_nulls(one.valid) for _, one in lists):
             return []
         found = [(at * size + n, items) for at, one in lists for n, items in one.items.pieces()]
     return _all(kind, found)
+
+
+def _column(batch: PlannedBatch, path: Sequence[str]) -> Planned | None:
+    column = batch.columns[path[0]]
+    for name in path[1:]:
+        if not isinstance(column, Struct) or not _has_no_nulls(column.valid):
+            return None
+        column = column.fields[column.type.get_field_index(name)]
+    return column if isinstance(column, Planned) else None
+
+
+def numbers(
+    batch: PlannedBatch, path: Sequence[str], shape: tuple[int, ...]
+) -> tuple[Numbers | NumberChunks, ChunkPlans] | None:
+    """As `pieces`: something with the numbers' types, and their plans."""
+    if isinstance(column := _column(batch, path), NumberChunks):
+        return None if shape else (column, column.plans)
+    if not (found := pieces(Numbers, batch, path, shape)):
+        return None
+    return found[0][1], [ChunkPlan(start, one.values, one.valid) for start, one in found]
+
+
+def validities(batch: PlannedBatch, path: Sequence[str]) -> ChunkPlans:
+    """The plans that say where a column of numbers is not null. Empty for other columns."""
+    if isinstance(column := _column(batch, path), NumberChunks):
+        return column.plans.validity()
+    return [ChunkPlan(start, validity(one)) for start, one in pieces(Numbers, batch, path, ())]
 
 
 def _all(kind: type[Piece], found: Sequence[tuple[int, Planned]]) -> list[tuple[int, Piece]]:
@@ -54,7 +79,7 @@ def _has_no_nulls(valid: Planned | None) -> bool:
 
 
 def output(
-    plans: list[ChunkPlan], steps: tuple[DecodeStep, ...] | None, null_bits: int | None
+    plans: ChunkPlans, steps: tuple[DecodeStep, ...] | None, null_bits: int | None
 ) -> OutputColumn | None:
     """Without `null_bits`, a null makes the kernel fail."""
     if not plans or steps is None:

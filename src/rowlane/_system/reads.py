@@ -26,9 +26,14 @@ def read_ranges(descriptor: int, ranges: Sequence[tuple[int, int]]) -> list[pa.B
     """Each `(offset, size)` of a file, in memory from Arrow's pool, which seldom faults."""
     buffers = [pa.allocate_buffer(size) for _, size in ranges]
     reads = [(at, own.address, size) for (at, size), own in zip(ranges, buffers, strict=True)]
-    status = _read_all(descriptor, np.array(reads, np.int64).reshape(-1, 3))
+    read_into(descriptor, np.array(reads, np.int64).reshape(-1, 3))
+    return buffers
+
+
+def read_into(descriptor: int, reads: Array) -> None:
+    """Each row is an offset in the file, an address and a size."""
+    status = _read_all(descriptor, reads)
     if status == END_OF_FILE:
         raise EOFError("it ends before its data does")
     if status:
         raise OSError(-status, os.strerror(-status))
-    return buffers

@@ -13,14 +13,15 @@ import pyarrow as pa
 from pyarrow import types
 
 from rowlane._decode.batch import PlannedBatch
-from rowlane._decode.columns import Numbers
-from rowlane._decode.run import ChunkPlan, OutputColumn
+from rowlane._decode.plan import DecodeStep, word
+from rowlane._decode.run import OutputColumn
 from rowlane._errors import DataError, UnknownNameError
 from rowlane._features import arrow, decimals, fills, fuse
 from rowlane._features.arrow import Columns
 from rowlane._features.cast import DTypeLike, cast, cast_steps, dtype_name, is_float
 from rowlane._features.kinds.base import Leaf, column_name, larger, size_for
 from rowlane._features.kinds.elementwise import Elementwise
+from rowlane._lazy import cached_property
 from rowlane._system.memory import Array, bits
 
 
@@ -106,18 +107,25 @@ class Column(Elementwise, kind="column"):
         return (bits(values) | bits(values).dtype.type(fill) * ~present).view(values.dtype)
 
     def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
-        pieces = fuse.pieces(Numbers, batch, columns.path(self.column), self.shape or ())
-        if not pieces or self.dtype != dtype:
+        found = fuse.numbers(batch, columns.path(self.column), self.shape or ())
+        if found is None or self.dtype != dtype:
             return None
-        kind = pieces[0][1].type
+        stored, plans = found
+        steps = self._cast_steps(stored.type, stored.dtype)
+        return None if steps is None else OutputColumn(plans, steps, self._null_word)
+
+    @cached_property
+    def _null_word(self) -> int | None:
+        null_bits = fills.bits_of(self.null_value, str(self.dtype))
+        return None if null_bits is None else word(null_bits)
+
+    def _cast_steps(self, kind: pa.DataType, stored: np.dtype) -> tuple[DecodeStep, ...] | None:
         if self.rounds is False and types.is_integer(kind):
             return None
         if self.unit and (self.unit != arrow.time_unit(kind) or types.is_date64(kind)):
             return None
-        is_decimal = types.is_decimal(kind)
-        steps = decimals.steps(kind, dtype) if is_decimal else cast_steps(pieces[0][1].dtype, dtype)
-        plans = [ChunkPlan(start, one.values, one.valid) for start, one in pieces]
-        return fuse.output(plans, steps, fills.bits_of(self.null_value, dtype))
+        dtype = str(self.dtype)
+        return decimals.steps(kind, dtype) if types.is_decimal(kind) else cast_steps(stored, dtype)
 
     @property
     def meaning(self) -> str:

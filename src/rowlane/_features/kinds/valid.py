@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rowlane._decode.batch import PlannedBatch
-from rowlane._decode.columns import Numbers, validity
-from rowlane._decode.run import ChunkPlan, OutputColumn
+from rowlane._decode.run import OutputColumn
 from rowlane._features import arrow, fuse
 from rowlane._features.arrow import Columns
 from rowlane._features.cast import cast, cast_steps
@@ -47,6 +46,5 @@ class Valid(Leaf, kind="valid"):
         return cast(np.ones(len(array), bool) if present is None else present, dtype, self.label)
 
     def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
-        pieces = fuse.pieces(Numbers, batch, columns.path(self.column), ())
-        plans = [ChunkPlan(start, validity(piece)) for start, piece in pieces]
+        plans = fuse.validities(batch, columns.path(self.column))
         return fuse.output(plans, cast_steps(np.dtype(bool), dtype), None)

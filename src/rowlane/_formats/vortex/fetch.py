@@ -9,72 +9,110 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from rowlane._decode.cpu_copy import copy_ranges
 from rowlane._formats.reader import Ranges, SourceFile, trace_read
-from rowlane._formats.vortex.layout import StoredChunk
 from rowlane._queue import WorkerPool
 from rowlane._queue.parallel import idle_threads
-from rowlane._system.reads import read_ranges
+from rowlane._system.memory import ALIGNMENT, Array, address
+from rowlane._system.reads import read_into
+from rowlane._system.recycling import pooled
 from rowlane.trace._events import now
 
 LARGEST_GAP = 1 << 16  # between neighbours in one request; it costs less than another would
 LARGEST_REQUEST = 16 << 20
 REQUESTS_IN_FLIGHT = 16
-SHARES_A_THREAD = 7
+SHARES_A_THREAD = 4
+SMALLEST_SHARE = 1 << 20  # in bytes; less is read and planned before another thread wakes
 
-Fetched: TypeAlias = list[tuple[StoredChunk, pa.Buffer]]
-Fetch: TypeAlias = Callable[[], Fetched]
+_BYTE = np.dtype(np.uint8)
 
 
-class _RemoteRead(NamedTuple):
-    start: int
-    stop: int
-    chunks: list[StoredChunk]
+class Fetched(NamedTuple):
+    chunks: Array
+    addresses: Array
+    memory: object
+    size: int
+
+
+class Share(NamedTuple):
+    fetch: Callable[[], Fetched]
+    is_kept: bool
+    """What is kept has memory of its own, so that it keeps no other chunks alive."""
 
 
 @contextlib.contextmanager
-def fetching(file: SourceFile, chunks: list[StoredChunk]) -> Iterator[list[Fetch]]:
-    """Yields functions that each return some of the chunks, with their bytes."""
-    chunks = sorted(chunks, key=lambda chunk: chunk.segment)
+def fetching(
+    file: SourceFile, chunks: Array, is_kept: Array, smallest_share: int = SMALLEST_SHARE
+) -> Iterator[list[Share]]:
     if file.is_local:
-        count = min(len(chunks), 1 + SHARES_A_THREAD * idle_threads())
-        cuts = [len(chunks) * share // count for share in range(count + 1)]
         with open(file.path, "rb", buffering=0) as stream:
             yield [
-                functools.partial(_read_locally, stream.fileno(), chunks[first:stop])
-                for first, stop in itertools.pairwise(cuts)
+                Share(functools.partial(_read_locally, stream.fileno(), share), keeps)
+                for some, keeps in _kept_and_others(chunks, is_kept)
+                for share in _shares(some, smallest_share)
             ]
         return
+    order = chunks["offset"].argsort()
+    chunks, is_kept = chunks[order], is_kept[order]
     with file.ranges() as ranges:
-        events = [_requests().submit(_request, ranges, read) for read in _merged(chunks)]
+        cuts = _neighbours(chunks)
+        events = [_requests().submit(_request, ranges, chunks[cut]) for cut in cuts]
         try:
-            yield [event.result for event in events]
+            yield [
+                Share(functools.partial(_received, event.result, some, keeps), keeps)
+                for cut, event in zip(cuts, events, strict=True)
+                for some, keeps in _kept_and_others(chunks[cut], is_kept[cut])
+            ]
         finally:
             for event in [event for event in events if not event.cancel()]:
                 with contextlib.suppress(Exception):  # the first failure is on its way
                     event.wait()
 
 
-def _read_locally(descriptor: int, chunks: list[StoredChunk]) -> Fetched:
-    began, buffers = now(), read_ranges(descriptor, [chunk.segment for chunk in chunks])
-    trace_read(began, now(), sum(buffer.size for buffer in buffers))
-    return list(zip(chunks, buffers, strict=True))
+def _kept_and_others(chunks: Array, is_kept: Array) -> list[tuple[Array, bool]]:
+    if (count := np.count_nonzero(is_kept)) in (0, len(chunks)):
+        return [(chunks, bool(count))]
+    return [(chunks.compress(is_kept), True), (chunks.compress(~is_kept), False)]
 
 
-def _merged(chunks: list[StoredChunk]) -> list[_RemoteRead]:
-    reads: list[_RemoteRead] = []
-    for chunk in chunks:
-        start, stop = chunk.segment.offset, chunk.segment.offset + chunk.segment.size
-        last = reads[-1] if reads else None
-        if last and start - last.stop <= LARGEST_GAP and stop - last.start <= LARGEST_REQUEST:
-            last.chunks.append(chunk)
-            reads[-1] = last._replace(stop=max(stop, last.stop))
-        else:
-            reads.append(_RemoteRead(start, stop, [chunk]))
-    return reads
+def _shares(chunks: Array, smallest: int) -> list[Array]:
+    """Of about equal size."""
+    if not (helpers := idle_threads()):
+        return [chunks]
+    ends = chunks["size"].cumsum()
+    count = min(int(ends[-1]) // smallest, SHARES_A_THREAD * (1 + helpers))
+    cuts = ends.searchsorted([ends[-1] * share // count for share in range(1, count)]).tolist()
+    return [chunks[a:b] for a, b in itertools.pairwise([0, *cuts, len(chunks)]) if a < b]
+
+
+def _room_for(chunks: Array) -> Fetched:
+    sizes = chunks["size"] + (ALIGNMENT - 1) & -ALIGNMENT
+    ends = sizes.cumsum()
+    memory = pooled((int(ends[-1]),), _BYTE)
+    return Fetched(chunks, ends - sizes + address(memory), memory, len(memory))
+
+
+def _read_locally(descriptor: int, chunks: Array) -> Fetched:
+    began, fetched = now(), _room_for(chunks)
+    read_into(descriptor, np.array([chunks["offset"], fetched.addresses, chunks["size"]]).T.copy())
+    trace_read(began, now(), fetched.size)
+    return fetched
+
+
+def _neighbours(chunks: Array) -> list[slice]:
+    """Those that come in one request."""
+    firsts, start, end = [], 0, 0
+    for place, (offset, size) in enumerate(chunks[["offset", "size"]].tolist()):
+        if not place or offset - end > LARGEST_GAP or offset + size - start > LARGEST_REQUEST:
+            firsts.append(place)
+            start = end = offset
+        end = max(end, offset + size)
+    return list(itertools.starmap(slice, itertools.pairwise([*firsts, len(chunks)])))
 
 
 @functools.cache
@@ -82,9 +120,18 @@ def _requests() -> WorkerPool:
     return WorkerPool("reads", workers=REQUESTS_IN_FLIGHT)
 
 
-def _request(ranges: Ranges, read: _RemoteRead) -> Fetched:
-    data = ranges.buffer_at(read.start, read.stop - read.start)
-    return [
-        (chunk, data.slice(chunk.segment.offset - read.start, chunk.segment.size))
-        for chunk in read.chunks
-    ]
+def _request(ranges: Ranges, chunks: Array) -> tuple[int, pa.Buffer]:
+    start, stop = int(chunks["offset"][0]), int((chunks["offset"] + chunks["size"]).max())
+    return start, ranges.buffer_at(start, stop - start)
+
+
+def _received(
+    response: Callable[[], tuple[int, pa.Buffer]], chunks: Array, is_kept: bool
+) -> Fetched:
+    start, data = response()
+    addresses = chunks["offset"] + (data.address - start)
+    if not is_kept:
+        return Fetched(chunks, addresses, data, data.size)
+    own = _room_for(chunks)
+    copy_ranges(np.column_stack([addresses, chunks["size"], own.addresses]), 0)
+    return own

@@ -10,7 +10,7 @@ import numpy as np
 
 from rowlane._decode.plan import DamagedError
 from rowlane._formats.vortex.kinds import parse_columns
-from rowlane._formats.vortex.wire import U32, U64, FlatTable, allowance_for
+from rowlane._formats.vortex.wire import U32, U64, UNLISTED_ID, Allowance, FlatTable
 
 MAGIC, VERSION = b"VTXF", 1
 MAX_ROWS = 1 << 34
@@ -51,7 +51,7 @@ class Footer:
         )
 
         self.names, self.kinds, self.has_null_rows = parse_columns(
-            FlatTable(dtype), allowance_for(dtype)
+            FlatTable(dtype), Allowance(dtype)
         )
         self.layout = FlatTable(self.layout_bytes)
         self.rows = self.layout.number(1, U64)
@@ -60,17 +60,12 @@ class Footer:
                 f"it claims {self.rows:,} rows, and the limit is {MAX_ROWS:,} a file"
             )
         self.encoding_ids, self.layout_ids = _ids(lists, 0), _ids(lists, 1)
-        self._segments = np.frombuffer(FlatTable(lists).raw(2, _SEGMENT.itemsize), _SEGMENT)
-        offsets = self._segments["offset"]
-        if (offsets > size).any() or (offsets + self._segments["size"] > size).any():
+        self.segments = np.frombuffer(FlatTable(lists).raw(2, _SEGMENT.itemsize), _SEGMENT)
+        offsets = self.segments["offset"]
+        if (offsets > size).any() or (offsets + self.segments["size"] > size).any():
             raise DamagedError("a segment lies beyond the end of the file")
-        if self._segments["zipped"].any() or self._segments["locked"].any():
+        if self.segments["zipped"].any() or self.segments["locked"].any():
             raise DamagedError("it has compressed or encrypted segments, which the format reserves")
-
-    def segment(self, number: int) -> Segment:
-        if number >= len(self._segments):
-            raise DamagedError(f"there is no segment {number}")
-        return Segment._make(self._segments.item(number)[:2])
 
 
 def _locate(locator: FlatTable, file_size: int) -> Segment:
@@ -83,7 +78,7 @@ def _locate(locator: FlatTable, file_size: int) -> Segment:
 
 
 def _ids(lists: bytes, field: int) -> tuple[str, ...]:
-    ids, allowance = [], allowance_for(lists)
+    ids, allowance = [], Allowance(lists)
     for entry in FlatTable(lists).tables(field):
         allowance.spend(len(entry.raw(0)))
         ids.append(entry.raw(0).decode())
@@ -92,5 +87,5 @@ def _ids(lists: bytes, field: int) -> tuple[str, ...]:
 
 def id_at(ids: tuple[str, ...], number: int) -> str:
     if number >= len(ids):
-        raise DamagedError(f"it uses id number {number}, but lists only {len(ids)}")
+        raise DamagedError(UNLISTED_ID)
     return ids[number]

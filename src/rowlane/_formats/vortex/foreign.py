@@ -6,7 +6,7 @@ allocation fails, so the sizes that it would trust are checked first.
 
 from __future__ import annotations
 
-import collections
+import ctypes
 import functools
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -15,19 +15,17 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._decode import plan
-from rowlane._decode.columns import TEXTS, Planned, checked_text, indices
-from rowlane._decode.run import ChunkPlan, RowNumbers, evaluate, unfused
+from rowlane._decode.columns import Planned, checked_text, indices
+from rowlane._decode.run import RowNumbers, unfused
 from rowlane._errors import MissingPackageError
 from rowlane._formats.reader import Ranges, SourceFile
-from rowlane._formats.vortex.kinds import VortexType, integer_ptype, primitive
-from rowlane._formats.vortex.planner import EncodingRule, TypedNode
-from rowlane._formats.vortex.wire import Message, UnsupportedError
+from rowlane._formats.vortex.cpu.nodes import Node
+from rowlane._formats.vortex.wire import UnsupportedError
+from rowlane._lazy import cached_property
 from rowlane.trace._spans import stage
 
 if TYPE_CHECKING:
     import vortex
-
-_LONGEST_SYMBOL, _LONGEST_TOKEN = 8, 16
 
 
 def _library() -> ModuleType:
@@ -44,52 +42,50 @@ def _reading_as(ids: tuple[str, ...], kind: pa.DataType) -> tuple[object, vortex
     return vortex._lib.serde.ReadContext(list(ids)), vortex.DType.from_arrow(kind)
 
 
-def _handed_over(node: TypedNode, kind: VortexType) -> vortex.Array:
-    """The node as one of vortex-data's arrays, which has decoded nothing yet."""
-    vortex, planner = _library(), node.planner
-    if not hasattr(vortex._lib.serde, "ReadContext"):  # private, so a later release may drop it
-        raise UnsupportedError(node.stored.id)
-    if planner.foreign_root is None:
-        planner.foreign_root = vortex.serde.SerializedArray.parse(planner.segment.data.to_pybytes())
-        planner.held_bytes += planner.segment.data.size
-    planner.on_host.add(f"vortex-data, for {node.stored.id}")
-    theirs = planner.foreign_root
-    for number in node.stored.path:
-        theirs = theirs.children[number]
-    return theirs.decode(*_reading_as(planner.segment.ids, kind.arrow), node.length)
+class ForeignSegment:
+    """A copy of a segment, which is made when one of its nodes is first needed."""
 
+    def __init__(self, address: int, size: int, ids: tuple[str, ...]) -> None:
+        self._address, self.size, self._ids = address, size, ids
+        self.encodings: set[str] = set()
+        """Those that were handed over."""
 
-def _compressed_numbers(node: TypedNode) -> Planned:
-    dtype, valid = node.dtype("iuf"), node.valid(0)
-    node.planner.values.spend(node.length)
-    node.planner.held_bytes += node.length * dtype.itemsize
-    node.planner.has_decompressed = True
-    array = _handed_over(node, primitive(dtype.kind, dtype.itemsize))
-    with unfused(), stage("decompress", lambda: {"codec": node.stored.id, "by": "vortex-data"}):
-        decoded = array.to_arrow_array()
-    data = decoded.buffers()[1] or pa.py_buffer(b"")
-    return node.numbers(plan.plain(node.length, data, dtype, decoded.offset), valid)
+    @cached_property
+    def _root(self) -> vortex.serde.SerializedArray:
+        return _library().serde.SerializedArray.parse(ctypes.string_at(self._address, self.size))
 
+    def _serialized(self, node: Node) -> vortex.serde.SerializedArray:
+        return (
+            self._serialized(parent).children[node.place] if (parent := node.parent) else self._root
+        )
 
-def _pco(node: TypedNode) -> Planned:
-    chunks = node.metadata().messages(2)
-    pages = collections.Counter(page for chunk in chunks for page in chunk.blobs.get(1, ()))
-    if sum(Message(page)[1] * count for page, count in pages.items()) > node.length:
-        raise node.fault("has more values than rows")
-    return _compressed_numbers(node)
+    def _array(self, node: Node, kind: pa.DataType) -> vortex.Array:
+        """It has decoded nothing yet."""
+        if not hasattr(_library()._lib.serde, "ReadContext"):  # private, so a release may drop it
+            raise UnsupportedError(self._ids[node.id])
+        self.encodings.add(self._ids[node.id])
+        return self._serialized(node).decode(*_reading_as(self._ids, kind), node.length)
 
+    def numbers(self, node: Node, dtype: np.dtype) -> pa.Buffer:
+        array = self._array(node, pa.from_numpy_dtype(dtype))
+        with (
+            unfused(),
+            stage("decompress", lambda: {"codec": self._ids[node.id], "by": "vortex-data"}),
+        ):
+            decoded = array.to_arrow_array()
+        data = decoded.buffers()[1] or pa.py_buffer(b"")
+        if data.size < (decoded.offset + node.length) * dtype.itemsize:
+            raise plan.DamagedError(f"{self._ids[node.id]} has fewer values than rows")
+        return data.slice(decoded.offset * dtype.itemsize)
 
-def zstd_numbers(node: TypedNode) -> Planned:
-    if sum(frame[1] for frame in node.metadata().messages(2)) > node.length * node.dtype().itemsize:
-        raise node.fault("has more values than rows")
-    return _compressed_numbers(node)
+    def texts(self, node: Node, kind: pa.DataType) -> Planned:
+        return _Texts(kind, self._ids[node.id], self._array(node, kind))
 
 
 class _Texts(Planned):
-    def __init__(self, node: TypedNode) -> None:
-        node.expect(node.kind.arrow in TEXTS)
-        super().__init__(node.kind.arrow, node.length)
-        self._encoding, self._array = node.stored.id, _handed_over(node, node.kind)
+    def __init__(self, kind: pa.DataType, encoding: str, array: vortex.Array) -> None:
+        super().__init__(kind, len(array))
+        self._encoding, self._array = encoding, array
 
     def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         with stage("fallback", lambda: {"encoding": self._encoding, "rows": len(rows)}):
@@ -98,37 +94,6 @@ class _Texts(Planned):
             else:
                 some = self._array.slice(rows.start, rows.stop)
             return checked_text(some.to_arrow_array(arrow_type=self.type))
-
-
-def _check_lengths(node: TypedNode, child: int, most_bytes: int) -> None:
-    node.planner.values.spend(node.length)
-    sizes = node.operand(child, integer_ptype(node.metadata()[1])).values
-    total = evaluate([ChunkPlan(0, sizes)], range(node.length)).view(np.uint64).sum(dtype=float)
-    if total > most_bytes:
-        raise node.fault("has strings that are longer than its codes allow")
-
-
-def _fsst(node: TypedNode) -> Planned:
-    has_codes_first = len(node.stored.buffers()) == 2  # as older writers had it
-    _check_lengths(node, int(has_codes_first), _LONGEST_SYMBOL * node.planner.segment.data.size)
-    return _Texts(node)
-
-
-def _onpair(node: TypedNode) -> Planned:
-    metadata = node.metadata()
-    tokens, codes = metadata[3], metadata[4]
-    node.planner.values.spend(tokens + codes)
-    _check_lengths(node, 3, _LONGEST_TOKEN * codes)
-    return _Texts(node)
-
-
-RULES: dict[str, EncodingRule] = {
-    "vortex.pco": _pco,
-    "vortex.fsst": _fsst,
-    "vortex.onpair": _onpair,
-    "vortex.varbin": _Texts,
-    "vortex.varbinview": _Texts,
-}
 
 
 class ForeignFile:

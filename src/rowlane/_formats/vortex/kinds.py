@@ -2,57 +2,85 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from rowlane._decode.plan import DamagedError
+from rowlane._decode.plan import DamagedError, sign_bit
+from rowlane._formats.vortex.cpu import types
+from rowlane._formats.vortex.cpu.types import Kind
 from rowlane._formats.vortex.wire import I8, U8, U32, Allowance, FlatTable
+from rowlane._lazy import cached_property
+from rowlane._system.memory import Array, address
 
 NULL, BOOL, PRIMITIVE, DECIMAL, UTF8, BINARY, STRUCT, LIST, EXTENSION, FIXED_LIST = range(1, 11)
 TIME_UNITS = "ns", "us", "ms", "s", "days"
 MAX_FIXED_SIZE = 1 << 24
+_TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_TRAITS = {"u": types.UNSIGNED, "i": types.SIGNED, "f": types.FLOAT, "b": types.BOOL}
 
 
-class VortexType(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class VortexType:
     arrow: pa.DataType
+    traits: int
     dtype: np.dtype | None = None
     """What a lane holds, if the values are numbers."""
-    children: tuple[VortexType | None, ...] = ()
-    """None stands for a type that only vortex-data knows."""
+    children: tuple[VortexType, ...] = ()
     nullable: bool = False
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         """About the least that a decoded value takes."""
         if self.dtype is not None:
             return self.dtype.itemsize
-        inner = sum(child.row_bytes for child in self.children if child)
+        inner = sum(child.row_bytes for child in self.children)
         return inner * getattr(self.arrow, "list_size", 1) or 16
 
-    def child(self, number: int) -> VortexType:
-        found = self.children[number]
-        assert found is not None
-        return found
+    @cached_property
+    def _children(self) -> Array:
+        return _addresses(self.children)
+
+    @cached_property
+    def record(self) -> Kind:
+        """For kernels. It lasts as long as this does."""
+        arrow, dtype = self.arrow, self.dtype
+        return Kind.new(
+            traits=self.traits,
+            size=0 if dtype is None else dtype.itemsize,
+            sign=0 if dtype is None else sign_bit(dtype),
+            ticks=_TICKS_A_SECOND[arrow.unit] if self.traits & types.TIMESTAMP else 0,
+            decimal_bytes=arrow.byte_width if self.traits & types.DECIMAL else 0,
+            count=len(self.children)
+            if self.traits & types.STRUCT
+            else getattr(arrow, "list_size", 0),
+            children=address(self._children),
+        )
+
+    def named_by(self, record: Kind) -> VortexType:
+        """The type that a kernel speaks of while it plans this one."""
+        return next(one for one in (*self._tree(), *_BASIC) if one.record.address == record.address)
+
+    def _tree(self) -> Iterator[VortexType]:
+        yield self
+        for child in self.children:
+            yield from child._tree()
 
 
-_PTYPES = [
-    VortexType(pa.from_numpy_dtype(name), np.dtype(name))
-    for name in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
+def _addresses(kinds: Sequence[VortexType]) -> Array:
+    return np.array([kind.record.address for kind in kinds], np.int64)
+
+
+_BASIC = [
+    VortexType(pa.from_numpy_dtype(dtype), _TRAITS[dtype.kind], dtype)
+    for dtype in map(
+        np.dtype, ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "?")
+    )
 ]
-_BY_DTYPE = {kind.dtype: kind for kind in _PTYPES}
-FLAG, INT64, UINT64 = VortexType(pa.bool_(), np.dtype(bool)), _PTYPES[7], _PTYPES[3]
-
-
-def integer_ptype(number: int) -> VortexType:
-    if number >= 8:
-        raise DamagedError(f"type number {number} is not that of an integer")
-    return _PTYPES[number]
-
-
-def primitive(letter: str, size: int) -> VortexType:
-    return _BY_DTYPE[np.dtype(f"{letter}{size}")]
+_NULLABLE = [replace(kind, nullable=True) for kind in _BASIC]
+BASIC_KINDS, FLAG = _addresses(_BASIC), _BASIC[types.FLAG]
 
 
 def parse_columns(
@@ -76,31 +104,29 @@ def _fields(
 def _parse(dtype: FlatTable, allowance: Allowance, depth: int) -> VortexType | None:
     allowance.spend(4, depth)
     tag, body = dtype.number(0, U8), dtype.table(1)
-
-    def made(kind: VortexType, nullable_field: int) -> VortexType:
-        return VortexType(*kind[:3], bool(body.number(nullable_field, U8)))
-
-    if tag == NULL:
-        return VortexType(pa.null(), nullable=True)
-    if tag == BOOL:
-        return made(FLAG, 0)
     if tag == PRIMITIVE:
         ptype = body.number(0, U8)
-        return made(_PTYPES[ptype], 1) if ptype < len(_PTYPES) else None
+        return (_NULLABLE if body.number(1, U8) else _BASIC)[ptype] if ptype < types.FLAG else None
+    if tag == BOOL:
+        return (_NULLABLE if body.number(0, U8) else _BASIC)[types.FLAG]
+    if tag == NULL:
+        return VortexType(pa.null(), types.NULL, nullable=True)
     if tag in (UTF8, BINARY):
-        return made(VortexType(pa.string() if tag == UTF8 else pa.binary()), 0)
+        text = pa.string() if tag == UTF8 else pa.binary()
+        return VortexType(text, types.TEXT, nullable=bool(body.number(0, U8)))
     if tag == DECIMAL:
         precision, scale = body.number(0, U8), body.number(1, I8)
         if not 1 <= precision <= 76:
             raise DamagedError(f"a decimal has {precision} digits")
-        decimal = pa.decimal128 if precision <= 38 else pa.decimal256
-        return made(VortexType(decimal(precision, scale), INT64.dtype), 2)
+        decimal = (pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale)
+        traits, nullable = types.DECIMAL | types.SIGNED, bool(body.number(2, U8))
+        return VortexType(decimal, traits, np.dtype(np.int64), (), nullable)
     if tag == STRUCT:
         names, children = _fields(body, allowance, depth)
-        fields = [field_of(name, kind) for name, kind in zip(names, children, strict=True) if kind]
-        return (
-            made(VortexType(pa.struct(fields), None, tuple(children)), 2) if all(children) else None
-        )
+        if len(known := tuple(filter(None, children))) < len(children):
+            return None
+        struct = pa.struct(map(field_of, names, known))
+        return VortexType(struct, types.STRUCT, None, known, bool(body.number(2, U8)))
     if tag not in (LIST, FIXED_LIST, EXTENSION):
         return None
     inner = _parse(body.table(1 if tag == EXTENSION else 0), allowance, depth + 1)
@@ -109,11 +135,13 @@ def _parse(dtype: FlatTable, allowance: Allowance, depth: int) -> VortexType | N
     if tag == EXTENSION:
         allowance.spend(len(body.raw(0)) + len(body.raw(2)))
         return _temporal(body.raw(0), body.raw(2), inner)
-    size = body.number(1, U32) if tag == FIXED_LIST else -1
-    if size > MAX_FIXED_SIZE:
+    item = field_of("item", inner)
+    if tag == LIST:
+        return VortexType(pa.list_(item), types.LIST, None, (inner,), bool(body.number(1, U8)))
+    if (size := body.number(1, U32)) > MAX_FIXED_SIZE:
         raise DamagedError(f"its lists have {size} items each, and the limit is {MAX_FIXED_SIZE}")
-    lists = VortexType(pa.list_(field_of("item", inner), size), None, (inner,))
-    return made(lists, 2 if tag == FIXED_LIST else 1)
+    nullable = bool(body.number(2, U8))
+    return VortexType(pa.list_(item, size), types.FIXED_LIST, None, (inner,), nullable)
 
 
 def field_of(name: str, kind: VortexType) -> pa.Field:
@@ -133,5 +161,7 @@ def _temporal(name: bytes, metadata: bytes, storage: VortexType) -> VortexType |
         arrow = pa.timestamp(unit, zone.decode() or None)
     else:
         return None
-    is_usual = storage.arrow == primitive("i", arrow.byte_width).arrow
-    return storage._replace(arrow=arrow) if is_usual else None
+    if storage.arrow != pa.from_numpy_dtype(f"i{arrow.byte_width}"):
+        return None
+    traits = types.SIGNED | types.TIME | (types.TIMESTAMP if name == b"vortex.timestamp" else 0)
+    return replace(storage, arrow=arrow, traits=traits)

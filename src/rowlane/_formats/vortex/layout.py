@@ -1,210 +1,173 @@
-"""Which segments hold a column's rows. The tree of layouts becomes a flat list of chunks."""
+"""Which segments hold a column's rows. A column is listed when it is first asked for."""
 
 from __future__ import annotations
 
-import bisect
-import itertools
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-import pyarrow as pa
+import numpy as np
 
-from rowlane._decode.columns import Chunks, Dictionary, Planned
-from rowlane._decode.nested import Struct
 from rowlane._decode.plan import DamagedError
 from rowlane._decode.run import RowNumbers
-from rowlane._formats.vortex.footer import Footer, Segment, id_at
-from rowlane._formats.vortex.kinds import FLAG, VortexType, integer_ptype
-from rowlane._formats.vortex.wire import (
-    U16,
-    U32,
-    U64,
-    FlatTable,
-    Message,
-    UnsupportedError,
-    allowance_for,
-)
+from rowlane._formats.reader import SourceFile
+from rowlane._formats.vortex.cpu import layouts, types
+from rowlane._formats.vortex.cpu.layouts import Chunk, Leaf, Listing
+from rowlane._formats.vortex.footer import Footer, id_at
+from rowlane._formats.vortex.kinds import BASIC_KINDS, FLAG, VortexType
+from rowlane._formats.vortex.planner import Field
+from rowlane._formats.vortex.wire import U16, U64, Allowance, FlatTable, UnsupportedError
+from rowlane._lock import Lock
+from rowlane._system.memory import Array, address
 
 TYPICAL_COMPRESSION = 4
-_ZONED = "vortex.zoned", "vortex.stats"
-
-
-class StoredChunk:
-    """One serialized array. With a `dictionary`, it holds codes into that one."""
-
-    __slots__ = ("column", "dictionary", "is_dictionary", "kind", "rows", "segment")
-
-    def __init__(
-        self,
-        column: str,
-        rows: range,
-        segment: Segment,
-        kind: VortexType,
-        dictionary: StoredChunk | None,
-    ) -> None:
-        self.column, self.rows, self.segment = column, rows, segment
-        self.kind, self.dictionary, self.is_dictionary = kind, dictionary, False
-
-
-PlanOutcome: TypeAlias = Planned | Dictionary | str
-"""A chunk's plans, or the name of what in it is unknown to us."""
-ChunkPlans: TypeAlias = Mapping[StoredChunk, PlanOutcome | None]
-
-
-class ChunkedLayout:
-    """Chunks end to end."""
-
-    def __init__(self, kind: VortexType, rows: int, chunks: list[StoredChunk]) -> None:
-        stored = sum(chunk.segment.size for chunk in chunks) / max(rows, 1)
-        self.row_bytes = max(kind.row_bytes, 0 if kind.dtype else TYPICAL_COMPRESSION * stored)
-        """About what a decoded row takes."""
-        self._kind, self._rows, self._chunks = kind, rows, chunks
-        self._own = set(chunks)
-        self._stops = [chunk.rows.stop for chunk in chunks]
-
-    def touched(self, rows: RowNumbers) -> list[StoredChunk]:
-        first = bisect.bisect_right(self._stops, int(rows[0]))
-        last = bisect.bisect_right(self._stops, int(rows[-1]))
-        chunks = self._chunks[first : last + 1]
-        if isinstance(rows, range) or len(chunks) <= 2:
-            return chunks
-        cuts = rows.searchsorted(self._stops[first : last + 1]).tolist()
-        return list(itertools.compress(chunks, map(operator.ne, cuts, [0, *cuts])))
-
-    def assembled(self, touched: list[StoredChunk], loaded: ChunkPlans) -> Planned:
-        pieces = []
-        for chunk in filter(self._own.__contains__, touched):
-            if not isinstance(planned := loaded[chunk], Planned):
-                raise UnsupportedError(planned)
-            pieces.append((chunk.rows.start, planned))
-        return Chunks(self._kind.arrow, self._rows, pieces)
 
 
 class StructLayout(NamedTuple):
-    """A struct whose fields are stored apart."""
+    """A struct whose fields are stored apart. If it is nullable, its validity comes first."""
 
     kind: VortexType
-    rows: int
-    fields: Sequence[ColumnLayout]
-    valid: ColumnLayout | None
-
-    @property
-    def row_bytes(self) -> float:
-        return sum(field.row_bytes for field in self.fields)
-
-    def touched(self, rows: RowNumbers) -> list[StoredChunk]:
-        parts = filter(None, (*self.fields, self.valid))
-        return [chunk for part in parts for chunk in part.touched(rows)]
-
-    def assembled(self, touched: list[StoredChunk], loaded: ChunkPlans) -> Planned:
-        fields = [field.assembled(touched, loaded) for field in self.fields]
-        valid = None if self.valid is None else self.valid.assembled(touched, loaded)
-        return Struct(self.kind.arrow, self.rows, fields, valid)
+    parts: Sequence[ColumnLayout]
 
 
-ColumnLayout: TypeAlias = ChunkedLayout | StructLayout
+ColumnLayout: TypeAlias = int | StructLayout
+"""For chunks end to end, the number of their field."""
+
+
+class Projection:
+    """Some columns, and the leaves of those whose layouts we know, in order."""
+
+    def __init__(self, owner: Layouts, columns: dict[str, ColumnLayout], rows: int) -> None:
+        self.columns, self._chunks = columns, owner.chunks
+        self.fields = [field for layout in columns.values() for field in _fields_of(layout)]
+        self._leaves = np.array([owner.leaves[field] for field in self.fields], Leaf.dtype)
+        self._chunk_count = int((self._leaves["stop"] - self._leaves["first"]).sum())
+        kinds = (owner.fields[field].kind for field in self.fields)
+        stored = (self._leaves["stored_bytes"] * (TYPICAL_COMPRESSION / max(rows, 1))).tolist()
+        self.row_bytes = round(
+            sum(
+                max(kind.row_bytes, size if kind.dtype is None else 0)
+                for kind, size in zip(kinds, stored, strict=True)
+            )
+        )
+        """About what a decoded row takes."""
+
+    def touched(self, rows: RowNumbers) -> tuple[list[int], list[int]]:
+        """The numbers of the chunks with any of the rows, and where each leaf's end among them."""
+        is_range = isinstance(rows, range)
+        starts = np.array([rows[0]]) if is_range else np.ascontiguousarray(rows, np.int64)
+        found, ends = np.empty(self._chunk_count, np.int64), np.empty(len(self.fields), np.int64)
+        wanted = address(starts), len(starts), len(rows) if is_range else 1
+        layouts.find_touched(self._chunks, self._leaves, *wanted, found, ends)
+        return found[: ends[-1] if len(ends) else 0].tolist(), ends.tolist()
+
+
+def _fields_of(layout: ColumnLayout) -> list[int]:
+    if isinstance(layout, int):
+        return [layout]
+    return [field for part in layout.parts for field in _fields_of(part)]
 
 
 class Layouts:
-    """Parses a column's layout when it is first asked for, so that wide files open quickly."""
-
-    def __init__(self, footer: Footer) -> None:
-        self._footer = footer
-        self._columns: dict[str, tuple[FlatTable, VortexType | None]] = {}
-        root = footer.layout
-        if self._id(root) == "vortex.struct" and not footer.has_null_rows:
-            children = _children(root, len(footer.names))
-            for child in children:
-                _check_rows(child, footer.rows)
-            self._columns = dict(
-                zip(footer.names, zip(children, footer.kinds, strict=True), strict=True)
-            )
-
-    def _id(self, layout: FlatTable) -> str:
-        return id_at(self._footer.layout_ids, layout.number(0, U16))
-
-    def parse(self, column: str) -> ColumnLayout:
-        """Raises UnsupportedError for a layout or type that only vortex-data knows."""
-        if column not in self._columns:
-            raise UnsupportedError("the file's layout")
-        layout, kind = self._columns[column]
-        if kind is None:
-            raise UnsupportedError("its type")
-        return _LayoutParser(self._footer, column).layout(layout, kind, 0)
-
-
-class _LayoutParser:
-    def __init__(self, footer: Footer, column: str) -> None:
-        self._footer, self._column = footer, column
-        self._allowance = allowance_for(footer.layout_bytes)
-
-    def _visit(self, layout: FlatTable, depth: int) -> str:
-        self._allowance.spend(16, depth)
-        return id_at(self._footer.layout_ids, layout.number(0, U16))
-
-    def layout(self, layout: FlatTable, kind: VortexType, depth: int) -> ColumnLayout:
-        rows = layout.number(1, U64)
-        if self._visit(layout, depth) != "vortex.struct":
-            return ChunkedLayout(kind, rows, self._chunks(layout, kind, range(rows), None, depth))
-        if not pa.types.is_struct(kind.arrow):
-            raise DamagedError(f"{kind.arrow} is laid out as a struct")
-        kinds = [FLAG] * kind.nullable + [kind.child(n) for n in range(len(kind.children))]
-        parts = []
-        for child, its_kind in zip(_children(layout, len(kinds)), kinds, strict=True):
-            _check_rows(child, rows)
-            parts.append(self.layout(child, its_kind, depth + 1))
-        return StructLayout(kind, rows, parts[kind.nullable :], parts[0] if kind.nullable else None)
-
-    def _chunks(
-        self,
-        layout: FlatTable,
-        kind: VortexType,
-        rows: range,
-        dictionary: StoredChunk | None,
-        depth: int,
-    ) -> list[StoredChunk]:
-        name = self._visit(layout, depth)
-        if name == "vortex.flat":
-            return [self._flat(layout, kind, rows, dictionary)] if rows else []
-        if name in _ZONED:
-            children = _children(layout, 2)[:1]
-        elif name == "vortex.chunked":
-            children = layout.tables(3)
-        elif name == "vortex.dict" and dictionary is None:
-            values, *children = _children(layout, 2)
-            if self._visit(values, depth) != "vortex.flat":
-                raise UnsupportedError("a dictionary in several chunks")
-            dictionary = self._flat(values, kind, range(min(values.number(1, U64), 2**62)), None)
-            dictionary.is_dictionary = True
-            kind = integer_ptype(Message(layout.raw(2))[1])
-        else:
-            raise UnsupportedError(f"the layout {name}")
-        counts = [child.number(1, U64) for child in children]
-        if sum(counts) != len(rows):
-            raise DamagedError("its chunks do not add up to its rows")
-        chunks = []
-        for child, count in zip(children, counts, strict=True):
-            chunks += self._chunks(child, kind, rows[:count], dictionary, depth + 1)
-            rows = rows[count:]
-        return chunks
-
-    def _flat(
-        self, layout: FlatTable, kind: VortexType, rows: range, dictionary: StoredChunk | None
-    ) -> StoredChunk:
-        if len(numbers := layout.raw(4, U32.size)) != U32.size:
-            raise DamagedError(f"a chunk has {len(numbers) // U32.size} segments")
-        return StoredChunk(
-            self._column, rows, self._footer.segment(*U32.unpack(numbers)), kind, dictionary
+    def __init__(self, file: SourceFile, footer: Footer) -> None:
+        self._file, self._footer, self._lock = file, footer, Lock()
+        self.fields: list[Field] = []
+        self.leaves: dict[int, tuple[int, ...]] = {}
+        """By their fields' numbers, as `Leaf` has them."""
+        self.unsupported: dict[str, str] = {}
+        """The columns with a layout or type that only vortex-data knows, and what that is."""
+        self._known: dict[str, ColumnLayout] = {}
+        self._projections: dict[tuple[str, ...], Projection] = {}
+        self._stored: dict[str, tuple[int, VortexType | None]] = {}
+        if self._is_struct(footer.layout) and not footer.has_null_rows:
+            stored = zip(_children(footer.layout, len(footer.names)), footer.kinds, strict=True)
+            self._stored = dict(zip(footer.names, stored, strict=True))
+        allowance = Allowance(footer.layout_bytes).left
+        self.chunks = np.empty(allowance // layouts.CHUNK_BYTES, Chunk.dtype)
+        codes = bytes([layouts.CODES.get(name, layouts.UNKNOWN) for name in footer.layout_ids])
+        self._memory = [np.frombuffer(one, np.uint8) for one in (footer.layout_bytes, codes)]
+        self._listing = Listing.new(
+            flatbuffer=address(self._memory[0]),
+            flatbuffer_size=len(footer.layout_bytes),
+            rows=footer.rows,
+            codes=address(self._memory[1]),
+            code_count=len(codes),
+            segments=address(footer.segments),
+            segment_count=len(footer.segments),
+            basic_kinds=address(BASIC_KINDS),
+            allowance=allowance,
+            chunks=address(self.chunks),
         )
 
+    def _is_struct(self, layout: FlatTable) -> bool:
+        return id_at(self._footer.layout_ids, layout.number(0, U16)) == "vortex.struct"
 
-def _children(layout: FlatTable, count: int) -> list[FlatTable]:
-    if len(layout.pointers(3)) != count:
-        raise DamagedError(f"a layout has {len(layout.pointers(3))} children in place of {count}")
-    return layout.tables(3)
+    def projection(self, columns: Iterable[str]) -> Projection:
+        names = tuple(columns)
+        if (found := self._projections.get(names)) is None:
+            with self._lock:
+                self._list([name for name in dict.fromkeys(names) if name not in self._known])
+            known = {name: self._known[name] for name in names if name not in self.unsupported}
+            found = Projection(self, known, self._footer.rows)
+            self._projections = {names: found}
+        return found
+
+    def _list(self, names: list[str]) -> None:
+        leaves: list[tuple[int, ...]] = []
+        found = {}
+        for name in names:
+            pointer, kind = self._stored.get(name, (0, None))
+            if kind is None:
+                self.unsupported[name] = "its type" if pointer else "the file's layout"
+            elif kind.traits & types.STRUCT:
+                with self._file.reading(name):
+                    found[name] = self._layout(Field(name, kind), pointer, leaves)
+            else:
+                found[name] = self._leaf(Field(name, kind), pointer, leaves)
+        listed = np.array(leaves, Leaf.dtype)
+        self._run_kernel(listed)
+        self.leaves.update(zip(listed["field"].tolist(), listed.tolist(), strict=True))
+        self._known |= found
+
+    def _layout(self, field: Field, pointer: int, leaves: list[tuple[int, ...]]) -> ColumnLayout:
+        """It nests no deeper than the type, and has no more leaves."""
+        layout, kind = FlatTable(self._footer.layout_bytes, pointer), field.kind
+        if not (kind.traits & types.STRUCT and self._is_struct(layout)):
+            return self._leaf(field, pointer, leaves)
+        if layout.number(1, U64) != self._footer.rows:
+            raise DamagedError(layouts.UNEVEN)
+        kinds = [FLAG] * kind.nullable + [*kind.children]
+        parts = zip(kinds, _children(layout, len(kinds)), strict=True)
+        return StructLayout(
+            kind, [self._layout(Field(field.column, one), at, leaves) for one, at in parts]
+        )
+
+    def _leaf(self, field: Field, pointer: int, leaves: list[tuple[int, ...]]) -> int:
+        leaves.append((len(self.fields), field.kind.record.address, pointer, 0, 0, 0))
+        self.fields.append(field)
+        return len(self.fields) - 1
+
+    def _run_kernel(self, leaves: Array) -> None:
+        listing, first = self._listing, 0
+        before = listing.allowance, listing.chunk_count
+        try:
+            while first < len(leaves):
+                try:
+                    layouts.list_chunks(listing.address, address(leaves), first, len(leaves))
+                    return
+                except (UnsupportedError, DamagedError) as error:
+                    column = self.fields[listing.leaf.field].column
+                    if isinstance(error, DamagedError):
+                        with self._file.reading(column):
+                            raise
+                    name = self._footer.layout_ids[listing.last_id]
+                    self.unsupported[column] = str(error).format(id=name)
+                    first = listing.leaf.field - int(leaves["field"][0]) + 1
+        except BaseException:  # so that a later call, for other columns, finds room
+            listing.allowance, listing.chunk_count = before
+            raise
 
 
-def _check_rows(layout: FlatTable, rows: int) -> None:
-    if layout.number(1, U64) != rows:
-        raise DamagedError("its columns disagree on the number of rows")
+def _children(layout: FlatTable, count: int) -> range:
+    if len(pointers := layout.pointers(3)) != count:
+        raise DamagedError(f"a layout has {len(pointers)} children in place of {count}")
+    return pointers

@@ -2,128 +2,87 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
-import pyarrow as pa
+import numpy as np
 
-from rowlane._decode.columns import Chunks, Dictionary, Planned, through
-from rowlane._formats.reader import SourceFile
-from rowlane._formats.vortex import foreign, generic, numeric, zstd
-from rowlane._formats.vortex.fetch import Fetch, Fetched, fetching
-from rowlane._formats.vortex.layout import ChunkPlans, PlanOutcome, StoredChunk
-from rowlane._formats.vortex.plan_cache import CacheEntry, PlanCache
-from rowlane._formats.vortex.planner import SegmentPlanner, as_numbers
-from rowlane._formats.vortex.segment import SerializedArray
-from rowlane._formats.vortex.wire import UnsupportedError
+from rowlane._formats.vortex.cpu.layouts import NO_DICTIONARY
+from rowlane._formats.vortex.fetch import SMALLEST_SHARE, Share, fetching
+from rowlane._formats.vortex.plan_cache import Claim, PlanCache, Planning, Shelf, plannings
+from rowlane._formats.vortex.planner import ChunkGroup, Source
 from rowlane._queue.parallel import map_parts
+from rowlane._system.memory import Array
 from rowlane.trace._spans import stage
-
-RULES = numeric.RULES | generic.RULES | foreign.RULES | zstd.RULES
-
-LONGEST_TURN_SECONDS = 0.1  # turns only save time, so nothing waits long for one
 
 SCANNED = PlanCache(128 << 20)
 """Dictionaries, and the chunks that reach into another part."""
 TAKEN = PlanCache(256 << 20)
 """The chunks that takes have touched, with their bytes."""
 
-CacheEntries: TypeAlias = dict[StoredChunk, CacheEntry]
+Keeping: TypeAlias = Callable[[Array], Array]
+"""Says which of some chunks will be needed again."""
 
 
-class ChunkPlanner:
-    def __init__(self, file: SourceFile, ids: tuple[str, ...]) -> None:
-        self._file, self._ids = file, ids
-        self._decompresses, self._turn = False, threading.Lock()
-        self._cached: set[StoredChunk] = set()
+def keep_all(chunks: Array) -> Array:
+    return np.ones(len(chunks), bool)
+
+
+class ChunkLoader:
+    def __init__(self, source: Source, chunks: Array) -> None:
+        self._source, self._chunks, self._key = source, chunks, object()
         for cache in SCANNED, TAKEN:
-            weakref.finalize(self, cache.drop, self._cached).atexit = False
+            weakref.finalize(self, cache.drop, self._key).atexit = False
 
-    def plans(
-        self, chunks: Sequence[StoredChunk], kept: Sequence[StoredChunk], cache: PlanCache
-    ) -> ChunkPlans:
-        """Plans each chunk, or finds its plan. Dictionaries and `kept` chunks stay in `cache`."""
-        entries = cache.entries(kept)
-        entries |= {chunk: CacheEntry() for chunk in chunks if chunk not in entries}
-        if missing := [chunk for chunk in chunks if entries[chunk].value is None]:
-            dictionaries = cache.entries(chunk.dictionary for chunk in missing if chunk.dictionary)
-            self._cached.update(kept, dictionaries)
-            self._fill(dictionaries, {}, cache)
-            self._fill(entries, dictionaries, cache)
-        return {chunk: entry.value for chunk, entry in entries.items()}
+    def count_missing(self, numbers: list[int], cache: PlanCache) -> int:
+        return len(numbers) - sum(map(cache.shelf(self._key).chunks.__contains__, numbers))
 
-    def _fill(self, entries: CacheEntries, dictionaries: CacheEntries, cache: PlanCache) -> None:
-        def plan_chunks(fetch: Fetch) -> None:
-            with contextlib.closing(self._in_turn(fetch())) as fetched:
-                for chunk, data in fetched:
-                    plan_one(chunk, data)
-
-        def plan_one(chunk: StoredChunk, data: pa.Buffer) -> None:
-            entry = entries[chunk]
-            if entry.size and data.parent is not None:  # a slice would keep its whole request
-                data = pa.py_buffer(data.to_pybytes())
-            values = dictionaries[chunk.dictionary].value if chunk.dictionary else None
-            entry.value, held = self._plan(chunk, data, values)
-            if entry.size:
-                cache.weigh(chunk, data.size + held)
-
-        while missing := [chunk for chunk, entry in entries.items() if entry.value is None]:
-            with (claim := threading.Lock()):
-                if own := [chunk for chunk in missing if entries[chunk].try_claim(claim)]:
-                    with fetching(self._file, own) as fetches:
-                        map_parts(plan_chunks, fetches)
-            if not own:  # only a thread that claims nothing may wait for another
-                with stage("wait"):
-                    entries[missing[0]].wait()
-
-    def _in_turn(self, fetched: Fetched) -> Generator[tuple[StoredChunk, pa.Buffer], None, None]:
-        """Planning holds the GIL. If threads take turns at it, one can decode while the next plans.
-
-        Sharing the GIL instead, all would finish planning together, and late.
-        """
-        rest, turn = iter(fetched), self._turn
-        if self._decompresses:
-            pass
-        elif not turn.acquire(timeout=LONGEST_TURN_SECONDS):
-            self._turn = threading.Lock()  # a fork or Ctrl-C may have left it held
-        else:
-            try:
-                for one in rest:
-                    yield one
-                    if self._decompresses:
-                        break
-            finally:
-                turn.release()
-        yield from rest
+    def load(self, numbers: list[int], cache: PlanCache, keeping: Keeping) -> dict[int, Planning]:
+        """Plans each chunk, or finds its plan. Dictionaries always stay in `cache`."""
+        shelf = cache.shelf(self._key)
+        found = _on(shelf, numbers)
+        cache.note_use({group for _, group in found.values()})
+        if len(found) == len(numbers):
+            return found
+        missing, dictionaries = set(numbers).difference(found), {}
+        if needed := set(self._chunks["dictionary"][list(missing)].tolist()) - {NO_DICTIONARY}:
+            dictionaries = {n: one[1] for n, one in self.load([*needed], cache, keep_all).items()}
+        while missing:
+            with (lock := threading.Lock()):
+                claims = shelf.claims = [one for one in shelf.claims if one.lock.locked()]
+                found |= _on(shelf, [*missing])
+                missing.difference_update(found)
+                if own := missing.difference(*(one.numbers for one in claims)):
+                    shelf.claims = [*claims, Claim(lock, own)]
+                    found |= self._plan(sorted(own), dictionaries, cache, keeping)
+                    missing -= own
+            if missing and not own:  # only a thread that claims nothing may wait for another
+                with stage("wait"), next(one.lock for one in claims if one.numbers & missing):
+                    pass
+        return found
 
     def _plan(
-        self, chunk: StoredChunk, data: pa.Buffer, values: PlanOutcome | None
-    ) -> tuple[PlanOutcome, int]:
-        """`values` are those of the chunk's dictionary. Also returns the bytes that it holds."""
-        if isinstance(values, str):
-            return values, 0
-        with self._file.reading(chunk.column), stage("plan", lambda: {"column": chunk.column}):
-            planner = SegmentPlanner(SerializedArray(data, self._ids), RULES)
-            try:
-                planned = plan_chunk(chunk, planner)
-                self._decompresses |= planner.has_decompressed
-                if chunk.is_dictionary:
-                    return Dictionary(planned), planner.held_bytes + 32 * planned.length
-                if isinstance(values, Dictionary):
-                    pieces = [
-                        (start, through(as_numbers(codes), values))
-                        for start, codes in planned.pieces()
-                    ]
-                    planned = Chunks(values.values.type, planned.length, pieces)
-            except UnsupportedError as error:
-                return str(error), 0
-            return planned, planner.held_bytes
+        self,
+        numbers: list[int],
+        dictionaries: dict[int, ChunkGroup],
+        cache: PlanCache,
+        keeping: Keeping,
+    ) -> dict[int, Planning]:
+        chunks, found = self._chunks.take(numbers), dict[int, Planning]()
+
+        def plan_chunks(share: Share) -> None:
+            group = ChunkGroup(self._source, share.fetch(), dictionaries)
+            found.update(plannings(group))
+            if share.is_kept:
+                cache.keep(cache.shelf(self._key), group)
+
+        with fetching(self._source.file, chunks, keeping(chunks), SMALLEST_SHARE) as shares:
+            map_parts(plan_chunks, shares)
+        return found
 
 
-def plan_chunk(chunk: StoredChunk, planner: SegmentPlanner) -> Planned:
-    if chunk.is_dictionary:
-        planner.values.spend(len(chunk.rows))
-    return planner.plan(planner.segment.root(), chunk.kind, len(chunk.rows))
+def _on(shelf: Shelf, numbers: list[int]) -> dict[int, Planning]:
+    found = zip(numbers, map(shelf.chunks.get, numbers), strict=True)
+    return {number: planning for number, planning in found if planning}

@@ -2,41 +2,41 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
 
-from rowlane._formats.vortex.layout import PlanOutcome, StoredChunk
+from rowlane._formats.vortex.planner import ChunkGroup
 from rowlane._lock import Lock
 
-_ENTRY_BYTES = 4096  # a plan's own objects
+Planning: TypeAlias = tuple[int, ChunkGroup]
+"""Of a chunk: what its group has for it in `pieces`, and the group."""
 
 
-class CacheEntry:
-    __slots__ = ("_claim", "size", "value")
+def plannings(group: ChunkGroup) -> Iterable[tuple[int, Planning]]:
+    return zip(group.numbers, zip(group.pieces, itertools.repeat(group)), strict=True)
+
+
+class Claim(NamedTuple):
+    """A thread holds the lock while it plans these chunks. A race only repeats some work."""
+
+    lock: threading.Lock
+    numbers: set[int]
+
+
+class Shelf:
+    """What a cache has of one file, by the chunks' numbers."""
 
     def __init__(self) -> None:
-        self._claim: threading.Lock | None = None
-        self.value: PlanOutcome | None = None
-        self.size = 0
-
-    def try_claim(self, claim: threading.Lock) -> bool:
-        """A thread holds its `claim` while it fills entries. A race only repeats some work."""
-        if self.value is not None or (self._claim is not None and self._claim.locked()):
-            return False
-        self._claim = claim
-        return True
-
-    def wait(self) -> None:
-        """Until the thread that claimed it has finished, or failed."""
-        if self._claim is not None:
-            with self._claim:
-                pass
+        self.chunks: dict[int, Planning] = {}
+        self.claims: list[Claim] = []
 
 
 class PlanCache:
-    """When it is full, what was used longest ago goes."""
+    """When it is full, the group that was used longest ago goes."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -44,46 +44,43 @@ class PlanCache:
         os.register_at_fork(after_in_child=self.clear)
 
     def clear(self) -> None:
-        self._entries: OrderedDict[StoredChunk, CacheEntry] = OrderedDict()
+        self._shelves: dict[object, Shelf] = {}
+        self._groups: OrderedDict[ChunkGroup, Shelf] = OrderedDict()
         self._lock, self._size = Lock(), 0
-        self._closed: list[Iterable[StoredChunk]] = []
+        self._closed: list[object] = []
 
-    def entries(self, chunks: Iterable[StoredChunk]) -> dict[StoredChunk, CacheEntry]:
-        found = {}
+    def shelf(self, key: object) -> Shelf:
+        return self._shelves.get(key) or self._shelves.setdefault(key, Shelf())
+
+    def keep(self, shelf: Shelf, group: ChunkGroup) -> None:
         with self._lock:
-            for chunk in chunks:
-                if (entry := self._entries.get(chunk)) is None:
-                    entry = self._entries[chunk] = CacheEntry()
-                    self._resize(entry, _ENTRY_BYTES)
-                else:
-                    self._entries.move_to_end(chunk)
-                found[chunk] = entry
-        return found
-
-    def count_missing(self, chunks: Iterable[StoredChunk]) -> int:
-        entries = map(self._entries.get, chunks)
-        return sum(entry is None or entry.value is None for entry in entries)
-
-    def weigh(self, chunk: StoredChunk, size: int) -> None:
-        with self._lock:
-            if (entry := self._entries.get(chunk)) is not None:
-                self._resize(entry, _ENTRY_BYTES + size)
+            self._groups[group] = shelf
+            self._size += group.size
+            shelf.chunks.update(plannings(group))
             self._trim()
 
-    def drop(self, chunks: Iterable[StoredChunk]) -> None:
+    def note_use(self, groups: Iterable[ChunkGroup]) -> None:
+        with self._lock:
+            for group in filter(self._groups.__contains__, groups):
+                self._groups.move_to_end(group)
+
+    def drop(self, key: object) -> None:
         """A garbage collection may call this under the lock. Then the next call does the work."""
-        self._closed.append(chunks)
+        self._closed.append(key)
         if not self._lock.is_held():
             with self._lock:
                 self._trim()
 
     def _trim(self) -> None:
         while self._closed:
-            for chunk in self._closed.pop():
-                self._size -= self._entries.pop(chunk, CacheEntry()).size
-        while self._size > self._capacity and self._entries:
-            self._size -= self._entries.popitem(last=False)[1].size
+            if shelf := self._shelves.pop(self._closed.pop(), None):
+                for group in {group for _, group in shelf.chunks.values()}:
+                    self._remove(group)
+        while self._size > self._capacity and self._groups:
+            self._remove(next(iter(self._groups)))
 
-    def _resize(self, entry: CacheEntry, size: int) -> None:
-        self._size += size - entry.size
-        entry.size = size
+    def _remove(self, group: ChunkGroup) -> None:
+        if shelf := self._groups.pop(group, None):
+            self._size -= group.size
+            for number in group.numbers:
+                shelf.chunks.pop(number, None)

@@ -1,139 +1,201 @@
-"""Walks a segment's encodings from the root, handing each its type and length."""
+"""Has the kernel plan some chunks in one call, and supplies what it cannot."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from rowlane._decode.columns import Numbers, Planned
-from rowlane._decode.plan import DamagedError, DecodePlan
-from rowlane._formats.vortex.kinds import FLAG, VortexType, integer_ptype
-from rowlane._formats.vortex.segment import EncodingNode, SerializedArray
-from rowlane._formats.vortex.wire import Allowance, Message, UnsupportedError
+from rowlane._decode.columns import Dictionary, Planned
+from rowlane._decode.cpu_plan import Arena, NoRoomError
+from rowlane._decode.lifting import Lifter
+from rowlane._decode.plan import DamagedError
+from rowlane._decode.run import FAILED_STEP, KernelTables
+from rowlane._formats.reader import SourceFile
+from rowlane._formats.vortex.cpu.layouts import NO_DICTIONARY, Chunk
+from rowlane._formats.vortex.cpu.nodes import EncodingError, Walk
+from rowlane._formats.vortex.cpu.segments import Job, plan_chunks, rule_numbers
+from rowlane._formats.vortex.fetch import Fetched
+from rowlane._formats.vortex.foreign import ForeignSegment
+from rowlane._formats.vortex.kinds import BASIC_KINDS, VortexType
+from rowlane._formats.vortex.outlines import ColumnMaker, following
+from rowlane._formats.vortex.wire import UnsupportedError
+from rowlane._system.memory import address
+from rowlane.trace._spans import stage
 
-if TYPE_CHECKING:
-    import vortex
-
-# What a segment may expand to, beyond one value a row. Runs and constants make it large for real.
-FREE_VALUES, VALUES_A_BYTE = 1 << 26, 1 << 10
-MAX_OFFSET = 1 << 40
-
-EncodingRule: TypeAlias = Callable[["TypedNode"], Planned]
+ARENA_BYTES = 4096  # a chunk, at first
 
 
-class SegmentPlanner:
-    """What the encodings of one segment share."""
+class Field(NamedTuple):
+    """What some chunks hold: a column, or a field that is stored apart."""
 
-    def __init__(self, segment: SerializedArray, rules: Mapping[str, EncodingRule]) -> None:
-        self.segment, self.rules = segment, rules
-        limit = FREE_VALUES + VALUES_A_BYTE * segment.data.size
-        self.values = Allowance(limit, "a chunk expands beyond its limit of {limit:,} values")
-        self.held_bytes = 0
-        """About what the plans hold on to, besides the segment."""
+    column: str
+    kind: VortexType
+
+
+class Source:
+    """What planning needs to know of a file."""
+
+    def __init__(self, file: SourceFile, ids: tuple[str, ...], fields: list[Field]) -> None:
+        self.file, self.ids, self.fields = file, ids, fields
+        self.rules = np.frombuffer(rule_numbers(ids), np.uint8)
+
+
+class ChunkGroup:
+    """Chunks that were planned together, and share their memory."""
+
+    def __init__(
+        self, source: Source, fetched: Fetched, dictionaries: Mapping[int, ChunkGroup]
+    ) -> None:
+        """`dictionaries` has the group of each dictionary that the chunks refer to."""
+        self.numbers: list[int] = fetched.chunks["number"].tolist()
+        self.unsupported: dict[int, str] = {}
+        """The chunks that only vortex-data can decode, and what in them we do not know."""
         self.on_host: set[str] = set()
         """What decodes the encodings that our kernels do not, in words."""
-        self.foreign_root: vortex.serde.SerializedArray | None = None
-        self.has_decompressed = False
+        self.memory: list[object] = [fetched.memory]
+        self.size = fetched.size
+        self._source, self._chunks = source, fetched.chunks
+        self._jobs = np.zeros(len(self.numbers), Job.dtype)
+        self._jobs["segment"] = fetched.addresses
+        self._columns: dict[int, Planned] = {}
+        self._foreign: dict[int, ForeignSegment] = {}
+        self._shared: dict[int, Dictionary] = {}
+        """The dictionaries that are not numbers, by the address of their outlines."""
+        with stage("plan", lambda: {"chunks": len(self.numbers)}):
+            if dictionaries:
+                self._refer_to(dictionaries)
+            arena = self._plan()
+            while not self._decompress_all():  # so that no table needs what was left out
+                arena = self._plan()
+            self._finish(arena)
+        self.pieces: list[int] = self._jobs["piece"].tolist()
+        """For each chunk, the address of its `Piece` if it holds numbers, and else 0."""
 
-    def plan(self, node: EncodingNode, kind: VortexType, length: int) -> Planned:
-        if node.id not in self.rules:
-            raise UnsupportedError(node.id)
-        return self.rules[node.id](TypedNode(self, node, kind, length))
+    def column(self, number: int) -> Planned:
+        if number in self.unsupported:
+            raise UnsupportedError(self.unsupported[number])
+        if number not in self._columns:
+            self._make_column(self.numbers.index(number))
+        return self._columns[number]
 
+    def _job(self, place: int) -> Job:
+        return Job(address(self._jobs), place)
 
-class Patches(NamedTuple):
-    rows: DecodePlan
-    values: Planned
-    start: int
-    children: int
-    """How many of the node's children they take up."""
+    def _field(self, place: int) -> Field:
+        return self._source.fields[self._chunks["field"][place]]
 
+    @contextlib.contextmanager
+    def _blaming(self, place: int) -> Iterator[None]:
+        """Notes what is unsupported in a chunk, and words what is damage."""
+        with self._source.file.reading(self._field(place).column):
+            try:
+                yield
+            except UnsupportedError as error:
+                self._leave_out(place, str(error))
 
-class TypedNode(NamedTuple):
-    """An encoding in its place: what a rule gets."""
+    def _leave_out(self, place: int, reason: str) -> None:
+        self.unsupported[self.numbers[place]] = reason
+        self._jobs[place] = 0
 
-    planner: SegmentPlanner
-    stored: EncodingNode
-    kind: VortexType
-    length: int
+    def _refer_to(self, dictionaries: Mapping[int, ChunkGroup]) -> None:
+        outlines = {NO_DICTIONARY: 0}
+        for group in set(dictionaries.values()):
+            self.memory.append(group.memory)
+            self._shared |= group._shared
+            outlines.update(zip(group.numbers, group._jobs["outline"].tolist(), strict=True))
+        wanted = self._chunks["dictionary"].tolist()
+        self._jobs["dictionary"] = list(map(outlines.__getitem__, wanted))
+        for values, group in dictionaries.items():
+            if reason := group.unsupported.get(values):
+                for place in np.flatnonzero(self._chunks["dictionary"] == values).tolist():
+                    self._leave_out(place, reason)
 
-    def fault(self, problem: str) -> DamagedError:
-        return DamagedError(f"{self.stored.id} {problem}")
+    def _plan(self) -> Arena:
+        size, source = ARENA_BYTES * len(self.numbers), self._source
+        while True:
+            memory = np.empty(size, np.uint8)
+            arena = Arena.new(free=address(memory), end=address(memory) + size)
+            walk = Walk.new(
+                arena=arena,
+                basic_kinds=address(BASIC_KINDS),
+                rules=address(source.rules),
+                id_count=len(source.ids),
+            )
+            try:
+                self._run_kernel(walk)
+            except NoRoomError:
+                size *= 4
+                continue
+            self.memory += memory, arena
+            self.size += size + walk.held_bytes
+            return arena
 
-    def metadata(self) -> Message:
-        return Message(self.stored.metadata())
+    def _run_kernel(self, walk: Walk) -> None:
+        first, count = 0, len(self.numbers)
+        while first < count:
+            try:
+                plan_chunks(walk.address, address(self._chunks), address(self._jobs), first, count)
+                return
+            except (UnsupportedError, DamagedError) as error:
+                first = walk.job
+                with self._blaming(first):
+                    raise self._in_words(error, walk) from None
+                first += 1
 
-    def dtype(self, letters: str = "biuf") -> np.dtype:
-        """The type of the values, which must be of one of NumPy's kinds."""
-        if (dtype := self.kind.dtype) is None or dtype.kind not in letters:
-            raise self.fault(f"cannot hold {self.kind.arrow}")
-        return dtype
+    def _in_words(self, error: Exception, walk: Walk) -> Exception:
+        node, name, kind = walk.node, "", None
+        if node:
+            name, kind = self._source.ids[node.id], self._field(walk.job).kind.named_by(node.kind)
+        words = str(error).format(walk.cited, walk.also_cited, id=name, type=kind and kind.arrow)
+        return type(error)(f"{name} {words}" if isinstance(error, EncodingError) else words)
 
-    def expect(self, suits_the_type: bool) -> None:
-        if not suits_the_type:
-            raise self.fault(f"cannot hold {self.kind.arrow}")
+    def _decompress_all(self) -> bool:
+        known = len(self.unsupported)
+        for place in self._jobs["compressed"].nonzero()[0].tolist():
+            with self._blaming(place):
+                self._decompress(place)
+        return len(self.unsupported) == known
 
-    def offset(self, value: int) -> int:
-        if value > MAX_OFFSET:
-            raise self.fault(f"starts at row {value}")
-        return value
+    def _finish(self, arena: Arena) -> None:
+        """Fills the tables, and makes the columns of the chunks that hold more than numbers."""
+        jobs, tables = self._jobs, KernelTables(arena)
+        self.memory.append(tables.values)
+        if not tables.fill(arena.table_count):
+            counts = enumerate(jobs["table_count"].tolist())
+            with self._blaming(next(place for place, count in counts if not tables.fill(count))):
+                raise DamagedError(FAILED_STEP)
+        for place in (jobs["piece"] == 0).nonzero()[0].tolist():
+            if self.numbers[place] not in self.unsupported:
+                with self._blaming(place):
+                    self._make_column(place)
+        for segment in self._foreign.values():
+            self.on_host |= {f"vortex-data, for {name}" for name in segment.encodings}
+            self.size += segment.size if segment.encodings else 0
+        self._foreign.clear()
 
-    def buffer(self) -> pa.Buffer:
-        if len(buffers := self.stored.buffers()) != 1:
-            raise self.fault(f"has {len(buffers)} buffers in place of one")
-        return buffers[0]
+    def _segment(self, place: int) -> ForeignSegment:
+        if place not in self._foreign:
+            size = int(self._chunks["size"][place])
+            self._foreign[place] = ForeignSegment(self._job(place).segment, size, self._source.ids)
+        return self._foreign[place]
 
-    def child(
-        self, number: int, kind: VortexType | None = None, length: int | None = None
-    ) -> Planned:
-        """With this node's type and length, unless others are given."""
-        if length is not None:
-            self.planner.values.spend(length)
-        length = self.length if length is None else length
-        return self.planner.plan(self.stored.child(number), kind or self.kind, length)
+    def _decompress(self, place: int) -> None:
+        kind = self._field(place).kind
+        for wanted in following(self._job(place).compressed):
+            dtype = kind.named_by(wanted.node.kind).dtype
+            assert dtype is not None
+            self.memory.append(data := self._segment(place).numbers(wanted.node, dtype))
+            wanted.values.data = data.address
 
-    def table(self, number: int, kind: VortexType | None, length: int) -> Planned:
-        """A child that is decoded whole, and kept."""
-        self.planner.held_bytes += 8 * length
-        return self.child(number, kind, length)
-
-    def operand(
-        self, number: int, kind: VortexType | None = None, length: int | None = None
-    ) -> Numbers:
-        return as_numbers(self.child(number, kind, length))
-
-    def valid(self, number: int) -> DecodePlan | None:
-        """The validity, which is the last child if there are more than `number`."""
-        if self.stored.child_count == number:
-            return None
-        if self.stored.child_count != number + 1:
-            raise self.fault(f"has {self.stored.child_count} children")
-        return self.operand(number, FLAG).values
-
-    def valid_flags(self, number: int) -> Numbers | None:
-        valid = self.valid(number)
-        return None if valid is None else Numbers(FLAG.arrow, np.dtype(bool), valid)
-
-    def patches(
-        self, described: bytes, first: int, kind: VortexType | None = None
-    ) -> Patches | None:
-        """Those that a field of the metadata describes, in the children from `first` on."""
-        if not described:
-            return None
-        message = Message(described)
-        rows = as_numbers(self.table(first, integer_ptype(message[3]), message[1])).values
-        values = self.table(first + 1, kind, message[1])
-        # A third child says where each block's patches begin. A search finds that as fast.
-        return Patches(rows, values, self.offset(message[2]), 2 + (5 in message.numbers))
-
-    def numbers(self, values: DecodePlan, valid: DecodePlan | None = None) -> Numbers:
-        return Numbers(self.kind.arrow, self.dtype(), values, valid)
-
-
-def as_numbers(planned: Planned) -> Numbers:
-    if not isinstance(planned, Numbers):
-        raise UnsupportedError("numbers in chunks within an encoding")
-    return planned
+    def _make_column(self, place: int) -> None:
+        field, outline, number = self._field(place), self._job(place).outline, self.numbers[place]
+        maker = ColumnMaker(Lifter(self.memory), self._segment(place), self._shared)
+        self._columns[number] = made = maker.column(outline, field.kind)
+        if maker.has_frames:
+            self.on_host.add("zstd, by frame")
+        chunk = Chunk(address(self._chunks), place)
+        if chunk.start == chunk.stop:
+            self._shared[outline.address] = Dictionary(made)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from rowlane._decode.batch import AnyBatch, PlannedBatch
+from rowlane._decode.columns import Chunks, NumberChunks, Planned
+from rowlane._decode.nested import Struct
 from rowlane._decode.plan import BLOCK
-from rowlane._decode.run import RowNumbers
+from rowlane._decode.run import KernelPieces, RowNumbers
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows
 from rowlane._formats.vortex.footer import Footer
 from rowlane._formats.vortex.foreign import ForeignFile
 from rowlane._formats.vortex.kinds import field_of
-from rowlane._formats.vortex.layout import ColumnLayout, Layouts, StoredChunk
-from rowlane._formats.vortex.load import SCANNED, TAKEN, ChunkPlanner
+from rowlane._formats.vortex.layout import ColumnLayout, Layouts, Projection
+from rowlane._formats.vortex.load import SCANNED, TAKEN, ChunkLoader, Keeping, keep_all
 from rowlane._formats.vortex.plan_cache import PlanCache
+from rowlane._formats.vortex.planner import ChunkGroup, Source
 from rowlane._formats.vortex.wire import UnsupportedError
 from rowlane._system.memory import Array
 
@@ -26,8 +28,6 @@ FEWEST_PART_ROWS, CHUNK_BYTES = 1 << 13, 1 << 20  # as writers cut their chunks,
 LOCAL_PART, REMOTE_PART = (1 << 19, 48 << 20), (1 << 20, 96 << 20)  # the most rows and bytes
 MOST_DECODED_BYTES = 384 << 20
 FEW_CHUNKS = 64
-
-Touched: TypeAlias = dict[str, tuple[ColumnLayout, list[StoredChunk]]]
 
 
 class VortexReader(FileReader):
@@ -38,9 +38,9 @@ class VortexReader(FileReader):
         super().__init__(file)
         with file.ranges() as ranges:
             self.footer = footer = Footer(file.size, ranges.read_at)
-        self.layouts, self._foreign = Layouts(footer), ForeignFile(file)
-        self._known: dict[str, ColumnLayout | None] = {}
-        self._planner = ChunkPlanner(file, footer.encoding_ids)
+        self.layouts, self._foreign = Layouts(file, footer), ForeignFile(file)
+        self.source = Source(file, footer.encoding_ids, self.layouts.fields)
+        self._loader = ChunkLoader(self.source, self.layouts.chunks)
         self.schema = self._schema()
         self._step = _part_rows(footer, file)
         whole, rest = divmod(footer.rows, self._step)
@@ -59,78 +59,85 @@ class VortexReader(FileReader):
 
     def _decode(self, part: int, request: Request) -> Iterator[AnyBatch]:
         rows = range(part * self._step, part * self._step + self.part_rows[part])
-        layouts = self._layouts(request.columns)
+        projection = self.layouts.projection(request.columns)
         # A caller that wants few rows may not come back for the rest.
         window = len(rows) if request.batch_rows >= BATCH_ROWS else request.batch_rows
         for start in range(0, len(rows), window):
-            some = rows[start : start + window]
-            yield from self._batches(some, _touched(layouts, some), request, SCANNED)
+            yield from self._batches(rows[start : start + window], projection, request, SCANNED)
 
     def take(self, rows: Array, request: Request) -> Iterator[AnyBatch]:
         # Many rows are those of a filtered scan, which will not come back to their chunks.
         cache = TAKEN if len(rows) <= BATCH_ROWS else SCANNED
         with self.file.reading():
             self.file.check_unchanged()
-            for some, touched in self._at_once(rows, self._layouts(request.columns), cache):
-                for batch in self._batches(some, touched, request, cache):
+            projection = self.layouts.projection(request.columns)
+            for some in self._at_once(rows, projection, cache):
+                for batch in self._batches(some, projection, request, cache):
                     self.file.check_unchanged()
                     yield batch
 
-    def _at_once(
-        self, rows: Array, layouts: dict[str, ColumnLayout], cache: PlanCache
-    ) -> Iterator[tuple[Array, Touched]]:
+    def _at_once(self, rows: Array, projection: Projection, cache: PlanCache) -> list[Array]:
         """A part at a time, which bounds memory, unless nearly all plans are in it already."""
-        touched = _touched(layouts, rows)
-        if cache.count_missing(_chunks_of(touched)) <= FEW_CHUNKS:
-            yield rows, touched
-            return
-        for some in np.split(rows, np.flatnonzero(np.diff(rows // self._step)) + 1):
-            yield some, _touched(layouts, some)
-
-    def _layouts(self, columns: Sequence[str]) -> dict[str, ColumnLayout]:
-        """Of those columns whose layouts we know."""
-        for name in columns:
-            if name not in self._known:
-                with self.file.reading(name):
-                    self._known[name] = self._try_layout(name)
-        return {name: found for name in columns if (found := self._known[name])}
-
-    def _try_layout(self, name: str) -> ColumnLayout | None:
-        try:
-            return self.layouts.parse(name)
-        except UnsupportedError:
-            return None
+        if self._loader.count_missing(projection.touched(rows)[0], cache) <= FEW_CHUNKS:
+            return [rows]
+        return np.split(rows, np.flatnonzero(np.diff(rows // self._step)) + 1)
 
     def _batches(
-        self, rows: RowNumbers, touched: Touched, request: Request, cache: PlanCache
+        self, rows: RowNumbers, projection: Projection, request: Request, cache: PlanCache
     ) -> Iterator[AnyBatch]:
-        chunks = _chunks_of(touched)
-        kept = chunks if cache is TAKEN else self._needed_again(chunks, rows)
-        loaded = self._planner.plans(chunks, kept, cache)
-        columns = {}
+        planned, columns = self._columns(rows, projection, cache), {}
         for name in request.columns:
-            try:
-                layout, own = touched[name]
-                columns[name] = layout.assembled(own, loaded)
-            except (KeyError, UnsupportedError):
-                with self.file.reading(name):
-                    columns[name] = self._foreign.column(name, rows)
+            if name in planned:
+                columns[name] = planned[name]
+                continue
+            with self.file.reading(name):
+                columns[name] = self._foreign.column(name, rows)
         whole = PlannedBatch(columns, rows, self.file.reading)
-        row_bytes = round(sum(layout.row_bytes for layout, _ in touched.values()))
         # A plan takes no memory for its rows, so a caller with some to spare gets the whole part.
         wanted = self._step if request.batch_rows > BATCH_ROWS else request.batch_rows
-        step = batch_rows(1, row_bytes, max(wanted, request.batch_rows))
+        step = batch_rows(1, projection.row_bytes, max(wanted, request.batch_rows))
         step -= step % BLOCK if step > BLOCK else 0
         for start in range(0, len(rows), step):
             batch = whole[start : start + step] if step < len(rows) else whole
             yield from [batch] if request.encoded else batch.to_arrow()
 
-    def _needed_again(self, chunks: list[StoredChunk], rows: RowNumbers) -> list[StoredChunk]:
-        """Those with rows that another call of this scan will ask for."""
+    def _columns(
+        self, rows: RowNumbers, projection: Projection, cache: PlanCache
+    ) -> dict[str, Planned]:
+        """Those in whose chunks we know every encoding."""
+        numbers, ends = projection.touched(rows)
+        keeping = keep_all if cache is TAKEN else self._needed_again(rows)
+        loaded = self._loader.load(numbers, cache, keeping)
+        pieces, groups = [loaded[n][0] for n in numbers], [loaded[n][1] for n in numbers]
+        cuts = dict(zip(projection.fields, map(slice, [0, *ends], ends), strict=True))
+        length, fields = self.footer.rows, self.layouts.fields
+
+        def assembled(layout: ColumnLayout) -> Planned:
+            if not isinstance(layout, int):
+                parts, kind = list(map(assembled, layout.parts)), layout.kind
+                valid = parts.pop(0) if kind.nullable else None
+                return Struct(kind.arrow, length, parts, valid)
+            cut, kind = cuts[layout], fields[layout].kind
+            if kind.dtype is not None and all(own := pieces[cut]):
+                return NumberChunks(kind.arrow, kind.dtype, length, KernelPieces(own, groups))
+            starts = self.layouts.chunks["start"][numbers[cut]].tolist()
+            chunks = map(ChunkGroup.column, groups[cut], numbers[cut])
+            return Chunks(kind.arrow, length, list(zip(starts, chunks, strict=True)))
+
+        columns = {}
+        for name, layout in projection.columns.items():
+            try:  # noqa: SIM105  `suppress` would take as long as the rest
+                columns[name] = assembled(layout)
+            except UnsupportedError:
+                pass
+        return columns
+
+    def _needed_again(self, rows: RowNumbers) -> Keeping:
+        """The chunks with rows that another call of this scan will ask for."""
         start, stop = rows[0], rows[-1] + 1
         if not isinstance(rows, range):  # they are all that is wanted of their parts
             start, stop = start - start % self._step, stop + -stop % self._step
-        return [chunk for chunk in chunks if chunk.rows.start < start or chunk.rows.stop > stop]
+        return lambda chunks: (chunks["start"] < start) | (chunks["stop"] > stop)
 
 
 def _part_rows(footer: Footer, file: SourceFile) -> int:
@@ -145,11 +152,3 @@ def _part_rows(footer: Footer, file: SourceFile) -> int:
         FEWEST_PART_ROWS,
     )
     return min(most_rows, 2 ** (int(rows).bit_length() - 1))
-
-
-def _touched(layouts: dict[str, ColumnLayout], rows: RowNumbers) -> Touched:
-    return {name: (layout, layout.touched(rows)) for name, layout in layouts.items()}
-
-
-def _chunks_of(touched: Touched) -> list[StoredChunk]:
-    return [chunk for _, own in touched.values() for chunk in own]

@@ -7,12 +7,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from rowlane._formats.vortex.layout import StoredChunk
-from rowlane._formats.vortex.load import RULES, plan_chunk
-from rowlane._formats.vortex.planner import SegmentPlanner
+import numpy as np
+
+from rowlane._formats.vortex.cpu.layouts import NO_DICTIONARY
+from rowlane._formats.vortex.fetch import Fetched
+from rowlane._formats.vortex.footer import id_at
+from rowlane._formats.vortex.planner import ChunkGroup
 from rowlane._formats.vortex.reader import VortexReader
-from rowlane._formats.vortex.segment import SerializedArray
-from rowlane._formats.vortex.wire import UnsupportedError
+from rowlane._formats.vortex.wire import U16, U32, Allowance, FlatTable
 
 SAMPLED_FILES, SAMPLED_CHUNKS = 4, 16
 
@@ -39,27 +41,40 @@ def _spread(items: Sequence[Item], most: int) -> Sequence[Item]:
 
 
 def _encodings(reader: VortexReader, column: str) -> Iterator[Encoding]:
-    try:
-        chunks = reader.layouts.parse(column).touched(range(reader.footer.rows))
-    except UnsupportedError as error:
-        yield Encoding("", f"vortex-data, for {error}")
+    numbers, _ = reader.layouts.projection([column]).touched(range(reader.footer.rows))
+    if column in reader.layouts.unsupported:
+        yield Encoding("", f"vortex-data, for {reader.layouts.unsupported[column]}")
         return
     with reader.file.ranges() as ranges:
 
         @functools.cache
-        def described(chunk: StoredChunk) -> tuple[str, frozenset[str]]:
-            segment = SerializedArray(ranges.buffer_at(*chunk.segment), reader.footer.encoding_ids)
-            planner = SegmentPlanner(segment, RULES)
-            try:
-                plan_chunk(chunk, planner)
-            except UnsupportedError as error:
-                planner.on_host = {f"vortex-data, for {error}"}
-            tree = str(SerializedArray(segment.data, segment.ids).root())
-            if chunk.dictionary is None:
-                return tree, frozenset(planner.on_host)
-            values, on_host = described(chunk.dictionary)
-            return f"shared_dict({tree}, {values})", on_host | planner.on_host
+        def described(number: int) -> tuple[ChunkGroup, str, set[str]]:
+            chunk = reader.layouts.chunks[number : number + 1]
+            offset, size, shared = chunk[["offset", "size", "dictionary"]].item()
+            data = ranges.buffer_at(offset, size)
+            values = {} if shared == NO_DICTIONARY else {shared: described(shared)[0]}
+            fetched = Fetched(chunk, np.array([data.address]), data, size)
+            group = ChunkGroup(reader.source, fetched, values)
+            on_host = {f"vortex-data, for {one}" for one in group.unsupported.values()}
+            tree, on_host = _tree(data.to_pybytes(), reader.source.ids), on_host or group.on_host
+            if not values:
+                return group, tree, on_host
+            _, its_tree, its_on_host = described(shared)
+            return group, f"shared_dict({tree}, {its_tree})", on_host | its_on_host
 
-        for chunk in _spread(chunks, SAMPLED_CHUNKS):
-            tree, on_host = described(chunk)
+        for number in _spread(numbers, SAMPLED_CHUNKS):
+            _, tree, on_host = described(number)
             yield Encoding(tree, "; ".join(sorted(on_host)) or "fused")
+
+
+def _tree(segment: bytes, ids: tuple[str, ...]) -> str:
+    flatbuffer = segment[-U32.size - U32.unpack(segment[-U32.size :])[0] : -U32.size]
+    allowance = Allowance(flatbuffer)
+
+    def described(node: FlatTable, depth: int) -> str:
+        allowance.spend(8, depth)
+        name = id_at(ids, node.number(0, U16)).removeprefix("vortex.").removeprefix("fastlanes.")
+        children = ", ".join(described(child, depth + 1) for child in node.tables(2))
+        return f"{name}({children})" if children else name
+
+    return described(FlatTable(flatbuffer).table(0), 0)

@@ -1,4 +1,4 @@
-"""FlatBuffers tables and protobuf messages. The format has no checksums, so nothing is trusted."""
+"""The FlatBuffers of the footer. The format has no checksums, so nothing is trusted."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from rowlane._decode.plan import DamagedError
 
 MAX_DEPTH = 32
 """How deep types, layouts, encodings and scalars may each nest."""
+TOO_DEEP = f"it nests more than {MAX_DEPTH} levels deep"
+UNLISTED_ID = "it uses an id that it does not list"
+REPETITIVE = "its metadata repeats itself beyond reason"
 
 U8, I8, U16, U32, U64 = map(struct.Struct, ("<B", "<b", "<H", "<I", "<Q"))
 _u16, _u32, _i32 = U16.unpack_from, U32.unpack_from, struct.Struct("<i").unpack_from
@@ -80,72 +83,15 @@ class FlatTable:
 class Allowance:
     """Tables can share children, so a few bytes can describe a tree of any size."""
 
-    __slots__ = ("_amount", "_excess", "spent")
+    __slots__ = ("left",)
 
-    def __init__(self, amount: int, excess: str) -> None:
-        self.spent, self._amount, self._excess = 0, amount, excess
+    def __init__(self, metadata: bytes) -> None:
+        """In bytes: what a tree would take if it shared nothing is near what it does take."""
+        self.left = 4 * len(metadata)
 
     def spend(self, amount: int, depth: int = 0) -> None:
-        self.spent += amount
-        if self.spent > self._amount:
-            raise DamagedError(self._excess.format(limit=self._amount))
+        self.left -= amount
+        if self.left < 0:
+            raise DamagedError(REPETITIVE)
         if depth > MAX_DEPTH:
-            raise DamagedError(f"it nests more than {MAX_DEPTH} levels deep")
-
-
-def allowance_for(metadata: bytes) -> Allowance:
-    """In bytes: what a tree would take if it shared nothing is near what it does take."""
-    return Allowance(4 * len(metadata), "its metadata repeats itself beyond reason")
-
-
-class Message:
-    """A protobuf message. A field that is left out is zero or empty."""
-
-    __slots__ = ("blobs", "numbers")
-
-    def __init__(self, data: bytes) -> None:
-        self.numbers: dict[int, int] = {}
-        self.blobs: dict[int, list[bytes]] = {}
-        at = 0
-        while at < len(data):
-            key, at = _varint(data, at)
-            field, kind = key >> 3, key & 7
-            if kind == 0:
-                self.numbers[field], at = _varint(data, at)
-                continue
-            size, at = _varint(data, at) if kind == 2 else ({1: 8, 5: 4}.get(kind, len(data)), at)
-            if at + size > len(data):
-                raise DamagedError("an encoding's metadata is malformed")
-            if kind == 2:
-                self.blobs.setdefault(field, []).append(data[at : at + size])
-            else:
-                self.numbers[field] = int.from_bytes(data[at : at + size], "little")
-            at += size
-
-    def __getitem__(self, field: int) -> int:
-        return self.numbers.get(field, 0)
-
-    def blob(self, field: int) -> bytes:
-        return self.blobs.get(field, [b""])[-1]
-
-    def messages(self, field: int) -> list[Message]:
-        return [Message(data) for data in self.blobs.get(field, ())]
-
-    def packed(self, field: int) -> list[int]:
-        data, at, values = self.blob(field), 0, []
-        while at < len(data):
-            value, at = _varint(data, at)
-            values.append(value)
-        return values
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    if at < len(data) and data[at] < 0x80:  # as most are
-        return data[at], at + 1
-    value = shift = 0
-    for byte in data[at : at + 10]:
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value % 2**64, at + shift // 7 + 1
-        shift += 7
-    raise DamagedError("an encoding's metadata is malformed")
+            raise DamagedError(TOO_DEEP)

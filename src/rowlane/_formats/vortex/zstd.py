@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import threading
 from typing import TYPE_CHECKING
@@ -9,12 +10,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from rowlane._decode.columns import TEXTS, Planned, bitmap, checked_text, positions
+from rowlane._decode.columns import Planned, bitmap, checked_text, positions
+from rowlane._decode.lifting import Lifter
 from rowlane._decode.plan import DamagedError
 from rowlane._decode.run import ChunkPlan, RowNumbers, evaluate
-from rowlane._formats.vortex import cpu, foreign
-from rowlane._formats.vortex.planner import EncodingRule, TypedNode
-from rowlane._formats.vortex.wire import UnsupportedError
+from rowlane._formats.vortex.cpu import strings as cpu
+from rowlane._formats.vortex.cpu.compressed import Frame
+from rowlane._formats.vortex.cpu.nodes import Outline
 from rowlane._queue.parallel import map_parts
 from rowlane._system.memory import frozen
 from rowlane._system.recycling import pooled
@@ -23,32 +25,20 @@ from rowlane.trace._spans import stage
 if TYPE_CHECKING:
     from zstandard import ZstdDecompressor
 
-MAX_BYTES = 2**31 - 1
-_BEST_RATIO = 1 << 15  # four bytes for a block of 128 KiB
-
 _local = threading.local()
 
 
-class _Frames(Planned):
+class Frames(Planned):
     """They hold the strings that are not null."""
 
-    def __init__(self, node: TypedNode) -> None:
-        super().__init__(node.kind.arrow, node.length)
-        metadata, buffers = node.metadata(), node.stored.buffers()
-        described = metadata.messages(2)
-        if len(buffers) != len(described) + bool(metadata[1]):
-            raise node.fault("has more frames than it describes, or fewer")
-        self._dictionary = buffers[0].to_pybytes() if metadata[1] else None
-        self._frames, self._sizes = buffers[bool(metadata[1]) :], [one[1] for one in described]
-        for frame, one in zip(self._frames, described, strict=True):
-            if not cpu.PREFIX * one[2] <= one[1] <= min(_BEST_RATIO * frame.size, MAX_BYTES):
-                raise node.fault(f"has a frame of {frame.size:,} bytes that claims {one[1]:,}")
-            if one[1] and not one[2]:
-                raise UnsupportedError("zstd frames without a count")
-        self._firsts = [0, *itertools.accumulate(one[2] for one in described)]
-        self._valid = node.valid(0)
-        node.planner.values.spend(node.length)
-        node.planner.on_host.add("zstd, by frame")
+    def __init__(self, kind: pa.DataType, outline: Outline, lift: Lifter) -> None:
+        super().__init__(kind, outline.length)
+        shared, *frames = (Frame(outline.data, number) for number in range(outline.size + 1))
+        self._dictionary = ctypes.string_at(shared.data, shared.size)
+        self._frames = [pa.foreign_buffer(one.data, one.size, lift.memory) for one in frames]
+        self._sizes = [one.decoded_size for one in frames]
+        self._firsts = [0, *(one.stop for one in frames)]
+        self._valid = lift.maybe(outline.valid)
 
     def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
         strings, present = frozen(positions(rows)), np.ones(len(rows), bool)
@@ -65,7 +55,7 @@ class _Frames(Planned):
             n for n, ends in enumerate(itertools.pairwise(cuts)) if present[slice(*ends)].any()
         ]
         starts = list(itertools.accumulate((self._sizes[n] for n in needed), initial=cpu.OVERRUN))
-        if starts[-1] > MAX_BYTES:
+        if starts[-1] > cpu.MAX_BYTES:
             raise DamagedError("the strings of one batch exceed 2 GiB")
         data = pa.allocate_buffer(starts[-1] + cpu.OVERRUN)
         memory = memoryview(data).cast("B")
@@ -102,10 +92,3 @@ def _decompressor(dictionary: bytes | None) -> ZstdDecompressor:
     if not hasattr(_local, "decompressor"):
         _local.decompressor = zstandard.ZstdDecompressor()
     return _local.decompressor
-
-
-def _zstd(node: TypedNode) -> Planned:
-    return _Frames(node) if node.kind.arrow in TEXTS else foreign.zstd_numbers(node)
-
-
-RULES: dict[str, EncodingRule] = {"vortex.zstd": _zstd}

@@ -9,6 +9,7 @@ from rowlane._compile.lanes import LANES, count_lanes, load, load_one, repeat, s
 from rowlane._system.memory import Array
 
 PREFIX = 4
+MAX_BYTES = 2**31 - 1
 OVERRUN = 8 * LANES
 MISFIT, ASCII, OTHER_TEXT = range(3)
 _HIGH_BITS = -0x7F7F7F7F7F7F7F80

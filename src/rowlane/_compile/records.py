@@ -1,0 +1,169 @@
+"""Records of 64-bit words that point to one another, for kernels and Python alike.
+
+A record is only its address. Whoever made it keeps the memory alive, and nothing is checked.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import sys
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+import numpy as np
+from llvmlite import ir
+from numba import boolean, int64, types
+from numba.core.base import BaseContext
+from numba.core.imputils import lower_constant, lower_getattr_generic, lower_setattr_generic
+from numba.core.typing.templates import AttributeTemplate, Signature, infer_getattr
+from numba.extending import lower_builtin, models, register_model, type_callable, typeof_impl
+
+from rowlane._compile.operation import I64, Call, operation
+
+WORD = 8
+_word_at = ctypes.c_int64.from_address
+
+
+class Record:
+    """A subclass annotates its fields as `int`, `bool` or records. One at address 0 is false."""
+
+    __slots__ = ("_memory", "address")
+    _memory: object
+    dtype: ClassVar[np.dtype[np.void]]
+    """For an array of them."""
+
+    def __init__(self, address: int, index: int = 0) -> None:
+        self.address = address + index * self.dtype.itemsize
+
+    def __bool__(self) -> bool:
+        return self.address != 0
+
+    def __init_subclass__(cls) -> None:
+        cls.dtype = np.dtype([(name, np.int64) for name in cls.__annotations__])
+        for number, (name, annotation) in enumerate(cls.__annotations__.items()):
+            setattr(cls, name, _property(cls, WORD * number, annotation))
+        _define_constructor(cls)
+
+    @classmethod
+    def new(cls, **fields: int | Record) -> Self:
+        """In Python, one that owns its memory. Other fields are 0."""
+        memory = (ctypes.c_int64 * len(cls.__annotations__))()
+        record = cls(ctypes.addressof(memory))
+        record._memory = memory, fields
+        for name, value in fields.items():
+            setattr(record, name, value)
+        return record
+
+
+def _class_named(annotation: str, owner: type) -> type:
+    """Looked up on use, since records refer to those after them."""
+    return {"int": int, "bool": bool}.get(annotation) or vars(sys.modules[owner.__module__])[
+        annotation
+    ]
+
+
+def _property(owner: type, offset: int, annotation: str) -> property:
+    def number(record: Record) -> int:
+        return _word_at(record.address + offset).value
+
+    def other(record: Record) -> object:
+        return _class_named(annotation, owner)(_word_at(record.address + offset).value)
+
+    def assign(record: Record, value: int | Record) -> None:
+        _word_at(record.address + offset).value = getattr(value, "address", value)  # type: ignore[arg-type]
+
+    return property(number if annotation == "int" else other, assign)
+
+
+class _RecordType(types.Type):  # type: ignore[misc]
+    def __init__(self, record: type[Record]) -> None:
+        self.record = record
+        super().__init__(f"{record.__module__}.{record.__name__}")
+
+    def field_type(self, name: str) -> types.Type | None:
+        annotation = {"address": "int", **self.record.__annotations__}.get(name)
+        return None if annotation is None else numba_type(_class_named(annotation, self.record))
+
+    def field_pointer(self, builder: ir.IRBuilder, record: ir.Value, name: str) -> ir.Value:
+        offset = WORD * list(self.record.__annotations__).index(name)
+        return builder.inttoptr(builder.add(record, I64(offset)), I64.as_pointer())
+
+
+def numba_type(kind: type) -> types.Type:
+    """Of `int`, `bool`, None's type, a record, or a NamedTuple of integers."""
+    if issubclass(kind, Record):
+        return _RecordType(kind)
+    if fields := getattr(kind, "_fields", None):
+        return types.NamedUniTuple(int64, len(fields), kind)
+    return {int: int64, bool: boolean, type(None): types.none}[kind]
+
+
+@register_model(_RecordType)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: models.DataModelManager, kind: _RecordType) -> None:
+        super().__init__(manager, kind, I64)
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):  # type: ignore[misc]
+    key = _RecordType
+
+    def generic_resolve(self, kind: _RecordType, name: str) -> types.Type | None:
+        return kind.field_type(name)
+
+
+@lower_getattr_generic(_RecordType)
+def _load(
+    context: BaseContext, builder: ir.IRBuilder, kind: _RecordType, record: ir.Value, name: str
+) -> ir.Value:
+    if name == "address":
+        return record
+    word = builder.load(kind.field_pointer(builder, record, name))
+    return builder.icmp_signed("!=", word, I64(0)) if kind.field_type(name) == boolean else word
+
+
+@lower_setattr_generic(_RecordType)
+def _store(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    used: Signature,
+    values: Sequence[ir.Value],
+    name: str,
+) -> None:
+    (record, value), (kind, given) = values, used.args
+    word = value if isinstance(given, _RecordType) else context.cast(builder, value, given, int64)
+    builder.store(word, kind.field_pointer(builder, record, name))
+
+
+def _define_constructor(record: type[Record]) -> None:
+    def construct(
+        context: BaseContext, builder: ir.IRBuilder, used: Signature, given: Sequence[ir.Value]
+    ) -> ir.Value:
+        if len(given) == 1:
+            return given[0]
+        return builder.add(given[0], builder.mul(given[1], I64(record.dtype.itemsize)))
+
+    type_callable(record)(lambda context: lambda address, index=None: _RecordType(record))
+    lower_builtin(record, types.VarArg(types.Any))(construct)
+
+
+def _define_truth(function: object, comparison: str) -> None:
+    type_callable(function)(
+        lambda context: lambda kind: boolean if isinstance(kind, _RecordType) else None
+    )
+    lower_builtin(function, _RecordType)(
+        lambda context, builder, used, given: builder.icmp_signed(comparison, given[0], I64(0))
+    )
+
+
+_define_truth(bool, "!=")
+_define_truth(operator.not_, "==")
+typeof_impl.register(Record)(lambda record, context: _RecordType(type(record)))
+lower_constant(_RecordType)(lambda context, builder, kind, record: I64(record.address))
+
+
+@operation(lambda record: int64(record))
+def size_of(call: Call, record: ir.Value) -> ir.Value:
+    """The bytes of a class of records."""
+    return I64(call.signature.args[0].typing_key.dtype.itemsize)
