@@ -295,7 +295,7 @@ def test_plans_are_kept_in_bounded_memory_and_go_with_their_dataset(tmp_path, mo
     del dataset
     gc.collect()
     assert plans._size == before
-    monkeypatch.setattr(plans, "_capacity", 1_500_000)
+    monkeypatch.setattr(plans, "capacity", 1_500_000)
     dataset = rl.open(path)
     for _ in range(2):
         assert np.array_equal(dataset.take(rows, ["price"])["price"], table["price"].take(rows))

@@ -36,13 +36,15 @@ ColumnLayout: TypeAlias = int | StructLayout
 class Projection:
     """Some columns, and the leaves of those whose layouts we know, in order."""
 
-    def __init__(self, owner: Layouts, columns: dict[str, ColumnLayout], rows: int) -> None:
+    def __init__(self, owner: Layouts, columns: dict[str, ColumnLayout]) -> None:
         self.columns, self._chunks = columns, owner.chunks
         self.fields = [field for layout in columns.values() for field in _fields_of(layout)]
         self._leaves = np.array([owner.leaves[field] for field in self.fields], Leaf.dtype)
         self._chunk_count = int((self._leaves["stop"] - self._leaves["first"]).sum())
         kinds = (owner.fields[field].kind for field in self.fields)
-        stored = (self._leaves["stored_bytes"] * (TYPICAL_COMPRESSION / max(rows, 1))).tolist()
+        stored = (
+            self._leaves["stored_bytes"] * (TYPICAL_COMPRESSION / max(owner.rows, 1))
+        ).tolist()
         self.row_bytes = round(
             sum(
                 max(kind.row_bytes, size if kind.dtype is None else 0)
@@ -51,14 +53,17 @@ class Projection:
         )
         """About what a decoded row takes."""
 
-    def touched(self, rows: RowNumbers) -> tuple[list[int], list[int]]:
+    def stored_bytes(self, rows: RowNumbers) -> int:
+        return int(self._chunks["size"][self.touched(rows)[0]].sum())
+
+    def touched(self, rows: RowNumbers) -> tuple[Array, Array]:
         """The numbers of the chunks with any of the rows, and where each leaf's end among them."""
         is_range = isinstance(rows, range)
         starts = np.array([rows[0]]) if is_range else np.ascontiguousarray(rows, np.int64)
         found, ends = np.empty(self._chunk_count, np.int64), np.empty(len(self.fields), np.int64)
         wanted = address(starts), len(starts), len(rows) if is_range else 1
         layouts.find_touched(self._chunks, self._leaves, *wanted, found, ends)
-        return found[: ends[-1] if len(ends) else 0].tolist(), ends.tolist()
+        return found[: ends[-1] if len(ends) else 0], ends
 
 
 def _fields_of(layout: ColumnLayout) -> list[int]:
@@ -70,6 +75,7 @@ def _fields_of(layout: ColumnLayout) -> list[int]:
 class Layouts:
     def __init__(self, file: SourceFile, footer: Footer) -> None:
         self._file, self._footer, self._lock = file, footer, Lock()
+        self.rows = footer.rows
         self.fields: list[Field] = []
         self.leaves: dict[int, tuple[int, ...]] = {}
         """By their fields' numbers, as `Leaf` has them."""
@@ -107,7 +113,7 @@ class Layouts:
             with self._lock:
                 self._list([name for name in dict.fromkeys(names) if name not in self._known])
             known = {name: self._known[name] for name in names if name not in self.unsupported}
-            found = Projection(self, known, self._footer.rows)
+            found = Projection(self, known)
             self._projections = {names: found}
         return found
 

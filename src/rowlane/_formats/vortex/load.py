@@ -36,9 +36,6 @@ class ChunkLoader:
         for cache in SCANNED, TAKEN:
             weakref.finalize(self, cache.drop, self._key).atexit = False
 
-    def count_missing(self, numbers: list[int], cache: PlanCache) -> int:
-        return len(numbers) - sum(map(cache.shelf(self._key).chunks.__contains__, numbers))
-
     def load(self, numbers: list[int], cache: PlanCache, keeping: Keeping) -> dict[int, Planning]:
         """Plans each chunk, or finds its plan. Dictionaries always stay in `cache`."""
         shelf = cache.shelf(self._key)

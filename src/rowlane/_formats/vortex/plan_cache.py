@@ -39,7 +39,7 @@ class PlanCache:
     """When it is full, the group that was used longest ago goes."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self.clear()
         os.register_at_fork(after_in_child=self.clear)
 
@@ -76,7 +76,7 @@ class PlanCache:
             if shelf := self._shelves.pop(self._closed.pop(), None):
                 for group in {group for _, group in shelf.chunks.values()}:
                     self._remove(group)
-        while self._size > self._capacity and self._groups:
+        while self._size > self.capacity and self._groups:
             self._remove(next(iter(self._groups)))
 
     def _remove(self, group: ChunkGroup) -> None:

@@ -9,25 +9,24 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._decode.batch import AnyBatch, PlannedBatch
-from rowlane._decode.columns import Chunks, NumberChunks, Planned
-from rowlane._decode.nested import Struct
+from rowlane._decode.columns import Planned
 from rowlane._decode.plan import BLOCK
-from rowlane._decode.run import KernelPieces, RowNumbers
+from rowlane._decode.run import RowNumbers
 from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows
+from rowlane._formats.vortex.assembly import Assembly
 from rowlane._formats.vortex.footer import Footer
 from rowlane._formats.vortex.foreign import ForeignFile
 from rowlane._formats.vortex.kinds import field_of
-from rowlane._formats.vortex.layout import ColumnLayout, Layouts, Projection
+from rowlane._formats.vortex.layout import Layouts, Projection
 from rowlane._formats.vortex.load import SCANNED, TAKEN, ChunkLoader, Keeping, keep_all
 from rowlane._formats.vortex.plan_cache import PlanCache
-from rowlane._formats.vortex.planner import ChunkGroup, Source
-from rowlane._formats.vortex.wire import UnsupportedError
+from rowlane._formats.vortex.planner import Source
 from rowlane._system.memory import Array
 
 FEWEST_PART_ROWS, CHUNK_BYTES = 1 << 13, 1 << 20  # as writers cut their chunks, before compression
 LOCAL_PART, REMOTE_PART = (1 << 19, 48 << 20), (1 << 20, 96 << 20)  # the most rows and bytes
 MOST_DECODED_BYTES = 384 << 20
-FEW_CHUNKS = 64
+FULLEST = 0.75  # of a cache, with chunks; their plans and tables take the rest
 
 
 class VortexReader(FileReader):
@@ -77,10 +76,12 @@ class VortexReader(FileReader):
                     yield batch
 
     def _at_once(self, rows: Array, projection: Projection, cache: PlanCache) -> list[Array]:
-        """A part at a time, which bounds memory, unless nearly all plans are in it already."""
-        if self._loader.count_missing(projection.touched(rows)[0], cache) <= FEW_CHUNKS:
+        """Runs of rows whose chunks fit the cache, or lie in one part. That bounds memory."""
+        first, last = int(rows[0]) // self._step, int(rows[-1]) // self._step
+        if first == last or projection.stored_bytes(rows) <= cache.capacity * FULLEST:
             return [rows]
-        return np.split(rows, np.flatnonzero(np.diff(rows // self._step)) + 1)
+        halves = np.split(rows, [rows.searchsorted((first + last + 1) // 2 * self._step)])
+        return [some for half in halves for some in self._at_once(half, projection, cache)]
 
     def _batches(
         self, rows: RowNumbers, projection: Projection, request: Request, cache: PlanCache
@@ -105,32 +106,10 @@ class VortexReader(FileReader):
         self, rows: RowNumbers, projection: Projection, cache: PlanCache
     ) -> dict[str, Planned]:
         """Those in whose chunks we know every encoding."""
-        numbers, ends = projection.touched(rows)
+        numbers, ends = (one.tolist() for one in projection.touched(rows))
         keeping = keep_all if cache is TAKEN else self._needed_again(rows)
         loaded = self._loader.load(numbers, cache, keeping)
-        pieces, groups = [loaded[n][0] for n in numbers], [loaded[n][1] for n in numbers]
-        cuts = dict(zip(projection.fields, map(slice, [0, *ends], ends), strict=True))
-        length, fields = self.footer.rows, self.layouts.fields
-
-        def assembled(layout: ColumnLayout) -> Planned:
-            if not isinstance(layout, int):
-                parts, kind = list(map(assembled, layout.parts)), layout.kind
-                valid = parts.pop(0) if kind.nullable else None
-                return Struct(kind.arrow, length, parts, valid)
-            cut, kind = cuts[layout], fields[layout].kind
-            if kind.dtype is not None and all(own := pieces[cut]):
-                return NumberChunks(kind.arrow, kind.dtype, length, KernelPieces(own, groups))
-            starts = self.layouts.chunks["start"][numbers[cut]].tolist()
-            chunks = map(ChunkGroup.column, groups[cut], numbers[cut])
-            return Chunks(kind.arrow, length, list(zip(starts, chunks, strict=True)))
-
-        columns = {}
-        for name, layout in projection.columns.items():
-            try:  # noqa: SIM105  `suppress` would take as long as the rest
-                columns[name] = assembled(layout)
-            except UnsupportedError:
-                pass
-        return columns
+        return Assembly(self.layouts, projection, numbers, ends, loaded).columns()
 
     def _needed_again(self, rows: RowNumbers) -> Keeping:
         """The chunks with rows that another call of this scan will ask for."""

@@ -62,7 +62,7 @@ def _encodings(reader: VortexReader, column: str) -> Iterator[Encoding]:
             _, its_tree, its_on_host = described(shared)
             return group, f"shared_dict({tree}, {its_tree})", on_host | its_on_host
 
-        for number in _spread(numbers, SAMPLED_CHUNKS):
+        for number in _spread(numbers.tolist(), SAMPLED_CHUNKS):
             _, tree, on_host = described(number)
             yield Encoding(tree, "; ".join(sorted(on_host)) or "fused")
 
