@@ -16,7 +16,7 @@ from support import assert_same
 from rowlane._compile import vector
 from rowlane._decode.narrow import NarrowColumns, from_matrices
 from rowlane._records.codecs import CODECS
-from rowlane._records.codecs.field import Sample
+from rowlane._records.codecs.sample import Sample
 from rowlane._records.layout import FieldGroup, Record
 from rowlane._records.pack import Encoder
 from rowlane._records.survey import Survey
@@ -94,7 +94,7 @@ def narrowed(matrices):
 def observe(survey, column):
     surveyor = Surveyor([(range(1), survey)], 1)
     surveyor.add(narrowed([column]))
-    surveyor.finish()
+    surveyor.finish(is_all_seen=False)
     return survey
 
 

@@ -33,7 +33,7 @@ class Squares(Field):
 
     @classmethod
     def propose(cls, sample, proposals):
-        if sample.values.dtype != np.int64:
+        if sample.dtype != np.int64:
             return proposals
         return [*proposals, SquaresProposal(sample)]
 

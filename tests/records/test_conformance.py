@@ -23,7 +23,7 @@ from support import assert_same
 
 import rowlane as rl
 from rowlane._records import layout
-from rowlane._records.codecs.field import Sample
+from rowlane._records.codecs.sample import Sample
 from rowlane._records.layout import FieldGroup, Record
 from rowlane._records.pack import MisfitError
 from rowlane._records.survey import Survey

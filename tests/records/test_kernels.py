@@ -236,7 +236,7 @@ def test_a_value_outside_its_field_is_never_packed(field, value):
 
 @given(st.floats() | st.decimals(-1e6, 1e6, places=2).map(float), st.integers(0, 4))
 def test_scaling_is_exact_or_declines(value, exponent):
-    out = Scaled(0, 7, exponent=exponent).distances(np.array([value]))
+    out = Scaled(0, 7, exponent=exponent).points(np.array([value]).view("i8"), 8)
     whole = round(value * 10**exponent) if abs(value * 10**exponent) < 2**51 else math.nan
     is_exact = (
         np.float64(whole / 10**exponent).tobytes() == np.float64(value).tobytes() and value == value

@@ -7,7 +7,7 @@ import numpy as np
 from rowlane._compile.addresses import fill_bytes, stack_words, start_of, words_at
 from rowlane._compile.intrinsics import call_program
 from rowlane._compile.kernel import always_inline, inline, kernel
-from rowlane._compile.lanes import LANES, count_lanes, load, repeat, store, where
+from rowlane._compile.lanes import LANES, count_lanes, load, repeat, store, transpose, where
 from rowlane._compile.native import record_at, words
 from rowlane._decode.cpu_narrow import TILE_WORDS, VECTOR, WORD
 from rowlane._system.memory import Array
@@ -193,13 +193,23 @@ def _insert(codes: int, count: int, mask: int, bit: int, width: int, lines: int)
 
 @always_inline
 def _write_rows(lines: Array, count: int, records: int, size: int, merges: bool) -> None:
-    """A record's last word runs over into the next one, with zeros."""
-    for row in range(0 if merges else count):
-        for word in range(len(lines)):
-            words_at(records + row * size)[word] = lines[word, row]
-    for word in range(len(lines) if merges else 0):  # in this order no load waits for a store
-        for row in range(count):
-            words_at(records + row * size)[word] |= lines[word, row]
+    """A record's last word runs over into the next ones, with zeros, so it is written first."""
+    source, stride, last = start_of(lines), lines.strides[0], len(lines) - LANES
+    if merges or last < 0:
+        for word in range(len(lines) - 1, -1, -1):
+            line, target = words_at(source + word * stride), records + word * WORD
+            if merges:
+                for row in range(count):
+                    words_at(target + row * size)[0] |= line[row]
+            else:
+                for row in range(count):
+                    words_at(target + row * size)[0] = line[row]
+        return
+    for row in range(0, count, LANES):
+        square, target = source + row * WORD, records + row * size
+        transpose(square + last * stride, stride, target + last * WORD, size, WORD)
+        for word in range(0, last, LANES):
+            transpose(square + word * stride, stride, target + word * WORD, size, WORD)
 
 
 @kernel
@@ -212,12 +222,13 @@ def pack(
     lines: Array,
     target: tuple[int, int],
 ) -> int:
-    """Puts codes into the records of the rows from `first` to `stop`, which have a word to spare.
+    """Puts codes into the records of the rows from `first` to `stop`.
 
     `rows` is (first, stop, begun), where those before `begun` hold other columns already, and
     `target` is the records' address and size.
     `lines[k, row]` is word k of a record in the current tiles, so that each tile takes vector
-    operations. Returns a column with a value that has no code, or -1.
+    operations. There is room for LANES more records, and a word.
+    Returns a column with a value that has no code, or -1.
     """
     values, codes, missed = (
         stack_words(TILE_WORDS),

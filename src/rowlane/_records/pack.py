@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
+from rowlane._compile.lanes import LANES
 from rowlane._decode.cpu_narrow import TILE_WORDS, WORD
 from rowlane._decode.narrow import Narrow
 from rowlane._errors import DataError
@@ -48,7 +49,7 @@ class Encoder:
         size = self._record.size
         bulk = {name: one.reshape(len(rows), -1).view(np.uint8) for name, one in copied.items()}
         is_whole = [one.shape[1] for one in bulk.values()] == [size]
-        flat = pooled((0 if is_whole else len(rows) * size + WORD,), np.dtype(np.uint8))
+        flat = pooled((0 if is_whole else (len(rows) + LANES) * size + WORD,), np.dtype(np.uint8))
         lines, begun = pooled((self._words, TILE_WORDS), np.dtype(np.int64)), rows.start
         for tiles, data in pieces:
             if (covered := _rows_of(tiles)).start < rows.stop and covered.stop > rows.start:
@@ -59,7 +60,7 @@ class Encoder:
                 begun = max(begun, covered.stop)
         if is_whole:
             return next(iter(bulk.values()))
-        records = flat[:-WORD].reshape(len(rows), size)
+        records = flat[: len(rows) * size].reshape(len(rows), size)
         for name, values in bulk.items():
             first = self._record.starts[name][0] // 8
             records[:, first : first + values.shape[1]] = values

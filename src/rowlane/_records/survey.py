@@ -8,9 +8,10 @@ only bits.
 from __future__ import annotations
 
 from rowlane._records.codecs import CODECS
-from rowlane._records.codecs.field import MAX_WIDTH, Candidate, Field, Proposal, Sample
+from rowlane._records.codecs.field import MAX_WIDTH, Candidate, Field, Proposal
 from rowlane._records.codecs.frame import FrameOfReference
 from rowlane._records.codecs.raw import Raw
+from rowlane._records.codecs.sample import Sample
 from rowlane._records.codecs.tallies import Range, width_for
 
 # An array is faster to copy than to unpack, so it must shrink to this share of its size.
@@ -26,7 +27,7 @@ class Survey:
     """What is known of one field's values."""
 
     def __init__(self, sample: Sample, values_a_row: int) -> None:
-        self.dtype, self._raw = sample.values.dtype, Raw(8 * sample.values.itemsize)
+        self.dtype, self._raw = sample.dtype, Raw(8 * sample.dtype.itemsize)
         worthwhile = int(self._raw.width * ARRAY_SHARE) if values_a_row > 1 else self._raw.width - 1
         self._max_width, self.seen = min(MAX_WIDTH, worthwhile), Range()
         proposals: list[Proposal] = []
@@ -35,13 +36,24 @@ class Survey:
         # What gains nothing on the sample is not worth testing on everything.
         self.proposals = [one for one in proposals if one.width <= self._max_width]
         self.tallies = [self.seen, *(tally for one in self.proposals for tally in one.tallies)]
-        self.is_settled = not self.proposals
+        plain = sample.extremes.width
+        self.is_settled = not self.proposals and plain > self._max_width
         """Whether no other values could change the choice."""
-        self.likely_width = min([self._raw.width, *(one.width for one in self.proposals)])
+        widths = [one.width for one in self.proposals] + [plain] * (plain <= self._max_width)
+        self.likely_width = min(widths, default=self._raw.width)
+
+    def may_gain(self, proposal: Proposal) -> bool:
+        """Once all values have been seen: whether it could be narrower than their plain range."""
+        return proposal.width < self.seen.extremes.width
 
     def choose(self) -> Field:
         """The cheapest field that restores every observed value."""
-        found = [one for proposal in self.proposals for one in proposal.candidates(self.seen)]
+        if self.is_settled:
+            return self._raw
+        whole = self.seen.extremes
+        found = [Candidate(FrameOfReference(whole.width, whole.low))]
+        for proposal in filter(self.may_gain, self.proposals):
+            found += proposal.candidates(self.seen)
         narrow = [one for one in found if one.field.width <= self._max_width]
         return min([Candidate(self._raw), *narrow], key=self._bits_a_value).field
 

@@ -26,28 +26,28 @@ class _Watch:
     """What the proposals knew at one time."""
 
     def __init__(self, surveys: Sequence[tuple[range, Survey]], columns: int) -> None:
-        self.proposals: list[tuple[Proposal, np.dtype[np.generic]]] = []
+        self.proposals: list[tuple[Survey, Proposal]] = []
         self.by_column, codings = np.zeros((columns, 2), np.int64), list[Coding]()
         for own, survey in surveys:
             first = len(codings)
             for proposal in survey.proposals:
                 if (known := proposal.known()) is not None:
-                    self.proposals.append((proposal, survey.dtype))
+                    self.proposals.append((survey, proposal))
                     codings.append(Coding(*known, survey.dtype.itemsize))
             self.by_column[own.start : own.stop] = first, len(codings)
         self.codings = Codings(codings)
         self.found: list[Array] = []
         """Each has a row of values, and one of their proposals' numbers."""
 
-    def deliver(self) -> None:
+    def deliver(self, is_all_seen: bool = False) -> None:
         values, numbers = np.concatenate([np.empty((2, 0), np.int64), *self.found], axis=1)
         self.found = []
         order = numbers.astype(np.min_scalar_type(len(self.proposals))).argsort(kind="stable")
         stops = np.bincount(numbers, minlength=len(self.proposals)).cumsum().tolist()
         values, spans = values[order], itertools.pairwise([0, *stops])
-        for (proposal, dtype), (start, stop) in zip(self.proposals, spans, strict=True):
-            if start < stop:
-                proposal.observe(values[start:stop].astype(f"u{dtype.itemsize}").view(dtype))
+        for (survey, proposal), (start, stop) in zip(self.proposals, spans, strict=True):
+            if start < stop and (not is_all_seen or survey.may_gain(proposal)):
+                proposal.observe(values[start:stop])
 
 
 class Surveyor:
@@ -83,10 +83,11 @@ class Surveyor:
                 watch.deliver()
                 self._watch, self._waiting = _Watch(self._surveys, len(self._seen)), 0
 
-    def finish(self) -> None:
-        self._watch.deliver()
+    def finish(self, *, is_all_seen: bool) -> None:
+        """All is not seen if other ranks have more."""
         counts, lows, highs = (self._seen[name].tolist() for name in ("count", "low", "high"))
         for own, survey in self._surveys:
             cut = slice(own.start, own.stop)
             if count := sum(counts[cut]):
                 survey.seen.add(count, Extremes(min(lows[cut]), max(highs[cut])))
+        self._watch.deliver(is_all_seen)

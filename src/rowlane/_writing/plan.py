@@ -83,7 +83,7 @@ class PackPlan:
             self.unread = list(filter(self._needs_no_survey, self.leaves))
             self._read([one for one in self.leaves if not self._needs_no_survey(one)])
         for surveyor in self._surveyors.values():
-            surveyor.finish()
+            surveyor.finish(is_all_seen=self._ranks.size == 1)
         unread = {one.key for one in self.unread}
         self._merge([key for key in self._surveys if key not in unread])
         for by_part in (*list(self._counts.values())[1:], *self._longest.values()):

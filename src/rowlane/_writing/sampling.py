@@ -14,7 +14,7 @@ from rowlane._features.encode import encode
 from rowlane._features.fills import bits_of
 from rowlane._features.resolve import source_columns
 from rowlane._records import cpu
-from rowlane._records.codecs.field import Sample
+from rowlane._records.codecs.sample import Sample
 from rowlane._records.layout import RECORDS
 from rowlane._records.survey import ARRAY_SHARE, Survey
 from rowlane._system.memory import Array, address
@@ -77,13 +77,13 @@ def start_surveys(leaf: PackedLeaf, sample: Array) -> list[Survey]:
     fill = bits_of(own.null_value, str(own.dtype)) if own.dtype == leaf.feature.dtype else None
     strides = itertools.count(max(1, len(sample) // SAMPLE_VALUES))
     stride = next(one for one in strides if math.gcd(one, width or 1) == 1)
-    shared = Survey(Sample(np.ascontiguousarray(sample[::stride]), fill), width)
+    shared = Survey(Sample(sample[::stride], fill), width)
     is_matrix = leaf.section == RECORDS and own.shape == (width,) and 1 < width <= MAX_OWN_FIELDS
     if not is_matrix or len(sample) == 0:
         return [shared]
 
     def surveys_of(columns: Array) -> list[Survey]:
-        return [Survey(Sample(np.ascontiguousarray(one), fill), 1) for one in columns]
+        return [Survey(Sample(one, fill), 1) for one in columns]
 
     columns = sample.reshape(-1, width).T
     if width > 2 * GLANCED_COLUMNS:  # a glance rules out an embedding

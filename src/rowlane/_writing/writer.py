@@ -11,6 +11,7 @@ from rowlane._decode.narrow import Narrow
 from rowlane._features import fitted
 from rowlane._features.kinds.base import Feature
 from rowlane._queue import Steps, run_parts
+from rowlane._queue.parallel import map_parts
 from rowlane._records import layout
 from rowlane._records.layout import RECORDS
 from rowlane._records.pack import Encoder, MisfitError
@@ -20,6 +21,9 @@ from rowlane._writing.draft import Draft, syncing
 from rowlane._writing.held import HeldChunk
 from rowlane._writing.plan import PackInput, PackPlan
 from rowlane.trace._spans import stage
+
+WRITE_BYTES = 8 << 20
+"""Records stay in the cache until they are checksummed and written."""
 
 
 class Destination(Protocol):
@@ -157,8 +161,15 @@ class _RecordWriter:
         pieces: Sequence[Narrow],
         copied: Mapping[str, Array],
     ) -> int:
-        with stage("encode", lambda: {"rows": len(rows)}):
-            records = self._encoders[section].encode(pieces, rows, copied)
-        offset = (self._plan.firsts[section][part] + rows.start) * records.shape[1]
-        self._destination.write(section, offset, records.reshape(-1))
+        size, first = self._plan.sections[section].size, self._plan.firsts[section][part]
+        step = max(1, WRITE_BYTES // max(size, 1))
+
+        def write_records(start: int) -> None:
+            own = rows[start : start + step]
+            with stage("encode", lambda: {"rows": len(own)}):
+                cut = {name: values[start : start + step] for name, values in copied.items()}
+                records = self._encoders[section].encode(pieces, own, cut)
+            self._destination.write(section, (first + own.start) * size, records.reshape(-1))
+
+        map_parts(write_records, range(0, len(rows), step))
         return len(rows)

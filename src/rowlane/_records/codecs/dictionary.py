@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from rowlane._compile.vector import Value
-from rowlane._records.codecs.field import Candidate, Field, Proposal, Sample, require
-from rowlane._records.codecs.tallies import MAX_TABLE, DistinctBits, Range, width_for
+from rowlane._records.codecs.field import Candidate, Field, Proposal, require
+from rowlane._records.codecs.sample import Sample, as_table
+from rowlane._records.codecs.tallies import MAX_TABLE, Distinct, Range, width_for
 from rowlane._system.memory import Array
 
 if TYPE_CHECKING:
@@ -37,15 +38,15 @@ class Dictionary(Field):
 
     @classmethod
     def propose(cls, sample: Sample, proposals: list[Proposal]) -> list[Proposal]:
-        if len(sample.values) == 0:
+        if sample.size == 0:
             return proposals
         # The share of values seen just once estimates how often a later one will be new.
-        novelty = np.count_nonzero(sample.counts == 1) / len(sample.values)
+        novelty = sample.singles / sample.size
         entries = MAX_TABLE if novelty > 0.15 else len(sample.counts)
-        gain = min(one.width for one in proposals) - width_for(entries)
+        gain = min([sample.extremes.width, *(one.width for one in proposals)]) - width_for(entries)
         if novelty >= 0.5 or gain < _least_gain(entries):
             return proposals
-        return [*proposals, _DictionaryProposal(sample.distinct_bits, width_for(entries))]
+        return [*proposals, _DictionaryProposal(sample, width_for(entries))]
 
     @classmethod
     def unpack(cls, vector: FieldVector[Self], values: Value) -> Value:
@@ -70,20 +71,21 @@ def _least_gain(entries: int) -> int:
 
 
 class _DictionaryProposal(Proposal):
-    def __init__(self, sampled: Array, width: int) -> None:
-        self.width, self._entries = width, DistinctBits()
+    def __init__(self, sample: Sample, width: int) -> None:
+        self.width, self._dtype = width, sample.dtype
+        self._entries = Distinct()
         self.tallies = [self._entries]
-        self._entries.add(sampled)
+        self._entries.add(sample.distinct)
 
     def known(self) -> tuple[Field, int] | None:
-        table = self._entries.sorted()
+        table = as_table(self._entries.sorted(), self._dtype)
         return None if self._entries.overflowed else (Dictionary(0, table=table), 0)
 
     def observe(self, values: Array) -> None:
         self._entries.add(values)
 
     def candidates(self, seen: Range) -> list[Candidate]:
-        table = self._entries.sorted()
+        table = as_table(self._entries.sorted(), self._dtype)
         if self._entries.overflowed:
             return []
         return [Candidate(Dictionary(width_for(len(table)), table=table), _least_gain(len(table)))]

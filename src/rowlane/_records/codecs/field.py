@@ -11,8 +11,9 @@ import numpy as np
 
 from rowlane._compile.native import Native
 from rowlane._compile.vector import Value
-from rowlane._records.codecs.tallies import NO_TABLE, DistinctBits, Extremes, Range
-from rowlane._system.memory import Array, bits
+from rowlane._records.codecs.sample import Sample
+from rowlane._records.codecs.tallies import NO_TABLE, Distinct, Range
+from rowlane._system.memory import Array
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -20,20 +21,6 @@ if TYPE_CHECKING:
     from rowlane._records.reader import FieldVector
 
 MAX_WIDTH = 57  # a wider code could span nine bytes
-
-
-class Sample:
-    """Some of a column's values, or none. `fill` has the bits of what a null becomes."""
-
-    def __init__(self, values: Array, fill: int | None) -> None:
-        self.values, self.fill, self.extremes = values, fill, Extremes.of(values)
-        self.distinct_bits, self.counts = np.unique(bits(values), return_counts=True)
-
-    def count_of(self, value_bits: int) -> int:
-        at = int(self.distinct_bits.searchsorted(self.distinct_bits.dtype.type(value_bits)))
-        return (
-            int(self.counts[at]) if self.distinct_bits[at : at + 1].tolist() == [value_bits] else 0
-        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,8 +114,8 @@ class Proposal(abc.ABC):
     """What a sample suggests, and what a survey of all values then finds out about it."""
 
     width: int
-    """What the sample needs."""
-    tallies: Sequence[Range | DistinctBits] = ()
+    """What the sample needs. It is dropped if the range of all values needs no more."""
+    tallies: Sequence[Range | Distinct] = ()
     """All that `observe` finds, so that no result depends on who observed what, or when."""
 
     def known(self) -> tuple[Field, int] | None:
@@ -139,7 +126,7 @@ class Proposal(abc.ABC):
         return Field(0), 0
 
     def observe(self, values: Array) -> None:  # noqa: B027
-        """Takes note of some values, which are flat and not empty. They may include known ones."""
+        """Takes note of some values, as int64 and at least one. They may include known ones."""
 
     @abc.abstractmethod
     def candidates(self, seen: Range) -> list[Candidate]:

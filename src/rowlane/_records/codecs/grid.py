@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Self
 
 import numpy as np
 
-from rowlane._records.codecs.field import Candidate, Field, Proposal, Sample
-from rowlane._records.codecs.tallies import DistinctBits, Extremes, Range, integers, width_for
+from rowlane._compile.kernel import inline, kernel
+from rowlane._compile.lanes import LANES
+from rowlane._records.codecs.field import Candidate, Field, Proposal
+from rowlane._records.codecs.sample import Sample, as_table
+from rowlane._records.codecs.tallies import Distinct, Extremes, Range, width_for
 from rowlane._records.cpu import OFF_GRID
-from rowlane._system.memory import Array, bits
+from rowlane._system.memory import Array, address
 
 TAIL = 1 / 1000  # the share of a sample, at each end, that may be outliers
 RARE = 1 / 100  # the greatest share of values that may take the unpack's slow path
@@ -21,20 +25,19 @@ OUTLIER_GAIN = 2  # the bits a value that leaving outliers out must save
 class GridField(Field):
     """A grid, on which point p stands for the integer `reference + p * step`."""
 
-    def distances(self, values: Array) -> Array:
-        """Each value's integer less the reference, or OFF_GRID. It may be a view of `values`."""
+    def points(self, values: Array, item_size: int) -> Array:
+        """The point of each of some int64, or OFF_GRID. It may be `values` itself."""
+        if to_points := self.to_points(item_size):
+            own = np.empty(len(values) + LANES, np.int64)
+            own[: len(values)] = values
+            to_points(address(own), len(values), address(own))
+            values = own[: len(values)]
         if self.reference == 0 and self.step == 1:
-            return integers(values)
-        return np.subtract(integers(values), self.reference, dtype=np.int64)
-
-    def points(self, values: Array) -> Array:
-        """Each value's point, or OFF_GRID."""
-        distances = self.distances(values)
-        if self.step == 1:
-            return distances
+            return values
+        distances = values - self.reference
         points = distances // self.step
-        on_grid = (points * self.step == distances) & (distances != OFF_GRID)
-        return points if on_grid.all() else np.where(on_grid, points, OFF_GRID)
+        is_on_grid = (points * self.step == distances) & (distances != OFF_GRID)
+        return np.where(is_on_grid & (values != OFF_GRID), points, OFF_GRID)
 
     def covering(self, points: Extremes, table: Array) -> Self:
         width = width_for(points.high - points.low + 1 + len(table))
@@ -47,121 +50,165 @@ def with_narrowest_grid(
 ) -> list[Proposal]:
     """Tries a grid on a sample, and on the rest of it without each likely marker.
 
-    A marker is a value that may be frequent yet far from the others, such as NaN or a fill. A grid
-    takes long to survey, so only the narrowest is kept, of whichever codec.
+    A marker is a value that may be frequent yet far from the others, such as NaN or a fill.
+    `grid_for` takes the counts of the sample's values. A grid takes long to survey, so only the
+    narrowest is kept, of whichever codec.
     """
-    grids = [one for one in proposals if isinstance(one, _GridProposal)]
-    others = [one for one in proposals if one not in grids]
-    markers: list[int | None] = [None]
-    if sample.counts.max(initial=0) > TAIL * len(sample.values):
-        markers.append(int(sample.distinct_bits[sample.counts.argmax()]))
-    if sample.fill is not None and sample.fill not in markers and sample.count_of(sample.fill):
-        markers.append(sample.fill)
-    for attempt, marker in enumerate(markers):
-        rest = sample.values if marker is None else sample.values[bits(sample.values) != marker]
-        if len(rest) and (grid := grid_for(rest)):
-            points = grid.points(rest).astype(np.int64)
-            points = points[points != OFF_GRID]
-            # Even a sample that is all off the grid may be a marker among later values.
-            if len(points) or len(sample.counts) == 1:
-                marker = sample.fill if marker is None else marker
-                grids.append(_GridProposal(*_coarsest(grid, points), marker, rest.dtype, attempt))
-                if marker is not None and sample.count_of(
-                    marker
-                ):  # or else it would be found often
-                    grids[-1].observe(np.array([marker], bits(rest).dtype).view(rest.dtype))
-    return [*others, *sorted(grids, key=lambda one: (one.width, one.attempt))[:1]]
+    best = next((one for one in proposals if isinstance(one, _GridProposal)), None)
+    others, markers = [one for one in proposals if one is not best], list[int | None]([None])
+    for marker, least_count in (sample.mode, TAIL * sample.size), (sample.fill, 0):
+        at = sample.place_of(marker)
+        if at is not None and at not in markers and sample.counts[at] > least_count:
+            markers.append(at)
+    for attempt, at in enumerate(
+        markers if len(sample.distinct) > 1 else markers[: sample.size > 0]
+    ):
+        counts = sample.counts.copy()
+        if at is not None:
+            counts[at] = 0
+        if (grid := grid_for(counts)) is None:
+            continue
+        points = grid.points(sample.distinct, sample.dtype.itemsize)
+        on_grid, origin, step, *usual = _coarsest(points, counts, at is not None)
+        # Even a sample that is all off the grid may be a marker among later values.
+        if on_grid or len(sample.distinct) == 1:
+            width = width_for(usual[1] - usual[0] + 1 + (at is not None))
+            if best is None or (width, attempt) < (best.width, best.attempt):
+                grid = dataclasses.replace(grid, reference=origin, step=step) if step > 1 else grid
+                marker = sample.fill if at is None else int(sample.distinct[at])
+                best = _GridProposal(grid, Extremes(*usual), marker, sample, width, attempt)
+    return others if best is None else [*others, best]
 
 
-def _coarsest(grid: GridField, points: Array) -> tuple[GridField, Extremes]:
-    """The grid with the longest step that holds all points but the tails, and their range on it."""
-    if len(points) == 0:
-        return grid, Extremes(0, 0)
-    tail = int(TAIL * len(points))
-    low, high = (int(np.partition(points, at)[at]) for at in (tail, -1 - tail))
-    step = 1
-    if high - low < 2**63:
-        for some in (points[:64], points):  # nearly always the first few show that there is no step
-            step = int(np.gcd.reduce(some[(low <= some) & (some <= high)] - low))
+@inline
+def _least(points: Array, counts: Array, flip: int, found: Array) -> None:
+    """Fills `found` with the least of the points, each as often as it counts, and `^ flip`."""
+    for at in range(len(found)):
+        found[at] = 2**63 - 1
+    for number in range(len(points)):
+        at = len(points) - 1 - number if flip else number  # they mostly ascend
+        point, left = points[at] ^ flip, counts[at] if points[at] != OFF_GRID else 0
+        while left and point < found[-1]:
+            place = len(found) - 1
+            while place and point < found[place - 1]:
+                found[place], place = found[place - 1], place - 1
+            found[place], left = point, left - 1
+
+
+@inline
+def _width(low: int, high: int, more_codes: int) -> int:
+    last, width = np.uint64(high) - np.uint64(low) + np.uint64(more_codes), 0
+    while last:
+        last, width = last >> np.uint64(1), width + 1
+    return width
+
+
+@kernel
+def _coarsest(points: Array, counts: Array, has_marker: bool) -> tuple[int, int, int, int, int]:
+    """The grid with the longest step that holds all points but the tails.
+
+    Returns how many points count, the grid's origin and step, and their usual range on it.
+    """
+    total = 0
+    for at in range(len(points)):
+        total += counts[at] if points[at] != OFF_GRID else 0
+    if total == 0:
+        return 0, 0, 1, 0, 0
+    lows, highs = (
+        np.empty(int(TAIL * total) + 1, np.int64),
+        np.empty(int(TAIL * total) + 1, np.int64),
+    )
+    _least(points, counts, 0, lows)
+    _least(points, counts, -1, highs)
+    low, high, step = lows[-1], ~highs[-1], 0
+    for at in range(len(points) if _width(low, high, 0) < 64 else 0):
+        if counts[at] and low <= points[at] <= high:
+            step = math.gcd(step, points[at] - low)
             if step == 1:
                 break
     if step > 1:
-        grid = dataclasses.replace(grid, reference=low, step=step)
-        low, high = 0, (high - low) // step
-    return grid, Extremes(low, high)
+        return total, low, step, 0, (high - low) // step
+    # Tails that cost no bit are usual too, which spares the survey most tiles.
+    if _width(lows[0], ~highs[0], has_marker) == _width(low, high, has_marker):
+        low, high = lows[0], ~highs[0]
+    return total, 0, 1, low, high
 
 
 @dataclasses.dataclass(eq=False)
 class _GridProposal(Proposal):
-    """Nearly all values lie within `usual` on a grid, or else have the bits of `marker`."""
+    """Nearly all values lie within `usual` on a grid, or else are the `marker`."""
 
     grid: GridField
     usual: Extremes
     marker: int | None
-    dtype: np.dtype[np.generic]
+    sample: dataclasses.InitVar[Sample]
+    width: int
     attempt: int
 
-    def __post_init__(self) -> None:
-        self.width, self._reach = self.usual.width, Range()  # of all points but the marker's
-        self._markers, self._outliers, self._off_grid = (DistinctBits() for _ in range(3))
+    def __post_init__(self, sample: Sample) -> None:
+        self._dtype, self._markers, self._reach = sample.dtype, Range(), Range()
+        self._outliers, self._off_grid = Distinct(), Distinct()
         self.tallies = self._reach, self._markers, self._outliers, self._off_grid
-        self._reach.add(1, self.usual)
+        self._reach.add(1, self.usual)  # of all points but the marker's
+        self._markers.add(sample.place_of(self.marker) is not None, self.usual)
 
     def known(self) -> tuple[Field, int] | None:
-        self._off_grid.sorted()
         if self._off_grid.overflowed:
             return None
         low, high = self.usual
-        return self.grid.covering(self.usual, self._markers.sorted()), high - low + 1
+        return self.grid.covering(self.usual, as_table(self._marker(), self._dtype)), high - low + 1
 
     def observe(self, values: Array) -> None:
-        (low, high), points = self.usual, self.grid.points(values)
-        is_outside = (points < low) | (points > high)
-        if self.marker is not None:
-            is_marker = is_outside & (bits(values) == self.marker)
-            if is_marker.any():
-                self._markers.add(np.array([self.marker], np.uint64))
-                is_outside ^= is_marker
-        rows = np.flatnonzero(is_outside)
-        values, points = values.take(rows), points.take(rows)
-        is_on_grid = points != OFF_GRID
-        self._off_grid.add(values[~is_on_grid])
-        self._outliers.add(values[is_on_grid])
-        self._reach.add(int(is_on_grid.sum()), Extremes.of(points[is_on_grid]))
+        if self.marker is not None and (is_marker := values == self.marker).any():
+            self._markers.add(1, self.usual)
+            values = values[~is_marker]
+        (low, high), points = self.usual, self._points(values)
+        if (is_off_grid := points == OFF_GRID).any():
+            self._off_grid.add(values[is_off_grid])
+        is_outlier = ((points < low) | (points > high)) ^ is_off_grid
+        self._outliers.add(values[is_outlier])
+        self._reach.add(1, Extremes.of(points[is_outlier]) if is_outlier.any() else self.usual)
 
     def candidates(self, seen: Range) -> list[Candidate]:
         """A field for the whole range of points, and one that leaves the outliers to its table."""
-        markers, off_grid = self._markers.sorted(), self._off_grid.sorted()
+        marker, off_grid, outliers = (
+            self._marker(),
+            self._off_grid.sorted(),
+            self._outliers.sorted(),
+        )
         if self._off_grid.overflowed or self._off_grid.count > RARE * seen.count:
             return []
-        reach, outliers = self._reach.extremes, self._outliers.sorted()
-        whole = self.grid.covering(reach, np.append(self._outside(reach, markers), off_grid))
+        values = np.concatenate([marker, off_grid, outliers])
+        points, table = self._points(values), as_table(values, self._dtype)
+
+        def covering(kept: Extremes) -> GridField:
+            return self.grid.covering(kept, table[(points < kept.low) | (points > kept.high)])
+
+        whole = Candidate(covering(self._reach.extremes))
         if self._outliers.overflowed or self._outliers.count > RARE * seen.count:
-            return [Candidate(whole)]
-        kept = self._widened(np.sort(self._points_of(outliers)), len(off_grid) + len(markers))
-        table = [self._outside(kept, markers), off_grid, self._outside(kept, outliers)]
-        narrow = self.grid.covering(kept, np.concatenate(table))
-        return [Candidate(whole), Candidate(narrow, OUTLIER_GAIN)]
+            return [whole]
+        others = len(marker) + len(off_grid)
+        kept = self._widened(np.sort(points[others:]), others)
+        return [whole, Candidate(covering(kept), OUTLIER_GAIN)]
 
-    def _points_of(self, table: Array) -> Array:
-        values = table.astype(f"u{self.dtype.itemsize}").view(self.dtype)
-        return self.grid.points(values).astype(np.int64)
+    def _marker(self) -> Array:
+        return np.array([self.marker] if self._markers.count else [], np.int64)
 
-    def _outside(self, covered: Extremes, table: Array) -> Array:
-        points = self._points_of(table)
-        return table[(points < covered.low) | (points > covered.high)]
+    def _points(self, values: Array) -> Array:
+        return self.grid.points(values, self._dtype.itemsize)
 
     def _widened(self, outliers: Array, other_entries: int) -> Extremes:
         """The usual range, grown over the nearest outliers as far as spare codes allow."""
         low, high = self.usual
         needed = high - low + 1 + len(outliers) + other_entries
-        spare = 2 ** width_for(needed) - needed
-        for point in outliers[outliers > high].tolist():
-            if (gap := point - high - 1) > spare:
-                break
-            spare, high = spare - gap, point
-        for point in outliers[outliers < low][::-1].tolist():
-            if (gap := low - point - 1) > spare:
-                break
-            spare, low = spare - gap, point
-        return Extremes(low, high)
+        spare, below = 2 ** width_for(needed) - needed, int(outliers.searchsorted(low))
+        up, spare = _reach_within(outliers[below:] - high, spare)
+        down, _ = _reach_within(low - outliers[:below][::-1], spare)
+        return Extremes(low - down, high + up)
+
+
+def _reach_within(distances: Array, spare: int) -> tuple[int, int]:
+    """The farthest of some rising distances whose gaps take no more codes, and those left over."""
+    gaps = distances.view(np.uint64) - np.arange(1, len(distances) + 1, dtype=np.uint64)
+    taken = int(gaps.searchsorted(np.uint64(spare), "right"))
+    return (int(distances[taken - 1]), spare - int(gaps[taken - 1])) if taken else (0, spare)

@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from rowlane._compile.kernel import always_inline
+from rowlane._compile.addresses import on_stack, stack_words, start_of, words_at
+from rowlane._compile.intrinsics import call_program
+from rowlane._compile.kernel import always_inline, kernel
 from rowlane._compile.lanes import LANES, convert, load, repeat, store, view, where
 from rowlane._compile.native import Native, NativeFunction, record_at, words
 from rowlane._compile.vector import EXACT_INTEGERS, Value
 from rowlane._decode.cpu_narrow import WORD
-from rowlane._records.codecs.field import Proposal, Sample, require
+from rowlane._records.codecs.field import Proposal, require
 from rowlane._records.codecs.grid import TAIL, GridField, with_narrowest_grid
-from rowlane._records.codecs.tallies import integers
+from rowlane._records.codecs.sample import Sample
 from rowlane._records.cpu import OFF_GRID
-from rowlane._system.memory import Array, address
+from rowlane._system.memory import Array
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -26,7 +28,8 @@ if TYPE_CHECKING:
 
 MAX_EXPONENT = 18
 FLOATS = np.float32, np.float64
-_ONE = int(np.float64(1).view(np.int64))
+_POWERS = np.array([10.0**exponent for exponent in range(MAX_EXPONENT + 1)]).view(np.int64)
+_ONE, _GLANCE = int(_POWERS[0]), 64
 _SCALE = words("power", "item_size")
 _ROUNDER = int(np.float64(3 * EXACT_INTEGERS).view(np.int64))
 """Adding this float to a small one rounds it, and leaves the integer in the sum's low bits."""
@@ -46,21 +49,19 @@ class Scaled(GridField):
 
     @classmethod
     def propose(cls, sample: Sample, proposals: list[Proposal]) -> list[Proposal]:
-        if sample.values.dtype not in FLOATS:
+        if sample.dtype not in FLOATS:
             return proposals
-        return with_narrowest_grid(proposals, sample, _fewest_places)
+        size = sample.dtype.itemsize
+
+        def grid_for(counts: Array) -> Scaled | None:
+            scale = _scaling(0, size).function
+            exponent = _fewest_places(sample.distinct, counts, scale, _POWERS, size)
+            return None if exponent < 0 else cls(0, exponent=exponent)
+
+        return with_narrowest_grid(proposals, sample, grid_for)
 
     def to_points(self, item_size: int) -> Native:
         return _scaling(self.exponent, item_size)
-
-    def distances(self, values: Array) -> Array:
-        points = np.empty(len(values) + LANES, np.int64)
-        points[: len(values)] = integers(values)
-        self.to_points(values.itemsize)(address(points), len(values), address(points))
-        points = points[: len(values)]
-        if self.reference == 0:
-            return points
-        return np.where(points == OFF_GRID, OFF_GRID, points - self.reference)
 
     @classmethod
     def unpack(cls, vector: FieldVector[Self], values: Value) -> Value:
@@ -82,7 +83,7 @@ class Scaled(GridField):
 
 def _divisor(exponent: int) -> int:
     """The bits of a power of ten, as a float64."""
-    return int(np.float64(10.0**exponent).view(np.uint64))
+    return int(_POWERS[exponent])
 
 
 @functools.cache
@@ -110,22 +111,30 @@ def _scale_as(size: int, divides: bool, power: int, values: int, count: int, out
 def _scale(context: int, values: int, count: int, out: int) -> int:
     """`round(value * power)`, or OFF_GRID if dividing would not restore every bit."""
     scale = record_at(context, 0, _SCALE)
+    # Constant arguments make a loop of its own for each.
     if scale.item_size == 8:
-        _scale_as(8, scale.power != _ONE, scale.power, values, count, out)
+        _scale_as(8, True, scale.power, values, count, out)
+    elif scale.power == _ONE:
+        _scale_as(4, False, _ONE, values, count, out)
     else:
-        _scale_as(4, scale.power != _ONE, scale.power, values, count, out)
+        _scale_as(4, True, scale.power, values, count, out)
     return 0
 
 
-def _fewest_places(sample: Array) -> Scaled | None:
-    """The grid with the fewest decimal places that holds nearly all of a sample."""
-    for exponent in range(MAX_EXPONENT + 1):
-        grid = Scaled(0, exponent=exponent)
-        # A glance at the first few values rules out most.
-        if _share_off(grid, sample[:64]) <= 0.5 and _share_off(grid, sample) <= 2 * TAIL:
-            return grid
-    return None
-
-
-def _share_off(grid: Scaled, values: Array) -> float:
-    return np.count_nonzero(grid.points(values) == OFF_GRID) / len(values)
+@kernel
+def _fewest_places(values: Array, counts: Array, scale: int, powers: Array, size: int) -> int:
+    """The least exponent that restores nearly all of a sample, or -1."""
+    points, total = stack_words(_GLANCE), 0
+    for count in counts:
+        total += count
+    for exponent in range(len(powers)):
+        context, first, lost = on_stack((powers[exponent], size)), 0, 0
+        while first < len(values) and lost <= 2 * TAIL * total:
+            count = min(_GLANCE, len(values) - first)
+            call_program(scale, (context, start_of(values) + first * WORD, count, points))
+            for at in range(count):
+                lost += counts[first + at] if words_at(points)[at] == OFF_GRID else 0
+            first += count
+        if lost <= 2 * TAIL * total:
+            return exponent
+    return -1

@@ -10,7 +10,7 @@ import numpy as np
 from rowlane._system.memory import Array, bits
 
 MAX_TABLE = 1 << 16  # entries; more would not stay in the cache while rows stream through it
-NO_TABLE = np.empty(0, np.uint64)
+NO_TABLE, _NO_VALUES = np.empty(0, np.uint64), np.empty(0, np.int64)
 
 
 def width_for(codes: int) -> int:
@@ -62,11 +62,11 @@ class Range:
         self.add(count, Extremes(low, high))
 
 
-class DistinctBits:
-    """How many values were added, and their bit patterns, until those outgrow a table."""
+class Distinct:
+    """How many values were added, as int64, and which, until those outgrow a table."""
 
     def __init__(self) -> None:
-        self._arrays: list[Array] = [NO_TABLE]
+        self._arrays: list[Array] = [_NO_VALUES]
         self._held = self.count = 0
         self.overflowed, self._lock = False, threading.RLock()
 
@@ -74,23 +74,25 @@ class DistinctBits:
         with self._lock:
             self.count += len(values)
             if len(values) and not self.overflowed:
-                self._arrays.append(bits(values).astype(np.uint64))
+                self._arrays.append(values.copy())
                 self._held += len(values)
-                if self._held > 2 * MAX_TABLE:
+                if self._held > MAX_TABLE:
                     self.sorted()
 
     def sorted(self) -> Array:
         """Merges what was added. `overflowed` is up to date only after this."""
         with self._lock:
+            if len(self._arrays) == 1:
+                return self._arrays[0]
             merged = np.sort(np.concatenate(self._arrays))  # `np.unique` hashes, which is slower
             merged = np.concatenate([merged[:1], merged[1:][merged[1:] != merged[:-1]]])
             self.overflowed |= len(merged) > MAX_TABLE
-            self._arrays, self._held = [NO_TABLE if self.overflowed else merged], len(merged)
+            self._arrays, self._held = [_NO_VALUES if self.overflowed else merged], len(merged)
             return self._arrays[0]
 
     def findings(self) -> Array:
         held = self.sorted()
-        return np.append(np.array([self.count, self.overflowed], np.uint64), held)
+        return np.append(np.array([self.count, self.overflowed], np.int64), held)
 
     def absorb(self, findings: Array) -> None:
         (count, overflowed), held = findings[:2].tolist(), findings[2:]
