@@ -10,7 +10,8 @@ import numpy as np
 from rowlane._decode.plan import word
 from rowlane._records import cpu
 from rowlane._records.codecs.field import Field
-from rowlane._system.memory import Array, address, frozen
+from rowlane._records.codecs.tallies import integers
+from rowlane._system.memory import Array, address
 
 SPARSE_TABLE = 1 << 13
 """A table with fewer entries can afford so many slots that a search seldom takes a second step."""
@@ -21,7 +22,7 @@ class Coding(NamedTuple):
     field: Field
     plain_codes: int
     """How many codes stand for points. The table's follow."""
-    item_size: int
+    dtype: np.dtype[np.generic]
 
 
 class Codings:
@@ -31,8 +32,13 @@ class Codings:
         self._kept: list[object] = []
         self.described = np.array([self._describe(*one) for one in codings], cpu.CODING)
 
-    def _describe(self, field: Field, plain_codes: int, item_size: int) -> tuple[int, ...]:
-        to_points, slots = field.to_points(item_size), _indexed(field.table)
+    def _describe(
+        self, field: Field, plain_codes: int, dtype: np.dtype[np.generic]
+    ) -> tuple[int, ...]:
+        entries = field.table
+        if len(entries):
+            entries = integers(entries.astype(f"u{dtype.itemsize}").view(dtype)).astype(np.int64)
+        to_points, slots = field.to_points(dtype.itemsize), _indexed(entries)
         self._kept += to_points, slots
         shift = (field.step & -field.step).bit_length() - 1
         return (
@@ -41,12 +47,11 @@ class Codings:
             word(pow(field.step >> shift, -1, 2**64)),
             shift,
             min(plain_codes, (2**64 - 1) // field.step + 1, 2**63 - 1),
-            word(256**item_size - 1),
             field.is_verbatim,
             address(slots),
             len(slots).bit_length() - 1,
             word(plain_codes),
-            word(int(field.table[0])) if len(field.table) else 0,
+            *((True, int(entries[0])) if len(entries) else (False, 0)),
             field.width,
         )
 
@@ -56,5 +61,5 @@ def _indexed(table: Array) -> Array:
         return _NO_SLOTS
     table_bits = (len(table) * (8 if len(table) < SPARSE_TABLE else 2)).bit_length()
     slots = np.full(2 << table_bits, cpu.EMPTY).view(cpu.SLOT)
-    cpu.index_table(frozen(table.view(np.int64)), address(slots), table_bits)
+    cpu.index_table(table, address(slots), table_bits)
     return slots

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rowlane._compile.addresses import fill_bytes, stack_words, start_of, words_at
-from rowlane._compile.intrinsics import call_program
+from rowlane._compile.intrinsics import call_program, prefetch
 from rowlane._compile.kernel import always_inline, inline, kernel
 from rowlane._compile.lanes import LANES, count_lanes, load, repeat, store, transpose, where
 from rowlane._compile.native import record_at, words
@@ -14,13 +14,13 @@ from rowlane._system.memory import Array
 
 CODING = words(
     *("to_points", "context", "reference", "inverse", "shift", "limit"),
-    *("mask", "is_verbatim", "table", "table_bits", "table_code", "marker", "width"),
+    *("is_verbatim", "table", "table_bits", "table_code", "has_marker", "marker", "width"),
 )
 """How a field finds a value's code.
 
 A point less the `reference`, times `inverse` and rotated right by `shift`, is that distance over
 the step. It is the code if it is below `limit`, which it never is if there was a remainder.
-Otherwise the value's bits, within `mask`, are looked for in the `table`, whose codes begin at
+Otherwise the value is looked for in the `table`, whose codes begin at
 `table_code`. Its first entry, the `marker`, may be frequent.
 """
 PLACE = words("coding", "bit")
@@ -31,19 +31,23 @@ OFF_GRID = -(2**63)
 """The point of a value that has none."""
 EMPTY = -1
 
-_SIGN = -(2**63)
+_RUN = 4 * LANES  # values that share a branch; a tile is a whole number of runs
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
+
+
+@always_inline
+def _home(table_bits: int, key: int) -> int:
+    mixed = (np.uint64(key) ^ np.uint64(key) >> np.uint64(29)) * _SPREAD
+    return int(np.int64(mixed >> np.uint64(64 - table_bits)))
 
 
 @always_inline
 def _slot_of(table: int, table_bits: int, key: int) -> np.record:
     """The key's own, or the empty one where it would go."""
-    at = (np.uint64(key) ^ np.uint64(key) >> np.uint64(29)) * _SPREAD >> np.uint64(64 - table_bits)
-    slot = record_at(table, np.int64(at), SLOT)
-    while slot.key != key and slot.entry != EMPTY:
-        at = (at + np.uint64(1)) & np.uint64((1 << table_bits) - 1)
-        slot = record_at(table, np.int64(at), SLOT)
-    return slot
+    at = _home(table_bits, key)
+    while record_at(table, at, SLOT).key != key and record_at(table, at, SLOT).entry != EMPTY:
+        at = (at + 1) & ((1 << table_bits) - 1)
+    return record_at(table, at, SLOT)
 
 
 @kernel
@@ -62,7 +66,6 @@ def _widen_from(source: int, size: int, count: int, addend: int, out: int) -> No
 
 @inline
 def _widen(source: int, size: int, count: int, addend: int, out: int) -> None:
-    """The last vector is filled up with the first value, which is as good a value as any."""
     # A constant size makes a loop of its own for each.
     if size == 8:
         _widen_from(source, 8, count, addend, out)
@@ -75,7 +78,6 @@ def _widen(source: int, size: int, count: int, addend: int, out: int) -> None:
     else:
         for at in range(out, out + count * WORD, VECTOR):
             store(at, WORD, repeat(addend))
-    store(out + count * WORD, WORD, repeat(words_at(out)[0]))
 
 
 @always_inline
@@ -99,41 +101,74 @@ def _divide(coding: np.record, points: int, count: int, codes: int) -> None:
         store(codes + at, WORD, quotients)
 
 
+@always_inline
+def _guess_entries(coding: np.record, values: int, count: int, codes: int) -> None:
+    """Tries each value's first slot, with no branch. That leaves a few EMPTY."""
+    table, table_bits = coding.table, coding.table_bits
+    for row in range(count):
+        value = words_at(values)[row]
+        slot = record_at(table, _home(table_bits, value), SLOT)
+        words_at(codes)[row] = slot.entry | -int(slot.key != value)
+
+
+@always_inline
+def _subtract(
+    coding: np.record,
+    has_marker: bool,
+    given: tuple[int, int, int, int],
+    count: int,
+    out: tuple[int, int],
+) -> int:
+    """The codes of points, and of the marker. Returns how many `rows` it has left open."""
+    (values, points, reference, ahead), (codes, rows), open_rows = given, out, 0
+    marker, limit, marker_code = coding.marker, coding.limit or 2**62, repeat(coding.table_code)
+    for first in range(0, count, _RUN):
+        beyond = repeat(0)
+        for at in range(first * WORD, (first + _RUN) * WORD, VECTOR):
+            prefetch(ahead + at // 2)
+            found = load(points + at, WORD) - reference
+            signs = found | (repeat(limit - 1) - found)  # negative unless it is below the limit
+            if has_marker:
+                is_marker = load(values + at, WORD) == marker
+                found, signs = where(is_marker, marker_code, found), where(is_marker, beyond, signs)
+            store(codes + at, WORD, found)
+            beyond = beyond | signs
+        if count_lanes(beyond < 0):
+            for row in range(first, min(first + _RUN, count)):
+                is_marker = has_marker & (words_at(values)[row] == marker)
+                if np.uint64(words_at(codes)[row]) >= np.uint64(limit) and not is_marker:
+                    words_at(rows)[open_rows] = row
+                    open_rows += 1
+    return open_rows
+
+
 @inline
-def _find_codes(coding: np.record, values: int, count: int, codes: int, missed: int) -> int:
+def _find_codes(
+    coding: np.record, tile: np.record, values: int, count: int, codes: int, missed: int, ahead: int
+) -> int:
     """Returns how many values have no code, and puts those at `missed`."""
-    table, table_bits, table_code = coding.table, coding.table_bits, coding.table_code
-    mask, marker, limit, misses = coding.mask, coding.marker, coding.limit, 0
-    if limit == 0:
-        for row in range(count):
-            value = words_at(values)[row]
-            entry = _slot_of(table, table_bits, value & mask).entry
-            words_at(codes)[row], words_at(missed)[misses] = entry, value
-            misses += entry == EMPTY
-        return misses
     points, reference = values, coding.reference
-    if coding.to_points:
+    if coding.limit and coding.to_points:
         call_program(coding.to_points, (coding.context, values, count, codes))
-        store(codes + count * WORD, WORD, repeat(words_at(codes)[0]))
         points = codes
     if coding.inverse != 1 or coding.shift:
         _divide(coding, points, count, codes)
         points, reference = codes, 0
-    has_marker = repeat(_slot_of(table, table_bits, marker).entry) == 0
-    for first in range(0, count, LANES):
-        at = first * WORD
-        found = load(points + at, WORD) - reference
-        fits = (found ^ _SIGN) < (limit ^ _SIGN)  # as unsigned integers
-        is_known = fits | (has_marker & ((load(values + at, WORD) & mask) == marker))
-        store(codes + at, WORD, where(fits, found, where(is_known, repeat(table_code), repeat(-1))))
-        if count_lanes(is_known) == LANES:
-            continue
-        for row in range(first, min(first + LANES, count)):
-            if words_at(codes)[row] == -1:
-                value = words_at(values)[row]
-                entry = _slot_of(table, table_bits, value & mask).entry
-                words_at(codes)[row], words_at(missed)[misses] = table_code + entry, value
-                misses += entry == EMPTY
+    if coding.limit == 0:
+        _guess_entries(coding, values, count, codes)
+        points, reference = codes, 0
+    given = values, points, reference, ahead
+    if coding.limit and coding.has_marker and tile.low <= coding.marker <= tile.high:
+        open_rows = _subtract(coding, True, given, count, (codes, missed))
+    else:
+        open_rows = _subtract(coding, False, given, count, (codes, missed))
+    misses = 0
+    for number in range(open_rows):
+        row = words_at(missed)[number]
+        value = words_at(values)[row]
+        entry = _slot_of(coding.table, coding.table_bits, value).entry
+        words_at(codes)[row], words_at(missed)[misses] = coding.table_code + entry, value
+        misses += entry == EMPTY
     return misses
 
 
@@ -160,7 +195,8 @@ def survey(
             if not _fits_as_it_is(codings[at], tile):
                 _widen(data + tile.offset, tile.size, tile.count, tile.low, values)
                 missed = start_of(found) + total * WORD
-                misses = _find_codes(codings[at], values, tile.count, codes, missed)
+                ahead = data + tile.offset + tile.count * tile.size
+                misses = _find_codes(codings[at], tile, values, tile.count, codes, missed, ahead)
                 for place in range(total, total + misses):
                     found[1, place] = at
                 total += misses
@@ -180,9 +216,10 @@ def widen(tiles: Array, data: int, out: Array) -> None:
 
 
 @always_inline
-def _insert(codes: int, count: int, mask: int, bit: int, width: int, lines: int) -> None:
-    line, shift = lines + (bit >> 6) * TILE_WORDS * WORD, bit & 63
+def _insert(codes: int, count: int, bit: int, width: int, lines: int, ahead: int) -> None:
+    line, shift, mask = lines + (bit >> 6) * TILE_WORDS * WORD, bit & 63, repeat(-1) >> (64 - width)
     for at in range(0, count * WORD, VECTOR):
+        prefetch(ahead + at // 2)
         store(line + at, WORD, load(line + at, WORD) | (load(codes + at, WORD) & mask) << shift)
     if shift + width > 64:
         line += TILE_WORDS * WORD
@@ -247,16 +284,15 @@ def pack(
             if count <= 0:
                 continue
             place, source = places[tile.column], data + tile.offset + (start - stretch) * tile.size
-            coding = codings[place.coding]
+            coding, ahead = codings[place.coding], source + count * tile.size
             if coding.is_verbatim or _fits_as_it_is(coding, tile):
                 _widen(source, tile.size, count, tile.low - coding.reference, codes)
             else:
                 _widen(source, tile.size, count, tile.low, values)
-                if _find_codes(coding, values, count, codes, missed):
+                if _find_codes(coding, tile, values, count, codes, missed, ahead):
                     return tile.column
             if coding.width:
-                mask = coding.mask if coding.is_verbatim else -1
-                _insert(codes, count, mask, place.bit, coding.width, start_of(lines))
+                _insert(codes, count, place.bit, coding.width, start_of(lines), ahead)
         if count > 0:
             _write_rows(lines, count, records + (start - first) * size, size, start < begun)
     return -1

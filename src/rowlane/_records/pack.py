@@ -16,6 +16,7 @@ from rowlane._records.coding import Coding, Codings
 from rowlane._records.layout import Record
 from rowlane._system.memory import Array, address
 from rowlane._system.recycling import pooled
+from rowlane._torch.tensors import storage_dtype
 
 
 class MisfitError(DataError):
@@ -32,7 +33,7 @@ class Encoder:
         for group in record.groups:
             starts = record.starts[group.feature]
             for field, start in zip(group.fields, starts, strict=True):
-                codings.append(Coding(field, field.plain_codes, group.item_size))
+                codings.append(Coding(field, field.plain_codes, storage_dtype(group.dtype)))
                 repeats.append(group.count)
                 steps.append((start, field.width))
             if group.feature not in copied and group.is_bulk:

@@ -33,7 +33,7 @@ class _Watch:
             for proposal in survey.proposals:
                 if (known := proposal.known()) is not None:
                     self.proposals.append((survey, proposal))
-                    codings.append(Coding(*known, survey.dtype.itemsize))
+                    codings.append(Coding(*known, survey.dtype))
             self.by_column[own.start : own.stop] = first, len(codings)
         self.codings = Codings(codings)
         self.found: list[Array] = []

@@ -43,13 +43,11 @@ def as_table(values: Array, dtype: np.dtype[np.generic]) -> Array:
 @kernel
 def _count_runs(ordered: Array, distinct: Array, counts: Array) -> tuple[int, int, int]:
     """Returns how many values differ, how many come just once, and which comes most often."""
-    count = singles = mode = 0
-    for at in range(len(ordered)):  # without a branch, `counts` gets the end of each run
-        distinct[count], counts[count] = ordered[at], at + 1
-        count += at + 1 == len(ordered) or ordered[at + 1] != ordered[at]
-    start = 0
-    for at in range(count):
-        start, counts[at] = counts[at], counts[at] - start
-        singles += counts[at] == 1
-        mode = at if counts[at] > counts[mode] else mode
+    count = singles = mode = start = 0
+    for at in range(1, len(ordered) + 1):
+        if at == len(ordered) or ordered[at] != ordered[start]:
+            distinct[count], counts[count] = ordered[start], at - start
+            singles += at - start == 1
+            mode = count if at - start > counts[mode] else mode
+            count, start = count + 1, at
     return count, singles, mode

@@ -101,8 +101,9 @@ def _scale_as(size: int, divides: bool, power: int, values: int, count: int, out
         shifted = floats * powers + rounder
         points = view(shifted, np.int64) - _ROUNDER
         restored = (shifted - rounder) / powers if divides else shifted - rounder
-        as_single = convert(view(convert(restored, np.float32), np.int32), np.int64)
-        is_same = (as_single if size == 4 else view(restored, np.int64)) == given
+        is_same = view(restored, np.int64) == view(floats, np.int64)
+        if size == 4 and divides:
+            is_same = convert(view(convert(restored, np.float32), np.int32), np.int64) == given
         is_small = (points > -EXACT_INTEGERS) & (points < EXACT_INTEGERS)  # false for NaN
         store(out + at, WORD, where(is_same & is_small, points, repeat(OFF_GRID)))
 
