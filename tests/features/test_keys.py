@@ -21,6 +21,19 @@ def test_bytes_hash_as_xxh64(values):
     assert read(values, rl.hashed("x", BUCKETS), pa.binary()).tolist() == expected
 
 
+def test_texts_of_one_length_hash_and_rank_as_any_others():
+    rng = np.random.default_rng(0)
+    for length in range(35):
+        texts = [rng.integers(1, 255, length, np.uint8).tobytes() for _ in range(30)]
+        for odd in texts[0], texts[0][:-1] + b"\0"[:length], b"\xff"[:length] + texts[0][1:]:
+            values = [odd, *texts]
+            expected = [xxhash.xxh64_intdigest(one) % BUCKETS for one in values]
+            assert read(values, rl.hashed("x", BUCKETS)).tolist() == expected
+            known = list(dict.fromkeys([*values, b"another length" * 3]))
+            ids = read(values, rl.vocab("x", values=known))
+            assert ids.tolist() == [known.index(one) + 2 for one in values]
+
+
 @given(st.integers(1, 2**63 - 1) | st.integers(0, 62).map(lambda bits: 2**bits))
 def test_any_number_of_buckets_takes_the_remainder(buckets):
     hashes = [xxhash.xxh64_intdigest(one.to_bytes(8, "little")) for one in range(200)]

@@ -148,12 +148,12 @@ def colliding(texts):
 
 
 def test_texts_whose_hashes_collide_stay_apart():
-    texts = [f"a long text {number}" for number in range(40)]
+    texts = ["-" * at + "x" + "-" * (n - at - 1) for n in (9, 31, 48, 70) for at in range(n)]
     index = tables.KeyIndex(colliding(texts))
-    assert index.find(colliding([*texts, "a long text"]), 1).tolist() == [*range(1, 41), 0]
+    assert index.find(colliding([*texts, "-" * 31]), 0).tolist() == [*range(len(texts)), -1]
     shards = Shards(threads=0)
     shards.add(colliding(texts + texts[:3]), None)
-    assert shards.close(pa.string()).counts.tolist() == [2] * 3 + [1] * 37
+    assert shards.close(pa.string()).counts.tolist() == [2] * 3 + [1] * (len(texts) - 3)
 
 
 def test_counts_do_not_wrap():

@@ -67,6 +67,29 @@ def _either(bit: int, first: np.uint64, second: np.uint64) -> np.uint64:
     return second ^ ((first ^ second) & (ZERO - np.uint64(bit & 1)))
 
 
+@inline
+def _absorb_half(state: np.uint64, half: np.uint64) -> np.uint64:
+    return _rotate(state ^ (half * PRIME_1), 23) * PRIME_2 + PRIME_3
+
+
+@inline
+def _absorb_byte(state: np.uint64, data: Array, at: int) -> np.uint64:
+    return _rotate(state ^ (np.uint64(data[np.uint64(at)]) * PRIME_5), 11) * PRIME_1
+
+
+@always_inline
+def _absorb_exactly(state: np.uint64, data: Array, at: int, left: int) -> np.uint64:
+    """The last 0 to 31 bytes, where every text has as many."""
+    for word in range(3):
+        if left >= 8 * word + 8:
+            state = _absorb_tail(state, load_u64(data, at + 8 * word))
+    if left & 4:
+        state = _absorb_half(state, load_u32(data, at + (left & 24)))
+    for byte in range(left & 3):
+        state = _absorb_byte(state, data, at + (left & 28) + byte)
+    return state
+
+
 @always_inline
 def _absorb_rest(state: np.uint64, data: Array, at: int, left: int, most: int) -> np.uint64:
     """The last 0 to 31 bytes. A branch on each length would mispredict.
@@ -78,14 +101,24 @@ def _absorb_rest(state: np.uint64, data: Array, at: int, left: int, most: int) -
         absorbed = _absorb_tail(state, load_u64(data, min(at + 8 * word, end - 8)))
         state = _either((word - (left >> 3)) >> 2, absorbed, state)
     if most & 4:
-        half = load_u32(data, min(at + (left & 24), end - 4))
-        absorbed = _rotate(state ^ (half * PRIME_1), 23) * PRIME_2 + PRIME_3
+        absorbed = _absorb_half(state, load_u32(data, min(at + (left & 24), end - 4)))
         state = _either(left >> 2, absorbed, state)
     for byte in range(most & 3):
-        value = np.uint64(data[np.uint64(min(at + (left & 28) + byte, end - 1))])
-        absorbed = _rotate(state ^ (value * PRIME_5), 11) * PRIME_1
+        absorbed = _absorb_byte(state, data, min(at + (left & 28) + byte, end - 1))
         state = _either((byte - (left & 3)) >> 2, absorbed, state)
     return state
+
+
+@inline
+def common_length(offsets: Array) -> int:
+    """The length of every text, or -1 if they differ or there is none."""
+    count = len(offsets) - 1
+    if count == 0 or offsets[count] - offsets[0] != count * (offsets[1] - offsets[0]):
+        return -1
+    length, differences = offsets[1] - offsets[0], 0
+    for row in range(count):
+        differences |= (offsets[row + 1] - offsets[row]) ^ length
+    return -1 if differences else length
 
 
 @kernel
@@ -93,7 +126,13 @@ def hash_texts(
     offsets: Array, data: Array, seed: np.uint64, buckets: np.uint64, out: Array
 ) -> None:
     """As `hash_integers`, of the texts between `offsets`. `data` has at least 8 bytes."""
-    most, inverse = 0, ~ZERO // max(buckets, ONE)
+    most, inverse, width = 0, ~ZERO // max(buckets, ONE), common_length(offsets)
+    if 0 <= width < 32:
+        for row in range(len(out)):
+            state = seed + PRIME_5 + np.uint64(width)
+            hashed = _avalanche(_absorb_exactly(state, data, offsets[0] + row * width, width))
+            out[row] = _remainder(hashed, buckets, inverse)
+        return
     for row in range(len(out)):
         most |= offsets[row + 1] - offsets[row]
     for row in range(len(out)):

@@ -51,7 +51,7 @@ class KeyCounts:
     """How often each key occurs. Memory follows the distinct keys, not the rows."""
 
     def __init__(self) -> None:
-        self.type, self.threads = pa.null(), 1.0
+        self.type, self.threads = pa.null(), 0.0
         """`threads` is how many may be expected to add keys at a time."""
         self._tallies: dict[int, _Tally] = {}
         """The dictionary that each thread is at. Its keys are looked up when it moves on."""

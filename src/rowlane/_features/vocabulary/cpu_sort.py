@@ -12,6 +12,7 @@ import numpy as np
 from numba import int64, uint64
 
 from rowlane._compile.hashing import bit_length, compare_bytes
+from rowlane._compile.intrinsics import prefetch
 from rowlane._compile.kernel import inline, kernel
 from rowlane._features.vocabulary.cpu_words import (
     ONE,
@@ -24,6 +25,7 @@ from rowlane._features.vocabulary.cpu_words import (
 from rowlane._system.memory import Array
 
 FEW = 24
+AHEAD = 16
 MOST_BITS = 13
 SPAN = np.dtype([("start", np.uint32), ("stop", np.uint32), ("depth", np.uint32), ("is_new", bool)])
 """Places that are still to sort by the digit at `depth`, which must be loaded if it is new."""
@@ -58,8 +60,11 @@ def _digit(counted: Counted, row: np.uint64, depth: int) -> tuple[np.uint64, int
 
 @inline
 def _load(counted: Counted, line: Lineup, start: np.uint64, stop: np.uint64, depth: int) -> None:
-    longest = 0
+    keys, longest = counted.keys, 0
     for at in range(start, stop):
+        if depth and len(keys.offsets):
+            later = uint64(line.rows[min(at + uint64(AHEAD), stop - ONE)])
+            prefetch(text_of(keys, later)[0] + WORD_BYTES * (depth - 1))
         line.digits[at], length = _digit(counted, uint64(line.rows[at]), depth)
         longest = max(longest, length)
     if depth > 1 and longest <= WORD_BYTES * (depth - 1):  # they differ only in trailing zeros
@@ -100,7 +105,7 @@ def _spread(line: Lineup, spare: Lineup, start: np.uint64, stop: np.uint64, ends
         low, high = min(low, line.digits[at]), max(high, line.digits[at])
     if low == high:
         return 0
-    bits = min(bit_length(stop - start) + 1, MOST_BITS)
+    bits = min(bit_length(stop - start), MOST_BITS)
     shift = uint64(max(bit_length(high - low) - bits, 0))
     groups = ((high - low) >> shift) + ONE
     for group in range(groups):

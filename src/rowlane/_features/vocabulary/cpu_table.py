@@ -16,14 +16,23 @@ from numba import int64, uint64
 from rowlane._compile.copying import copy_bytes
 from rowlane._compile.hashing import LINE_SLOTS, claim_slot, slots_matching, trailing_zeros
 from rowlane._compile.intrinsics import prefetch
-from rowlane._compile.kernel import always_inline, inline, kernel
-from rowlane._features.vocabulary.cpu_words import MIXERS, ONE, Keys, is_long, same_key, text_of
+from rowlane._compile.kernel import always_inline, inline, kernel, spliced
+from rowlane._features.vocabulary.cpu_words import (
+    MIXERS,
+    ONE,
+    WORD_BYTES,
+    Keys,
+    is_long,
+    same_key,
+    text_of,
+)
 from rowlane._system.memory import Array
 
 MOST_KEYS = 2**31
 TILE = 256
 AHEAD = 24
 LANES = 4
+SLOT_BYTES = 4
 
 _LINE, _HALF, _ZERO = np.uint64(LINE_SLOTS), np.uint64(32), np.uint64(0)
 _ALL, _IN_USE = np.uint64(2**32 - 1), np.uint64(2**31)
@@ -36,11 +45,34 @@ class Table(NamedTuple):
     keys: Keys
 
 
+class Hand(NamedTuple):
+    """Keys to count."""
+
+    keys: Keys
+    rows: Array
+    """Those that are meant. Empty for all."""
+    weights: Array
+    """For each key. Empty for ones."""
+    ids: Array
+    """Where each key's provisional id goes."""
+
+
 class Numbering(NamedTuple):
     """What a key's number is reported as: `first + step * number`."""
 
     first: int
     step: int
+
+
+class Tile(NamedTuple):
+    """Some keys on their way through a table."""
+
+    rows: Array
+    words: Array
+    homes: Array
+    tags: Array
+    numbers: Array
+    doubts: Array
 
 
 @inline
@@ -52,7 +84,7 @@ def _hash(word: np.uint64) -> np.uint64:
 @inline
 def _home(table: Table, hashed: np.uint64) -> np.uint64:
     """The first slot of the line where the search begins."""
-    return ((hashed >> _HALF) * (uint64(len(table.slots)) // _LINE) >> _HALF) * _LINE
+    return ((hashed >> _HALF) * (uint64(len(table.slots)) // _LINE & _ALL) >> _HALF) * _LINE
 
 
 @inline
@@ -66,20 +98,70 @@ def _next_line(table: Table, line: np.uint64) -> np.uint64:
 
 
 @inline
-def _prefetch_item(array: Array, index: np.uint64) -> None:
-    prefetch(int64(array.ctypes.data) + int64(index) * array.itemsize)
+def _prefetch_item(array: Array, index: np.uint64, size: int) -> None:
+    prefetch(int64(array.ctypes.data) + int64(index) * size)
+
+
+@spliced
+def _new_tile() -> Tile:
+    arrays = np.empty((6, TILE + AHEAD), np.uint64)
+    return Tile(arrays[0], arrays[1], arrays[2], arrays[3], arrays[4], arrays[5])
 
 
 @always_inline
-def _search(table: Table, keys: Keys, row: np.uint64) -> tuple[bool, np.uint64]:
-    """Whether the key is there; and its number if so, or else the slot that it would take."""
-    word = keys.words[row]
-    line, tag = _home(table, _hash(word)), _tag(table, _hash(word))
+def _load(table: Table, keys: Keys, rows: Array, first: int, count: np.uint64, tile: Tile) -> None:
+    """Takes `rows` from `first` on. If they are empty, they stand for all rows."""
+    for at in range(count):
+        row = uint64(rows[uint64(first) + at]) if len(rows) else uint64(first) + at
+        tile.rows[at], tile.words[at] = row, keys.words[row]
+    for at in range(count):
+        hashed = _hash(tile.words[at])
+        tile.homes[at], tile.tags[at] = _home(table, hashed), _tag(table, hashed)
+
+
+@always_inline
+def _guess(table: Table, keys: Keys, count: np.uint64, tile: Tile) -> int:
+    """Numbers a tile's keys by the first match in their home lines. The table holds some key.
+
+    Returns how many that fails for, whose places are the tile's `doubts`. No branch depends on a
+    key, so that many cache misses overlap.
+    """
+    known, numbers = table.keys, tile.numbers
+    for at in range(min(count, uint64(AHEAD))):
+        _prefetch_item(table.slots, tile.homes[at], SLOT_BYTES)
+    for at in range(count):
+        _prefetch_item(table.slots, tile.homes[at + uint64(AHEAD)], SLOT_BYTES)
+        line = tile.homes[at]
+        matches = slots_matching(table.slots, line, table.tag_mask, tile.tags[at])
+        # Without a match, any slot will do.
+        number = uint64(table.slots[line + trailing_zeros(matches) % _LINE]) & ~table.tag_mask
+        numbers[at] = number
+        _prefetch_item(known.words, number, WORD_BYTES)
+    doubted = _ZERO
+    if not (len(keys.offsets) and len(known.offsets)):
+        for at in range(count):
+            tile.doubts[doubted] = at
+            doubted += uint64(known.words[numbers[at]] != tile.words[at])
+        return int64(doubted)
+    for at in range(count):
+        text, length = text_of(known, numbers[at])
+        prefetch(text)
+        prefetch(text + length - 1)
+    for at in range(count):
+        tile.doubts[doubted] = at
+        doubted += uint64(not same_key(keys, tile.rows[at], known, numbers[at]))
+    return int64(doubted)
+
+
+@always_inline
+def _search(table: Table, keys: Keys, tile: Tile, at: np.uint64) -> tuple[bool, np.uint64]:
+    """Whether a tile's key is there; and its number if so, or else the slot that it would take."""
+    line, tag = tile.homes[at], tile.tags[at]
     while True:
         matches = slots_matching(table.slots, line, table.tag_mask, tag)
         while matches:
             number = uint64(table.slots[line + trailing_zeros(matches)]) ^ tag
-            if same_key(keys, row, table.keys, number):
+            if same_key(keys, tile.rows[at], table.keys, number):
                 return True, number
             matches &= matches - ONE
         free = slots_matching(table.slots, line, _ALL, _ZERO)
@@ -88,52 +170,18 @@ def _search(table: Table, keys: Keys, row: np.uint64) -> tuple[bool, np.uint64]:
         line = _next_line(table, line)
 
 
-@always_inline
-def _guess(table: Table, keys: Keys, rows: Array, numbers: Array, doubts: Array) -> int:
-    """Numbers a tile's keys by the first match in their home lines. The table holds some key.
-
-    Returns how many that fails for, whose places it lists in `doubts`. No branch depends on a key,
-    so that many cache misses overlap.
-    """
-    count, known = uint64(len(rows)), table.keys
-    for at in range(count):
-        numbers[at] = _hash(keys.words[uint64(rows[at])])
-    for at in range(min(count, uint64(AHEAD))):
-        _prefetch_item(table.slots, _home(table, numbers[at]))
-    for at in range(count):
-        _prefetch_item(table.slots, _home(table, numbers[at + uint64(AHEAD)]))
-        line = _home(table, numbers[at])
-        matches = slots_matching(table.slots, line, table.tag_mask, _tag(table, numbers[at]))
-        slot = uint64(table.slots[line + trailing_zeros(matches) % _LINE])
-        numbers[at] = slot & ~table.tag_mask & (_ZERO - uint64(matches != 0))
-        _prefetch_item(known.words, numbers[at])
-    if len(keys.offsets) and len(known.offsets):
-        for at in range(count):
-            text, length = text_of(known, numbers[at])
-            prefetch(text)
-            prefetch(text + length - 1)
-    doubted = _ZERO
-    for at in range(count):
-        is_same = same_key(keys, uint64(rows[at]), known, numbers[at])
-        doubts[doubted] = at
-        doubted += uint64(not is_same)
-    return int64(doubted)
-
-
 @kernel
 def find_keys(table: Table, keys: Keys, first_id: int, ids: Array) -> None:
     """Each key's number plus `first_id`, or one less than `first_id`. The table holds some key."""
-    numbers, doubts = np.empty(TILE + AHEAD, np.uint64), np.empty(TILE, np.uint64)
-    rows = np.empty(TILE, np.int64)
+    tile = _new_tile()
     for first in range(0, len(ids), TILE):
-        tile = ids[first : first + TILE]
-        for at in range(len(tile)):
-            rows[at] = first + at
-        for doubt in range(_guess(table, keys, rows[: len(tile)], numbers, doubts)):
-            is_known, number = _search(table, keys, uint64(rows[doubts[doubt]]))
-            numbers[doubts[doubt]] = number if is_known else ~_ZERO
-        for at in range(len(tile)):
-            tile[at] = int64(numbers[at]) + first_id
+        count = uint64(min(TILE, len(ids) - first))
+        _load(table, keys, ids[:0], first, count, tile)
+        for doubt in range(uint64(_guess(table, keys, count, tile))):
+            is_known, number = _search(table, keys, tile, tile.doubts[doubt])
+            tile.numbers[tile.doubts[doubt]] = number if is_known else ~_ZERO
+        for at in range(count):
+            ids[uint64(first) + at] = int64(tile.numbers[at]) + first_id
 
 
 @always_inline
@@ -152,44 +200,52 @@ def _append(known: Keys, number: np.uint64, keys: Keys, row: np.uint64) -> bool:
     return True
 
 
+@always_inline
+def _record(counts: Array, hand: Hand, numbering: Numbering, count: np.uint64, tile: Tile) -> None:
+    """In loops of their own, which take half the time of one for all."""
+    rows, numbers, first = tile.rows, tile.numbers, tile.rows[0]
+    if len(hand.weights):
+        for at in range(count):
+            counts[numbers[at]] += hand.weights[rows[at]]
+    else:
+        for at in range(count):
+            counts[numbers[at]] += 1
+    if len(hand.rows):
+        for at in range(count):
+            hand.ids[rows[at]] = numbering.first + numbering.step * int64(numbers[at])
+    else:
+        for at in range(count):
+            hand.ids[first + at] = numbering.first + numbering.step * int64(numbers[at])
+
+
 @kernel
 def count_keys(
-    table: Table,
-    size: int,
-    counts: Array,
-    keys: Keys,
-    rows: Array,
-    weights: Array,
-    numbering: Numbering,
-    ids: Array,
+    table: Table, size: int, counts: Array, hand: Hand, span: tuple[int, int], numbering: Numbering
 ) -> tuple[int, int]:
-    """Adds the weights of some rows, or else 1, to their keys' counts, and gives those rows ids.
+    """Adds a span of a hand to the counts, and gives its keys their ids.
 
-    It stops where the table lacks room. Returns the rows that are done, and the table's new size.
+    It stops where the table lacks room. Returns how far it has come, and the table's new size.
     """
-    numbers, doubts = np.empty(TILE + AHEAD, np.uint64), np.empty(TILE, np.uint64)
-    for first in range(0, len(rows), TILE):
-        tile = rows[first : first + TILE]
+    tile, keys, (start, stop) = _new_tile(), hand.keys, span
+    for first in range(start, stop, TILE):
+        count = doubted = uint64(min(TILE, stop - first))
+        _load(table, keys, hand.rows, first, count, tile)
         if size:
-            doubted = _guess(table, keys, tile, numbers, doubts)
+            doubted = uint64(_guess(table, keys, count, tile))
         else:
-            doubted = len(tile)
-            for at in range(doubted):
-                doubts[at] = at
+            for at in range(count):
+                tile.doubts[at] = at
         for doubt in range(doubted):
-            row = uint64(tile[doubts[doubt]])
-            is_known, found = _search(table, keys, row)
+            place = tile.doubts[doubt]
+            is_known, found = _search(table, keys, tile, place)
             if not is_known:
-                if not _append(table.keys, uint64(size), keys, row):
+                if not _append(table.keys, uint64(size), keys, tile.rows[place]):
                     return first, size
-                table.slots[found] = _tag(table, _hash(keys.words[row])) | uint64(size)
+                table.slots[found] = tile.tags[place] | uint64(size)
                 found, size = uint64(size), size + 1
-            numbers[doubts[doubt]] = found
-        for at in range(len(tile)):
-            row = uint64(tile[at])
-            counts[numbers[at]] += weights[row] if len(weights) else 1
-            ids[row] = numbering.first + numbering.step * int64(numbers[at])
-    return len(rows), size
+            tile.numbers[place] = found
+        _record(counts, hand, numbering, count, tile)
+    return stop, size
 
 
 @kernel
@@ -198,7 +254,7 @@ def place_keys(table: Table, first: int, stop: int) -> None:
     words = table.keys.words
     for number in range(uint64(first), uint64(stop)):
         later = words[min(number + uint64(AHEAD), uint64(stop - 1))]
-        _prefetch_item(table.slots, _home(table, _hash(later)))
+        _prefetch_item(table.slots, _home(table, _hash(later)), SLOT_BYTES)
         line, slot = _home(table, _hash(words[number])), _tag(table, _hash(words[number])) | number
         while True:
             # Slots fill from the left, so this finds the key if another thread has placed it.
@@ -212,20 +268,23 @@ def place_keys(table: Table, first: int, stop: int) -> None:
 
 
 @kernel
-def pick_shards(words: Array, rows: Array, shards: int, picks: Array) -> None:
-    """By other bits than those that place a key within its shard."""
-    for at in range(len(rows)):
-        mixed = _hash(words[uint64(rows[at])]) * MIXERS[0]
-        picks[at] = (mixed >> _HALF) * uint64(shards) >> _HALF
+def pick_shards(words: Array, shards: int, picks: Array) -> None:
+    """By another hash than that which places a key within its shard."""
+    for row in range(len(words)):
+        mixed = (words[row] ^ (words[row] >> uint64(29))) * MIXERS[1]
+        picks[row] = (mixed >> _HALF) * (uint64(shards) & _ALL) >> _HALF
 
 
 @kernel
-def group_rows(picks: Array, rows: Array, starts: Array, grouped: Array) -> None:
-    """Puts each row at the next place of the group that it has picked."""
-    places = starts.astype(np.uint64)
+def group_rows(picks: Array, first: int, starts: Array, grouped: Array) -> None:
+    """Puts each row from `first` on at the next place of the group that it has picked."""
+    places = np.empty(len(starts), np.uint64)
+    for group in range(len(starts)):
+        places[group] = starts[group]
     for at in range(len(picks)):
-        grouped[places[picks[at]]] = rows[at]
-        places[picks[at]] += ONE
+        pick = picks[at]
+        place = places[pick]
+        places[pick], grouped[place] = place + ONE, first + at
 
 
 @kernel

@@ -85,9 +85,8 @@ def _buckets(counted: Counted, least: int) -> tuple[Array, list[int]]:
     rows = zeros(size, np.int64)
 
     def fill_buckets(number: int) -> None:
-        own = picks[firsts[number] :][:step]
-        numbers = frozen(np.arange(firsts[number], firsts[number] + len(own)))
-        cpu_table.group_rows(own, numbers, starts[number].copy(), rows)
+        first = firsts[number]
+        cpu_table.group_rows(picks[first : first + step], first, starts[number].copy(), rows)
 
     map_parts(fill_buckets, range(len(firsts)))
     return rows, starts[0].tolist()

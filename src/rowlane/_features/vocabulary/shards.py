@@ -8,15 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._features import arrow
-from rowlane._features.vocabulary import cpu_table, words
+from rowlane._features.vocabulary import cpu_table
 from rowlane._features.vocabulary.cpu_sort import Counted
-from rowlane._features.vocabulary.cpu_table import Numbering
+from rowlane._features.vocabulary.cpu_table import Hand, Numbering
 from rowlane._features.vocabulary.cpu_words import Keys
 from rowlane._features.vocabulary.tables import Shard
+from rowlane._features.vocabulary.words import joined, joined_texts, read_only
 from rowlane._system.memory import Array, frozen
+from rowlane._system.recycling import pooled
 
 SHARDS_A_THREAD = 4
 MOST_SHARDS = 128
+_ALL_ROWS = np.empty(0, np.int64)
 _NO_WEIGHTS = frozen(np.empty(0, np.int64))
 
 
@@ -32,37 +35,44 @@ class Shards:
         Those are 0 for the keys that are not wanted.
         """
         size = len(keys.words)
-        rows = frozen(np.arange(size) if wanted is None else np.flatnonzero(wanted))
         ids = np.empty(size, np.uint32) if wanted is None else np.zeros(size, np.uint32)
         total = size if weights is None else int(weights.sum())
         weights = _NO_WEIGHTS if weights is None else frozen(weights)
-        waiting = collections.deque(self._dealt(keys, rows))
+        waiting = collections.deque(self._dealt(keys.words, wanted))
         while waiting:
             for _ in range(len(waiting)):
                 if not waiting[0][0].is_busy:
                     break
                 waiting.rotate(-1)
-            shard, own = waiting.popleft()
-            shard.add(keys, own, weights, total, ids)
+            shard, rows = waiting.popleft()
+            shard.add(Hand(keys, rows, weights, ids), total)
         return ids
 
-    def _dealt(self, keys: Keys, rows: Array) -> list[tuple[Shard, Array]]:
+    def _dealt(self, words: Array, wanted: Array | None) -> list[tuple[Shard, Array]]:
+        """The shards that get any keys, and their rows."""
         count = len(self._shards)
-        if count == 1:
-            return [(self._shards[0], rows)]
-        picks, sizes = np.empty(len(rows), np.uint8), np.zeros((cpu_table.LANES, count), np.int64)
-        cpu_table.pick_shards(keys.words, rows, count, picks)
-        cpu_table.count_codes(frozen(picks), sizes)
-        bounds, grouped = np.cumsum([0, *sizes.sum(axis=0)]), np.empty(len(rows), np.int64)
-        cpu_table.group_rows(picks, rows, bounds[:-1], grouped)
-        hands = np.split(frozen(grouped), bounds[1:-1])
-        return [pair for pair in zip(self._shards, hands, strict=True) if len(pair[1])]
+        if count > 1:
+            picks = np.empty(len(words), np.uint8)
+            cpu_table.pick_shards(words, count, picks)
+            if wanted is not None:
+                picks = (picks - count) * wanted + count
+            sizes = np.zeros((cpu_table.LANES, count + 1), np.int64)
+            cpu_table.count_codes(frozen(picks), sizes)
+            starts = np.cumsum([0, *sizes.sum(axis=0)[:-1]])
+            grouped = pooled((len(words),), np.dtype(np.int64))
+            cpu_table.group_rows(picks, 0, starts, grouped)
+            hands = np.split(grouped, starts[1:])
+        elif wanted is None:
+            return [(self._shards[0], _ALL_ROWS)]
+        else:
+            hands = [np.flatnonzero(wanted)]
+        return [pair for pair in zip(self._shards, hands, strict=False) if len(pair[1])]
 
     def close(self, kind: pa.DataType) -> Counted:
         """Gives up the keys of all shards, one after another."""
         each, counts = map(list, zip(*(shard.close() for shard in self._shards), strict=True))
-        texts, all_words = words.joined_texts(each), [keys.words for keys in each]
+        texts, all_words = joined_texts(each), [keys.words for keys in each]
         del each
         is_signed = not arrow.is_text(kind) and arrow.numpy_type(kind).kind == "i"
-        keys = words.read_only(Keys(words.joined(all_words), *texts))
-        return Counted(keys, words.joined(counts), np.uint64(is_signed << 63))
+        keys = read_only(Keys(joined(all_words), *texts))
+        return Counted(keys, joined(counts), np.uint64(is_signed << 63))

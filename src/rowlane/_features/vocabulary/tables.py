@@ -7,7 +7,7 @@ import numpy as np
 from rowlane._compile.hashing import LINE_SLOTS
 from rowlane._errors import DataError
 from rowlane._features.vocabulary import cpu_table
-from rowlane._features.vocabulary.cpu_table import MOST_KEYS, Numbering, Table
+from rowlane._features.vocabulary.cpu_table import MOST_KEYS, Hand, Numbering, Table
 from rowlane._features.vocabulary.cpu_words import WORD_BYTES, Keys
 from rowlane._features.vocabulary.words import enlarged, read_only, zeros
 from rowlane._lock import Lock
@@ -45,30 +45,30 @@ class Shard:
         texts = np.empty(0, np.int64), np.zeros(WORD_BYTES, np.uint8)
         self._table = _empty_table(Keys(zeros(FIRST_CAPACITY, np.uint64), *texts), KEYS_A_LINE)
 
-    def add(self, keys: Keys, rows: Array, weights: Array, total: int, ids: Array) -> None:
+    def add(self, hand: Hand, total: int) -> None:
         """As `count_keys`, from any thread. The weights add up to no more than `total`."""
         with self._lock:
             # After an error or a Ctrl-C it stays busy. The table may be torn, and the job is over.
             if not self.is_busy:
                 self.is_busy = True
-                self._add(keys, rows, weights, total, ids)
+                self._add(hand, total)
                 self.is_busy = False
 
-    def _add(self, keys: Keys, rows: Array, weights: Array, total: int, ids: Array) -> None:
+    def _add(self, hand: Hand, total: int) -> None:
         self._total += total
         if self._total > MOST_NARROW_COUNT:
             self._counts = self._counts.astype(np.int64, copy=False)
-        if len(keys.offsets) and not len(self._table.keys.offsets):
+        if len(hand.keys.offsets) and not len(self._table.keys.offsets):
             self._replace(offsets=zeros(len(self._counts) + 1, np.int64))
-        while len(rows):
-            some = rows[:KEYS_A_CALL]
+        done, rows = 0, len(hand.rows) or len(hand.ids)
+        while done < rows:
+            stop = min(done + KEYS_A_CALL, rows)
             done, self.size = cpu_table.count_keys(
-                self._table, self.size, self._counts, keys, some, weights, self._numbering, ids
+                self._table, self.size, self._counts, hand, (done, stop), self._numbering
             )
-            rows = rows[done:]
-            if done < len(some) and self.size == len(self._counts):
+            if done < stop and self.size == len(self._counts):
                 self._grow()
-            elif done < len(some):
+            elif done < stop:
                 data = self._table.keys.data
                 self._replace(data=enlarged(data, max(2 * len(data), 1 << 16)))
 

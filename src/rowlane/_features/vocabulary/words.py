@@ -17,6 +17,7 @@ from rowlane._features.keys import as_words, readable_texts
 from rowlane._features.vocabulary import cpu_words
 from rowlane._features.vocabulary.cpu_words import WORD_BYTES, Keys
 from rowlane._system.memory import ALIGNMENT, HUGE_PAGE, Array, address, frozen
+from rowlane._system.recycling import pooled
 
 SMALLEST_MAPPING = 1 << 19
 NO_TEXTS = frozen(np.empty(0, np.int64)), frozen(np.zeros(WORD_BYTES, np.uint8))
@@ -58,7 +59,7 @@ def keys_of(values: pa.Array) -> Keys:
     """Those under nulls are arbitrary."""
     if not arrow.is_text(values.type):
         return Keys(as_words(arrow.numbers(values)), *NO_TEXTS)
-    (offsets, data), words = readable_texts(values), np.empty(len(values), np.uint64)
+    (offsets, data), words = readable_texts(values), pooled((len(values),), np.dtype(np.uint64))
     if cpu_words.words_of_texts(offsets, data, words):
         return Keys(frozen(words), frozen(offsets.astype(np.int64, copy=False)), data)
     return Keys(frozen(words), *NO_TEXTS)
