@@ -81,7 +81,8 @@ class Feed:
         *steps, look_up = piece.values.steps
         assert look_up.table is not None
         if (table := self._table) is None or table[0] is not look_up.table:
-            values = piece.with_plans(look_up.table, None).to_arrow(range(look_up.table.length))
+            entries = Numbers(piece.type, piece.dtype, look_up.table)
+            values = entries.to_arrow(range(entries.length))
             table = self._table = look_up.table, values
         codes = DecodePlan(piece.length, tuple(steps), piece.values.registers)
         return ChunkPlan(0, codes, piece.valid), table[1]
