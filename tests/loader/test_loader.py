@@ -14,6 +14,7 @@ from support import assert_same, numbered, refused, run_python
 import rowlane as rl
 from rowlane._features.output import slice_rows
 from rowlane._loader import cpu, passes, ring
+from rowlane._loader.orders import given
 from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._stores.cpu import DONE
 
@@ -128,6 +129,23 @@ def test_a_given_order(rows):
     assert drain(resumed(rows, loader, 3, order=order)) == [49, 3, 3, 49]
     with refused(IndexError, "index 50"):
         drain(rl.Loader(rows, 2, order=lambda number: [50]))
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8", ">i8", "u8"])
+def test_a_long_given_order_is_copied_and_checked_in_pieces(rows, dtype, monkeypatch):
+    monkeypatch.setattr(given, "PIECE_ROWS", 7)
+    order = (np.arange(200) * 7 % 50).astype(dtype)[::2]
+    expected = order.tolist()
+    batches = iter(rl.Loader(rows, 1, order=lambda number: order))
+    first = next(batches)
+    order[:] = 0
+    assert drain([first, *batches]) == expected
+    order[-1] = np.array(-1).astype(dtype)
+    if dtype == "u8":
+        with refused(IndexError, f"index {2**64 - 1}"):
+            drain(rl.Loader(rows, 9, order=lambda number: order))
+    else:
+        assert drain(rl.Loader(rows, 9, order=lambda number: order)) == [0] * 99 + [49]
 
 
 def test_a_transforms_randomness_depends_on_the_place_alone(rows, monkeypatch):
@@ -251,7 +269,7 @@ def test_a_damaged_sample_is_refused(rows, sample):
 
 
 @pytest.mark.parametrize(
-    "given",
+    "give",
     [
         lambda: (row for row in (4, 2, 4)),
         lambda: torch.utils.data.SubsetRandomSampler([4]),
@@ -259,14 +277,14 @@ def test_a_damaged_sample_is_refused(rows, sample):
         lambda: iter(()),
     ],
 )
-def test_an_order_may_give_any_iterable(rows, given):
-    assert drain(rl.Loader(rows, 2, order=lambda number: given())) == list(given())
+def test_an_order_may_give_any_iterable(rows, give):
+    assert drain(rl.Loader(rows, 2, order=lambda number: give())) == list(give())
 
 
-@pytest.mark.parametrize("given", [[[1, 2], [3]], iter([[1], [2]]), {1, 2}, None, [0.5], "12"])
-def test_an_order_that_gives_no_flat_rows_says_what_to_pass(rows, given):
+@pytest.mark.parametrize("wrong", [[[1, 2], [3]], iter([[1], [2]]), {1, 2}, None, [0.5], "12"])
+def test_an_order_that_gives_no_flat_rows_says_what_to_pass(rows, wrong):
     with refused(TypeError, r"order\(0\) must give one flat sequence.*np.concatenate"):
-        len(rl.Loader(rows, 2, order=lambda number: given))
+        len(rl.Loader(rows, 2, order=lambda number: wrong))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from rowlane._decode.narrow import NarrowColumns, from_matrices
 from rowlane._records.codecs import CODECS
 from rowlane._records.codecs.sample import Sample
 from rowlane._records.layout import FieldGroup, Record
+from rowlane._records.pace import PACES
 from rowlane._records.pack import Encoder
 from rowlane._records.survey import Survey
 from rowlane._records.surveyor import Surveyor
@@ -165,10 +166,10 @@ def assert_unpacks(rng, unpacker, layouts, counts, takes=(1, 9, 900)):
         np.concatenate([reference_unpack(one, pack, one.groups[at]) for one, pack in each])
         for at in range(len(groups))
     ]
-    for rows in takes:
+    for rows, pace in itertools.product(takes, PACES):
         indices = rng.integers(0, sum(counts), rows)
         outputs = [guarded(group, rows) for group in groups]
-        unpacker.take(place, indices, np.array([address(out) for out, _ in outputs]))
+        unpacker.take(place, indices, np.array([address(out) for out, _ in outputs]), pace)
         for (out, around), whole in zip(outputs, expected, strict=True):
             assert_same(out, whole[indices])
             assert around[:64].tobytes() == around[-64:].tobytes() == b"\xa5" * 64

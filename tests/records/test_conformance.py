@@ -27,7 +27,7 @@ from rowlane._records.codecs.sample import Sample
 from rowlane._records.layout import FieldGroup, Record
 from rowlane._records.pack import MisfitError
 from rowlane._records.survey import Survey
-from rowlane._records.unpack import Unpacker
+from rowlane._records.unpack import StepUnpacker, Unpacker
 
 
 def record_of(field, column):
@@ -88,6 +88,12 @@ def test_any_bytes_unpack_as_the_format_says_beside_other_codecs(codec, shape):
     layouts = mixed_layouts(codec)
     unpacker = Unpacker(*layouts, firsts=np.array([0, 30, 60]), shape=shape)
     assert_unpacks(np.random.default_rng(0), unpacker, layouts, [30, 30])
+
+
+def test_so_they_do_in_steps(codec):
+    own = FieldGroup("own", "float64", (5,), 1, (field_of(codec),) * 5)
+    record = Record([*mixed_layouts(codec)[0].groups, own])
+    assert_unpacks(np.random.default_rng(0), StepUnpacker(record), [record], [30], takes=[1, 300])
 
 
 def test_its_saved_form_is_restored_and_refused_if_damaged(codec):

@@ -25,7 +25,7 @@ from rowlane._records.codecs.field import MAX_WIDTH
 from rowlane._records.codecs.grid import OFF_GRID
 from rowlane._records.layout import FieldGroup, Record
 from rowlane._records.pack import MisfitError
-from rowlane._records.unpack import Unpacker
+from rowlane._records.unpack import StepUnpacker, Unpacker
 from rowlane._system.memory import address
 
 LENGTHS = [1, 2, 3, 5, 8, 13, 26, 140]
@@ -69,6 +69,27 @@ def test_unpacking_rows(shape, length, monkeypatch):
     kinds = itertools.product([False, True], dtypes)
     record = Record([random_group(rng, at, length, *kind) for at, kind in enumerate(kinds)])
     assert_unpacks(rng, Unpacker(record, shape=shape), [record], [12], takes=(1, 9, 2100))
+    assert_unpacks(rng, StepUnpacker(record), [record], [12], takes=(1, 9, 600))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("packs", [1, 3])
+def test_short_lanes_give_the_same_floats(shape, packs):
+    """Small points are divided as float32. Some fields lie just beyond where that is exact."""
+    rng = np.random.default_rng([packs, shape.lanes])
+
+    def field(at):
+        width, exponent = int(rng.integers(2, 25)), int(rng.integers(11)) + 11 * (at == 20)
+        reference = int(rng.choice([0, -(2**24), 2**24 - 2**width])) + 2**25 * (at == 30)
+        table = rng.integers(0, 2**32, at % 3, np.uint64)
+        others = {5: Raw(32), 9: FrameOfReference(31, -7), 11: Dictionary(2, table=table)}
+        return others.get(at, Scaled(width, reference, 1, table, min(exponent, 18)))
+
+    stacks = [tuple(map(field, range(35))) for _ in range(packs)]
+    layouts = [Record([FieldGroup("x", "float32", (35,), 1, fields)]) for fields in stacks]
+    assert sum(field.fits_half_word for field in stacks[0]) == 33
+    unpacker = Unpacker(*layouts, firsts=np.arange(packs + 1) * 60, shape=shape)
+    assert_unpacks(rng, unpacker, layouts, [60] * packs, takes=[400])
 
 
 @pytest.mark.parametrize("shape", SHAPES)

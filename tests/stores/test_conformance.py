@@ -19,6 +19,7 @@ from rowlane._system.memory import address
 ROWS = 6000
 KINDS = {
     "pack": lambda open_: open_("all"),
+    "compiled pack": lambda open_: specialised(open_("all")),
     "concat": lambda open_: rl.concat([open_("head"), open_("tail")]),
     "native view from outside": lambda open_: rl.Rows(Reversed(open_("reversed")._store)),
     "view of a view of a concat": lambda open_: rl.Rows(
@@ -26,6 +27,11 @@ KINDS = {
     ),
     "Python from outside": lambda open_: rl.Rows(Decoded(DATA, open_("all").features)),
 }
+
+
+def specialised(rows):
+    rows._store.sections["records"].specialise()
+    return rows
 
 
 def lists(rng, lengths, width):

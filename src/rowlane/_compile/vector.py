@@ -23,9 +23,11 @@ from numba.core.compiler_lock import global_compiler_lock
 
 CACHE_LINE = 64
 OVERREAD = 64
-"""How many bytes `load_words` and `copy_over` may touch past the end of what they are asked for."""
+"""How many bytes `load_words` may touch past the end of what it is asked for."""
 EXACT_INTEGERS = 2**51
 """`Value.to_float` is exact below this magnitude."""
+EXACT_SINGLES = 2**24
+"""And below this, in lanes of four bytes."""
 
 _I8, _I32, _I64, _POINTER = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType()
 # A small integer added to the bits of this double lands in its mantissa. AVX2 has no instruction
@@ -36,7 +38,7 @@ Operand: TypeAlias = "Value | int | Sequence[int]"
 
 
 class VectorShape(NamedTuple):
-    """The vector shape to generate for. Every shape runs on every CPU; one is the fastest."""
+    """In lanes of eight bytes. Every shape runs on every CPU; one is the fastest."""
 
     lanes: int
     lanes_per_load: int
@@ -91,6 +93,9 @@ class Value:
     def __mul__(self, other: Operand) -> Value:
         return self._new(self._builder.mul(self.ir, self._lift(other)))
 
+    def __floordiv__(self, other: Operand) -> Value:
+        return self._new(self._builder.udiv(self.ir, self._lift(other)))
+
     def __and__(self, other: Operand) -> Value:
         return self._new(self._builder.and_(self.ir, self._lift(other)))
 
@@ -124,9 +129,20 @@ class Value:
         """The low `size` bytes."""
         return self._new(self._builder.trunc(self.ir, self._shaped(ir.IntType(8 * size))))
 
+    def widen(self, size: int) -> Value:
+        return self._new(self._builder.zext(self.ir, self._shaped(ir.IntType(8 * size))))
+
     def to_float(self, divisors: Operand, size: int) -> Value:
-        """The bits of signed lanes over the float64s with these bits, rounded to `size` bytes."""
+        """The bits of signed lanes over the floats with these bits, rounded to `size` bytes.
+
+        The divisors are as wide as the lanes.
+        """
         builder, doubles = self._builder, self._shaped(ir.DoubleType())
+        if self.ir.type.element == _I32:
+            singles = self._shaped(ir.FloatType())
+            value = builder.sitofp(self.ir, singles)
+            value = builder.fdiv(value, builder.bitcast(self._lift(divisors), singles))
+            return self._new(builder.bitcast(value, self.ir.type))
         carried = builder.bitcast((self + _CARRIER_BITS).ir, doubles)
         value = builder.fsub(carried, doubles([_CARRIER] * doubles.count))
         value = builder.fdiv(value, builder.bitcast(self._lift(divisors), doubles))
@@ -162,7 +178,7 @@ class Program:
         return value if isinstance(value, Value) else self._new(_I64(value))
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """`for value in range(start, stop, step)`."""
         builder, entry = self._builder, self._builder.block
         head, body, done = (self._function.append_basic_block() for _ in range(3))
@@ -175,7 +191,7 @@ class Program:
         self._loop_entries.append(entry)
         yield self._new(counter)
         self._loop_entries.pop()
-        counter.add_incoming(builder.add(counter, _I64(step)), builder.block)
+        counter.add_incoming(builder.add(counter, self.integer(step).ir), builder.block)
         builder.branch(head)
         builder.position_at_end(done)
 
@@ -192,6 +208,9 @@ class Program:
     def before_loop(self) -> AbstractContextManager[None]:
         """What this block emits runs once, ahead of the innermost loop."""
         return self._builder.goto_block(self._loop_entries[-1])
+
+    def when(self, condition: Value) -> AbstractContextManager[object]:
+        return self._builder.if_then(condition.ir)
 
     @contextmanager
     def rarely(self, condition: Value) -> Iterator[None]:
@@ -225,55 +244,53 @@ class Program:
         return self._new(self._builder.zext(loaded, _I64))
 
     def load_lanes(self, address: Value, count: int, size: int = 8) -> Value:
-        """Adjacent unsigned integers of `size` bytes, one to a 64-bit lane."""
+        """A vector of adjacent unsigned integers of `size` bytes."""
         kind = ir.VectorType(ir.IntType(8 * size), count)
-        loaded = self._builder.load(self._pointer(address), typ=kind, align=1)
-        return self._new(self._builder.zext(loaded, ir.VectorType(_I64, count)))
+        return self._new(self._builder.load(self._pointer(address), typ=kind, align=1))
 
     def store(self, address: Value, value: Value) -> None:
         self._builder.store(value.ir, self._pointer(address), align=1)
 
+    def vector_of(self, scalars: Sequence[Value]) -> Value:
+        vector = self._new(ir.VectorType(scalars[0].ir.type, len(scalars))(None))
+        for lane, scalar in enumerate(scalars):
+            vector = vector.with_lane(lane, scalar)
+        return vector
+
+    def joined(self, first: Value, second: Value) -> Value:
+        """The lanes of two vectors that are alike."""
+        return self._shuffled(first, second, range(2 * first.ir.type.count))
+
+    def _shuffled(self, first: Value, second: Value, picks: Sequence[int]) -> Value:
+        order = ir.VectorType(_I32, len(picks))(list(picks))
+        return self._new(self._builder.shuffle_vector(first.ir, second.ir, order))
+
     def gather_words(self, addresses: Sequence[Value]) -> Value:
         """Eight bytes from each address, one word to a lane."""
-        words = self._new(ir.VectorType(_I64, len(addresses))(None))
-        for lane, address in enumerate(addresses):
-            words = words.with_lane(lane, self.load(address))
-        return words
+        return self.vector_of(list(map(self.load, addresses)))
 
-    def load_words(self, address: Value, starts: Sequence[int]) -> Value:
-        """As `gather_words` from constant offsets, with fewer loads and a byte shuffle.
+    def load_words(
+        self, addresses: Sequence[Value], starts: Sequence[Sequence[int]], size: int
+    ) -> Value:
+        """Words of `size` bytes, at rising offsets from one or two addresses.
 
-        Each starts at most eight bytes after the one before.
+        It takes a load for each address, and a byte shuffle.
         """
-        per_load = min(self.shape.lanes_per_load, len(starts))
-        firsts = starts[::per_load]
-        picks = [
-            [start - firsts[lane // per_load] + byte for byte in range(8)]
-            for lane, start in enumerate(starts)
-        ]
-        window = max(8, 1 << max(map(max, picks)).bit_length())
+        picks = [[start - own[0] + byte for start in own for byte in range(size)] for own in starts]
+        window = max(size, 1 << max(map(max, picks)).bit_length())
         loads = [
-            self._builder.load(
-                self._pointer(address + first), typ=ir.VectorType(_I8, window), align=1
-            )
-            for first in firsts
+            self.load_lanes(address + own[0], window, 1)
+            for address, own in zip(addresses, starts, strict=True)
         ]
-        order = [
-            pick + window * (lane // per_load) for lane, own in enumerate(picks) for pick in own
-        ]
-        shuffled = self._builder.shuffle_vector(
-            loads[0], loads[-1], ir.VectorType(_I32, len(order))(order)
+        order = [pick + window * load for load, own in enumerate(picks) for pick in own]
+        words = ir.VectorType(ir.IntType(8 * size), len(order) // size)
+        return self._new(
+            self._builder.bitcast(self._shuffled(loads[0], loads[-1], order).ir, words)
         )
-        return self._new(self._builder.bitcast(shuffled, ir.VectorType(_I64, len(starts))))
 
     def copy(self, target: Value, source: Value, size: Value | int) -> None:
         arguments = self._pointer(target), self._pointer(source), self.integer(size).ir
         self._call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *arguments, ir.IntType(1)(0))
-
-    def copy_over(self, target: Value, source: Value, size: int) -> None:
-        """Copies in whole vectors, so both sides need `OVERREAD` bytes of slack."""
-        for offset in range(0, size, 32):
-            self.copy(target + offset, source + offset, 32 if size - offset > 16 else 16)
 
     def prefetch(self, address: Value, size: int = 1, *, level: int = 2) -> None:
         """Asks for every cache line of a range. Far more misses can be in flight to L2 than L1."""
@@ -316,19 +333,30 @@ def _host_machine() -> llvm.TargetMachine:
 
 
 class Stopwatch:
-    """Adds up the nanoseconds in some blocks of a program, if `enabled` is not zero."""
+    """Estimates the nanoseconds in a block that is run for each tile of rows, if it is `enabled`.
+
+    A short tile takes little longer than the clock, so only some are timed.
+    """
+
+    ROWS_APART = 256
 
     def __init__(self, code: Program, enabled: Value) -> None:
-        self._code, self._enabled, self._total = code, enabled.exceeds(0), code.scratch(8)
-        code.store(self._total, code.integer(0))
+        self._code, self._enabled = code, enabled.exceeds(0)
+        self._time, self._rows = code.scratch(8), code.scratch(8)
+        code.store(self._time, code.integer(0))
+        code.store(self._rows, code.integer(0))
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        with self._code.rarely(self._enabled):
-            self._code.store(self._total, self.total() - self._code.clock())
+    def running(self, first: Value, stop: Value) -> Iterator[None]:
+        code = self._code
+        is_timed = self._enabled & (stop - first).exceeds(first & self.ROWS_APART - 1)
+        with code.rarely(is_timed):
+            code.store(self._time, code.load(self._time) - code.clock())
         yield
-        with self._code.rarely(self._enabled):
-            self._code.store(self._total, self.total() + self._code.clock())
+        with code.rarely(is_timed):
+            code.store(self._time, code.load(self._time) + code.clock())
+            code.store(self._rows, code.load(self._rows) + stop - first)
 
-    def total(self) -> Value:
-        return self._code.load(self._total)
+    def total(self, rows: Value) -> Value:
+        timed = self._code.load(self._rows)
+        return self._code.load(self._time) * rows // timed.replace(timed.equals(0), 1)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
+import numba
 import numpy as np
 
 from rowlane._compile.addresses import on_stack, words_at
@@ -15,18 +19,24 @@ from rowlane._compile.intrinsics import (
     yield_core,
 )
 from rowlane._compile.kernel import inline, kernel
-from rowlane._compile.native import words
+from rowlane._compile.native import record_at, words
 from rowlane._stores.cpu import DONE
 from rowlane._system.memory import Array
 
 # The ring's control words. Each slot's state follows: one of these two, or a take's status.
 STOPPED, HURRIED, TRACED, OLDEST, FIRST_STATE = 0, 1, 2, 3, 8
 POSTED, CLAIMED = -1, -2
+PLAN = words("order", "order_context", "share_count")
+"""The (first, stop) positions of each share follow it."""
 JOB = words(
-    *("order", "order_context", "shares", "share_count", "indices", "take", "store", "outputs"),
+    *("plan", "indices", "take", "store", "outputs", "writer"),
     *("rows", "maker", "claimed", "ordered", "fetching", "made"),
 )
-"""What to do for a run, and then, while tracing, which thread did it and when."""
+"""What to do for a run, and which thread last used the slot.
+
+Then, while tracing, which thread made the run and when.
+"""
+PLAN_BYTES = PLAN.itemsize
 AS_WORKER = -1
 SPINS = 1 << 13  # some 30 microseconds, about the cost of sleeping and waking
 HURRIED_YIELDS = 1 << 12  # while the caller outruns the ring, a sleep would be lost time
@@ -37,10 +47,13 @@ MAX_SLEEP_MICROSECONDS, IDLE_MICROSECONDS = 2_000, 100_000
 @inline
 def _make(job: np.void, thread: int) -> int:
     """`thread` is 0 unless tracing is on."""
-    rows, shares, claimed = 0, words_at(job["shares"]), clock() if thread else 0
-    for share in range(job["share_count"]):
+    plan, shares = record_at(job["plan"], 0, PLAN), words_at(job["plan"] + PLAN_BYTES)
+    rows, claimed = 0, clock() if thread else 0
+    for share in range(plan["share_count"]):
         first, count = shares[2 * share], shares[2 * share + 1] - shares[2 * share]
-        call_program(job["order"], (job["order_context"], first, count, job["indices"] + 8 * rows))
+        call_program(
+            plan["order"], (plan["order_context"], first, count, job["indices"] + 8 * rows)
+        )
         rows += count
     ordered, fetching, status = clock() if thread else 0, on_stack((0,)), DONE
     if job["take"]:
@@ -53,9 +66,25 @@ def _make(job: np.void, thread: int) -> int:
     return status
 
 
+@inline
+def _next_posted(jobs: Array, control: Array, oldest: int, thread: int) -> int:
+    """The oldest slot that no other thread used last, or else the oldest, or -1.
+
+    A slot's memory is used again while it is in a cache. From another chiplet's it comes slowly.
+    """
+    found, slot = -1, oldest
+    for _ in range(len(jobs)):
+        if load_acquire(control, FIRST_STATE + slot) == POSTED:
+            if jobs[slot]["writer"] in (0, thread):
+                return slot
+            found = slot if found < 0 else found
+        slot = slot + 1 if slot + 1 < len(jobs) else 0
+    return found
+
+
 @kernel
 def serve(jobs: Array, control: Array, thread: int, posted: int, awaited: int) -> int:
-    """Posts the slots whose bits are set in `posted`, and makes runs, the oldest first.
+    """Posts the slots whose bits are set in `posted`, and makes runs.
 
     It ends once slot `awaited` has a status or, AS_WORKER, when no run comes for a while. It
     returns the bits of the slots that are made.
@@ -72,15 +101,15 @@ def serve(jobs: Array, control: Array, thread: int, posted: int, awaited: int) -
     while is_worker or load_acquire(control, FIRST_STATE + awaited) < 0:
         if is_worker and (load_acquire(control, STOPPED) or slept > IDLE_MICROSECONDS):
             return 0
-        slot, spins = load_acquire(control, OLDEST) if is_worker else awaited, spins + 1
-        for _ in range(slots):
-            state = FIRST_STATE + slot
-            if load_acquire(control, state) == POSTED:
-                if compare_and_swap(control, state, POSTED, CLAIMED):
-                    store_release(control, state, _make(jobs[slot], thread * control[TRACED]))
-                spins = slept = 0
-                break
-            slot = slot + 1 if slot + 1 < slots else 0
+        oldest, spins = load_acquire(control, OLDEST) if is_worker else awaited, spins + 1
+        due = _next_posted(jobs, control, oldest, thread)
+        if due >= 0:
+            if compare_and_swap(control, FIRST_STATE + due, POSTED, CLAIMED):
+                jobs[due]["writer"] = thread
+                store_release(
+                    control, FIRST_STATE + due, _make(jobs[due], thread * control[TRACED])
+                )
+            spins = slept = 0
         if spins <= SPINS:
             continue
         if spins < SPINS + HURRIED_YIELDS and load_acquire(control, HURRIED):
@@ -93,3 +122,10 @@ def serve(jobs: Array, control: Array, thread: int, posted: int, awaited: int) -
     for slot in range(slots):
         made |= 1 << slot if load_acquire(control, FIRST_STATE + slot) == DONE else 0
     return made
+
+
+@functools.cache
+def compiled_serve() -> Callable[[Array, Array, int, int, int], int]:
+    """`serve`, without Numba's look at the arguments' types."""
+    examples = np.zeros(1, JOB), np.zeros(1, np.int64), 0, 0, 0
+    return serve.compile(tuple(map(numba.typeof, examples)))  # type: ignore[attr-defined]

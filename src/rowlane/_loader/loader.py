@@ -7,7 +7,7 @@ import sys
 import time
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Generic, Literal
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple
 
 import numpy as np
 
@@ -102,8 +102,8 @@ class Loader(Generic[Item]):
         self._rank = None if rank is None else whole_number("rank", rank, 0, last_rank)
         self._cursor, self._stats = Cursor(), _Stats()
         self._latest_order: Order | None = None
-        self._order_digests: dict[int, str] = {}
-        """What `order` gave for each epoch."""
+        self._begun: Order | _SavedOrder | None = None
+        """The order of the latest pass, or of a restored state. Its digest is seldom needed."""
         self._is_lightnings = False
         if order is None:
             warn_if_too_large(rows._store, SHUFFLES[named])
@@ -119,20 +119,22 @@ class Loader(Generic[Item]):
         before = start.batches or start.position // (self._batch_size * member.world_size)
         store, there = self._rows._store, self._rows._on_device(device)
         runs = Pass(store, order, schedule, device, there, self._transform).runs()
-        guard = self._guard(start, member)
+        guard = self._guard(start, order, member)
         token = cursor.begin(member.has_others)
         try:
             if guard and not steps:
                 guard.check(is_last=True)
-            for batches, sizes, error in runs:
+            for batches, plan, error in runs:
                 stats.waiting += time.perf_counter() - resumed
-                while batches:
+                for size, end in zip(plan.sizes, plan.ends, strict=True):
+                    if not batches:
+                        break
                     step += 1
                     is_peek = step == 1 and steps > 1
                     if guard and not is_peek:
                         guard.check(step == steps)
-                    stats.batches, stats.rows = stats.batches + 1, stats.rows + sizes.pop(0)
-                    cursor.deliver(token, (epoch, schedule.position(step), before + step), is_peek)
+                    stats.batches, stats.rows = stats.batches + 1, stats.rows + size
+                    cursor.deliver(token, (epoch, end, before + step), is_peek)
                     yield batches.pop(0)  # type: ignore[misc]
                     stats.elapsed += (now := time.perf_counter()) - resumed
                     resumed = now
@@ -190,7 +192,7 @@ class Loader(Generic[Item]):
             2
         """
         progress = Progress(*self._cursor.saved)
-        order = self._order_digests.get(progress.epoch) if progress.position else None
+        order = self._digest_of(progress.epoch) if progress.position else None
         return states.saved(self._identity, progress, self._sample, order)
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
@@ -207,7 +209,7 @@ class Loader(Generic[Item]):
         """
         progress = states.checked(state, self._identity, self._rows._store)
         self._cursor.restore(progress)
-        self._order_digests = {progress.epoch: str(state["order"])} if "order" in state else {}
+        self._begun = _SavedOrder(progress.epoch, str(state["order"])) if "order" in state else None
         # Lightning offers a loader no other way to learn that its batches are being counted.
         caller = sys._getframe(1).f_globals.get("__name__", "")
         self._is_lightnings = caller.startswith(("lightning.", "pytorch_lightning."))
@@ -222,7 +224,11 @@ class Loader(Generic[Item]):
         return str(self._stats)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_latest_order": None}
+        begun = None if self._begun is None else _SavedOrder(self._begun.epoch, self._begun.digest)
+        return {**vars(self), "_latest_order": None, "_begun": begun}
+
+    def _digest_of(self, epoch: int) -> str | None:
+        return None if self._begun is None or self._begun.epoch != epoch else self._begun.digest
 
     @property
     def _identity(self) -> states.Identity:
@@ -236,15 +242,15 @@ class Loader(Generic[Item]):
         """A pass's order and steps, once it is clear that they continue what came before."""
         order = self._order_of(start.epoch)
         _ = self._sample  # now, since a state may be asked for after the rows are closed
-        if (digest := order.digest) is not None:
-            is_other = start.position and self._order_digests.get(start.epoch, digest) != digest
+        if start.position and order.digest is not None:
+            is_other = self._digest_of(start.epoch) not in (None, order.digest)
             if is_other or start.position > order.length:
                 raise ArgumentError(
                     f"the state is at row {start.position:,} of epoch {start.epoch}, for which "
                     "`order` now gives other rows. It must give the same on every call, so draw "
                     "from a generator that is seeded with the epoch."
                 )
-            self._order_digests[start.epoch] = digest
+        self._begun = order
         schedule = self._schedule(start.position, order, member)
         if self._is_lightnings and start is self._cursor.restored:
             step_rows, whole = (
@@ -255,23 +261,23 @@ class Loader(Generic[Item]):
         return order, schedule
 
     def _guard(
-        self, start: Progress, member: ranks.Membership
+        self, start: Progress, order: Order, member: ranks.Membership
     ) -> Agreement | ranks.MissingGroup | None:
         """What stands between a peek and a real pass."""
         if member.lacks_group:
             return ranks.MissingGroup()
         if not member.from_group:
             return None
-        return Agreement(functools.partial(self._description, start), self._rows._store)
+        return Agreement(functools.partial(self._description, start, order), self._rows._store)
 
-    def _description(self, start: Progress, store: Store) -> Description:
+    def _description(self, start: Progress, order: Order, store: Store) -> Description:
         """What all ranks must have in common."""
         sample = store.sample_digests((0, store.rows), digests.run_rows_for(store))
         return {
             **self._identity._asdict(),
             "features": sorted(store.features),
             "content": digests.of_bytes(*(sample[name].encode() for name in sorted(sample))),
-            "order": self._order_digests.get(start.epoch),
+            "order": order.digest,
             "batch_size": self._batch_size,
             "drop_last": self._drop_last,
             "epoch": start.epoch,
@@ -286,6 +292,11 @@ class Loader(Generic[Item]):
     def _schedule(self, start: int, order: Order, member: ranks.Membership) -> Schedule:
         sizes = self._batch_size, member.rank, member.world_size
         return order.schedule(start, *sizes, self._drop_last)
+
+
+class _SavedOrder(NamedTuple):
+    epoch: int
+    digest: str | None
 
 
 class _Sampler:

@@ -19,6 +19,7 @@ from rowlane._errors import CancelledError
 from rowlane._features.output import Batch, deliver, slice_rows
 from rowlane._features.ragged import Ragged
 from rowlane._loader.orders.order import Order
+from rowlane._loader.plans import Plan, plans_of
 from rowlane._loader.read_ahead import ReadAhead, fits_in_memory
 from rowlane._loader.ring import Ring, Slot
 from rowlane._loader.schedule import Schedule
@@ -38,8 +39,8 @@ MAX_REMOTE_RUN_BYTES = 64 << 20
 MAX_BYTES_AHEAD = 1 << 30
 
 Transform: TypeAlias = Callable[[Batch, np.random.Generator], object]
-Run: TypeAlias = tuple[list[Batch] | list[object], list[int], Exception | None]
-"""Batches, their sizes, and what the transform raised for the batch after them."""
+Run: TypeAlias = tuple[list[Batch] | list[object], Plan, Exception | None]
+"""Batches, their plan, and what the transform raised for the batch after them."""
 
 _forks: list[None] = []  # cheaper to look at than the process's id
 os.register_at_fork(after_in_child=lambda: _forks.append(None))
@@ -72,11 +73,12 @@ class Pass:
         self._workers = max(1, min(thread_count() - 1, most_workers))
         self._batches = self._batches_a_run()
         rows = self._batches * schedule.batch_size
-        # Without a stage, two slots for each thread, so that none waits for a post.
-        depth = self._workers + 3 if self._has_stage else 2 * (self._workers + 1)
+        # Without a stage, so many that no worker waits for a post while the caller makes a run.
+        depth = self._workers + 3 if self._has_stage else 2 * (self._workers + 2)
         depth = max(2, min(depth, MAX_BYTES_AHEAD // (rows * store.row_bytes)))
         rows = min(rows, order.length) if self._is_ordered_here else 0
-        self._ring = Ring(store, self._take, depth, self._batches, rows)
+        # One more slot rests, while the caller still holds its last batch.
+        self._ring = Ring(store, self._take, depth + 1, rows)
 
     def _batches_a_run(self) -> int:
         batch_size = self._schedule.batch_size
@@ -97,6 +99,8 @@ class Pass:
             is_read_here = self._gpu is None or not self._gpu.store.is_resident
             if order.windows is not None and is_read_here and fits_in_memory(store, type(order)):
                 reader = ReadAhead(store, type(order), order.windows, self._schedule.position(0))
+            if self._gpu is None:
+                store.expect(self._schedule.steps * self._schedule.batch_size)
             with store.reading():
                 yield from self._in_turn(queue, reader)
         finally:
@@ -110,27 +114,27 @@ class Pass:
     def _in_turn(self, queue: WorkerPool, reader: ReadAhead | None) -> Iterator[Run]:
         """This runs for every batch, in a cold cache, so it calls as little as it can."""
         ring, log, slots, schedule = self._ring, self._ring.log, self._ring.slots, self._schedule
-        steps, batches, depth = range(schedule.steps), self._batches, len(slots)
-        count, prepared, checked = -(-len(steps) // batches), 0, 0
-        events = collections.deque[Event[Run]]()
-        for number in range(count):
+        order = self._order if self._is_ordered_here else None
+        plans = plans_of(order, schedule, range(schedule.steps), self._batches)
+        count, prepared, checked = -(-schedule.steps // self._batches), 0, 0
+        events, thread = collections.deque[Event[Run]](), log.this_thread()
+        for number, slot in zip(range(count), itertools.cycle(slots)):
             if self._forks != len(_forks):
                 raise CancelledError("this pass belongs to the parent process. Begin another.")
             if (recorder := _recorder.active) is not log.recorder:
                 ring.follow(recorder)
             posted, left = 0, count - number - 1
-            while prepared < count and prepared < number + depth:
-                slot = slots[prepared % depth]
-                slot.steps = own = steps[prepared * batches : (prepared + 1) * batches]
+            while prepared < count and prepared < number + len(slots) - 1:
+                later, plan = slots[prepared % len(slots)], next(plans)
                 if reader is not None:
-                    reader.wait_for(*map(schedule.position, (number * batches, own.stop)))
-                slot.shares, slot.sizes = schedule.shares(own)
-                if self._is_ordered_here:
-                    ring.prepare(slot, self._order)
+                    reader.wait_for(schedule.position(number * self._batches), plan.ends[-1])
+                ring.prepare(later, plan)
                 if self._has_stage:
-                    events.append(queue.submit(self.prefetch, slot))
-                posted, prepared = posted | slot.bit, prepared + 1
-            slot, awaited = slots[number % depth], 0 if recorder is None else now()
+                    events.append(queue.submit(self.prefetch, later))
+                posted, prepared = posted | later.bit, prepared + 1
+            awaited = 0
+            if recorder is not None:  # another thread may have taken the pass over
+                awaited, thread = now(), log.this_thread()
             if self._has_stage:
                 queue.help_until(events[0])
                 run = events.popleft().result()
@@ -138,12 +142,13 @@ class Pass:
             else:
                 if number == 0 or ring.has_lost_a_worker:
                     ring.start_workers(queue, min(self._workers, left))
-                made = ring.make(slot, posted)
+                resting = slots[slot.number - 1]
+                made = ring.make(slot, posted, thread) & ~resting.bit
                 if not checked & slot.bit:  # a check vouches for all runs that were made before it
                     self._store.check()
                     checked = made
                 checked, ready = checked ^ slot.bit, made.bit_count() - 1
-                run = self._on_host(slot), slot.sizes, None
+                run = self._on_host(slot), slot.plan, None
             if recorder is not None:
                 log.add(slot.job, awaited, min(ready, left))
             yield run
@@ -151,24 +156,24 @@ class Pass:
     def prefetch(self, slot: Slot) -> Run:
         """The stage."""
         if self._is_ordered_here:
-            self._ring.make(slot, slot.bit)
-        indices = slot.indices[: sum(slot.sizes)]
+            self._ring.make(slot, slot.bit, self._ring.log.this_thread())
+        indices = slot.indices[: slot.plan.rows]
         with self._on_callers_stream():
             if self._gpu is not None:
-                batches = self._gpu.batches(indices, slot.shares, slot.sizes)
+                batches = self._gpu.batches(indices, slot.plan.shares, slot.plan.sizes)
             else:
                 if self._take is None:
-                    slot.outputs.allocate(len(indices))
+                    slot.outputs.renew(len(indices))
                     self._store.fill(indices, slot.outputs)
                 batches = self._on_host(slot)
             self._store.check()
-            return self._transformed(batches, slot)
+            return self._transformed(batches, slot.plan)
 
     def _on_host(self, slot: Slot) -> list[Batch]:
         """The batches of a run that the host has made, moved to the device."""
-        batches = [arrays := slot.outputs.collect()]
-        if len(slot.sizes) > 1:
-            bounds = list(itertools.pairwise([0, *itertools.accumulate(slot.sizes)]))
+        batches = [arrays := slot.outputs.share()]
+        if len(sizes := slot.plan.sizes) > 1:
+            bounds = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
             batches = [{} for _ in bounds]
             for name, values in arrays.items():
                 is_ragged = isinstance(values, Ragged)
@@ -181,16 +186,16 @@ class Pass:
                 batch[one.feature] = deliver(batch[one.feature], one.dtype, self._device)
         return batches
 
-    def _transformed(self, batches: list[Batch], slot: Slot) -> Run:
+    def _transformed(self, batches: list[Batch], plan: Plan) -> Run:
         if self._transform is None:
-            return batches, slot.sizes, None
+            return batches, plan, None
         results, order, schedule = list[object](), self._order, self._schedule
-        for batch, step in zip(batches, slot.steps, strict=True):
+        for batch, step in zip(batches, plan.steps, strict=True):
             words = [order.seed % 2**64, order.epoch, schedule.position(step), schedule.rank]
             rng = np.random.default_rng(np.array(words, "<u8").view("<u4"))
             try:
                 with stage("transform"):
                     results.append(self._transform(batch, rng))
             except Exception as error:
-                return results, slot.sizes, error
-        return results, slot.sizes, None
+                return results, plan, error
+        return results, plan, None

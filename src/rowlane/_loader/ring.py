@@ -10,7 +10,7 @@ import numpy as np
 
 from rowlane._compile.native import Native
 from rowlane._loader import cpu
-from rowlane._loader.orders.order import Order
+from rowlane._loader.plans import Plan
 from rowlane._loader.ring_log import RingLog
 from rowlane._queue import WorkerPool
 from rowlane._stores.cpu import UNCHECKED
@@ -20,55 +20,46 @@ from rowlane._system.memory import Array, address
 from rowlane._system.recycling import pooled
 from rowlane.trace._recorder import Recorder
 
-_ORDER, _ORDER_CONTEXT, _SHARE_COUNT = map(
-    (cpu.JOB.names or ()).index, ("order", "order_context", "share_count")
-)
+_PLAN = (cpu.JOB.names or ()).index("plan")
 
 
 class Slot:
     """The memory of one run of batches at a time."""
 
-    def __init__(self, jobs: Array, number: int, store: Store, batches: int, rows: int) -> None:
+    plan: Plan
+
+    def __init__(self, job: Array, number: int, store: Store, rows: int) -> None:
         self.number, self.bit, self.outputs = number, 1 << number, Outputs(store)
-        self.indices, shares = pooled((rows,), np.dtype(np.int64)), np.zeros(2 * batches, np.int64)
-        job = jobs[number : number + 1]
-        job["shares"], job["indices"] = address(shares), address(self.indices)
-        job["outputs"] = self.outputs.address
-        self.job, self.share_words = job.view(np.int64).data, shares.data
-        self.order: Native | None = None
-        self.steps, self.sizes, self.shares = range(0), list[int](), list[tuple[int, int]]()
-        """The run's steps, their batches' sizes, and this rank's ranges of positions in them."""
+        self.indices, self.job = pooled((rows,), np.dtype(np.int64)), job.data
 
 
 class Ring:
     """Workers hold the ring, and it holds all that they touch. Without `take` it only orders."""
 
-    def __init__(self, store: Store, take: Native | None, depth: int, batches: int, rows: int):
+    def __init__(self, store: Store, take: Native | None, slots: int, rows: int) -> None:
         self._store, self._take, self.log = store, take, RingLog(store.record_bytes)
-        self._control = np.zeros(cpu.FIRST_STATE + depth, np.int64)
-        self._jobs = jobs = np.zeros(depth, cpu.JOB)
-        self.slots = [Slot(jobs, number, store, batches, rows) for number in range(depth)]
+        self._control = np.zeros(cpu.FIRST_STATE + slots, np.int64)
+        self._jobs = jobs = np.zeros(slots, cpu.JOB)
+        words = jobs.view(np.int64).reshape(slots, -1)
+        self.slots = [Slot(job, number, store, rows) for number, job in enumerate(words)]
+        jobs["indices"] = [address(slot.indices) for slot in self.slots]
+        jobs["outputs"] = [slot.outputs.address for slot in self.slots]
         if take is not None:
             jobs["take"], jobs["store"] = take.function, take.context
+        self._serve = cpu.compiled_serve()
         self._workers: list[None] = []
         """An entry for each. They leave when they are idle."""
         self.has_lost_a_worker = False
 
-    def prepare(self, slot: Slot, order: Order) -> None:
-        job, words, shares, count = slot.job, slot.share_words, slot.shares, 0
-        if (native := order.native(shares[0][0], shares[-1][1])) is not slot.order:
-            slot.order, job[_ORDER], job[_ORDER_CONTEXT] = native, native.function, native.context
-        for first, stop in shares:
-            words[2 * count], words[2 * count + 1], count = first, stop, count + 1
-        job[_SHARE_COUNT] = count
+    def prepare(self, slot: Slot, plan: Plan) -> None:
+        slot.plan, slot.job[_PLAN] = plan, plan.address
         if self._take is not None:
-            slot.outputs.allocate(sum(slot.sizes))
+            slot.outputs.renew(plan.rows)
 
-    def make(self, slot: Slot, posted: int) -> int:
+    def make(self, slot: Slot, posted: int, thread: int) -> int:
         """Posts the slots whose bits are set, and helps until this one is made. See `cpu.serve`."""
         jobs, control = self._jobs, self._control
-        thread = 0 if self.log.recorder is None else self.log.this_thread()
-        while not slot.bit & (made := cpu.serve(jobs, control, thread, posted, slot.number)):
+        while not slot.bit & (made := self._serve(jobs, control, thread, posted, slot.number)):
             states, posted = control[cpu.FIRST_STATE :].tolist(), slot.bit
             self._store.remedy(states[slot.number], slot.outputs)
             if self._workers:  # then no other thread waits for a slot
@@ -89,6 +80,6 @@ class Ring:
         self._control[cpu.STOPPED] = True
 
     def _prefetch(self) -> None:
-        cpu.serve(self._jobs, self._control, self.log.this_thread(), 0, cpu.AS_WORKER)
+        self._serve(self._jobs, self._control, self.log.this_thread(), 0, cpu.AS_WORKER)
         self._workers.pop()
         self.has_lost_a_worker = True

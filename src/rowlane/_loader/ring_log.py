@@ -64,7 +64,7 @@ class RingLog:
         made = np.frombuffer(b"".join(jobs), cpu.JOB)
         self._spans(recorder, "order", made["maker"], made["claimed"], made["ordered"])
         made = made[(made["maker"] != 0) & (made["take"] != 0)]
-        fetched = made["ordered"] + made["fetching"]
+        fetched = np.minimum(made["ordered"] + made["fetching"], made["made"] - 2)  # an estimate
         self._spans(recorder, "fetch", made["maker"], made["ordered"] + 1, fetched)
         self._spans(recorder, "unpack", made["maker"], fetched + 1, made["made"])
         counters = ("rows", made["rows"]), ("bytes", made["rows"] * self._row_bytes)

@@ -24,6 +24,13 @@ class Schedule:
             return self._start + step * self._step
         return (self.position(step - 1) + self._stop + 1) // 2 if step < self.steps else self._stop
 
+    def ends(self, steps: range) -> list[int]:
+        """The position after each of some steps."""
+        if steps.stop > self._plain_steps:
+            return [self.position(step + 1) for step in steps]
+        first = self.position(steps.start + 1)
+        return list(range(first, first + len(steps) * self._step, self._step))
+
     def share(self, step: int) -> tuple[int, int]:
         """This rank's range of positions in a step."""
         if step < self._plain_steps:

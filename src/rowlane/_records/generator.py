@@ -1,7 +1,7 @@
 """Records to arrays: generates the fused fetch and unpack for the layouts of some packs.
 
-Every shift, mask and shuffle that the layouts share is a constant, which makes this over twice as
-fast as a loop driven by a table. LLVM's time grows much faster than a function's length, and it
+Every shift, mask and shuffle that the layouts share is a constant, which makes this about twice as
+fast as the `steps`. LLVM's time grows much faster than a function's length, and it
 cannot be interrupted, so a wide layout becomes many short functions, and small groups share code.
 """
 
@@ -24,22 +24,24 @@ from rowlane._compile.vector import (
 from rowlane._records.codecs.field import Field
 from rowlane._records.directory import PackDirectory
 from rowlane._records.layout import FieldGroup, Record
+from rowlane._records.pace import MAX_AHEAD, MAX_TILE_ROWS
 from rowlane._records.reader import PlacedField, RecordReader, Variants
 from rowlane._records.tables import Tables
 
 TILE_BYTES = 64 << 10
 MIN_TILE_ROWS = 4  # the code of a very wide stack outgrows the cache, and is read once a tile
-MAX_TILE_ROWS = 384
 MAX_FETCHED_BYTES = 512  # a longer record streams well enough from where it lies
 PREFETCH_BYTES = 6 << 10
-MAX_PREFETCH_ROWS = 32
+FOUND_ROWS = 1 << (MAX_TILE_ROWS + MAX_AHEAD).bit_length()
 LISTS_AHEAD = 16
 OUTPUT_AHEAD_BYTES = 4 << 10
+SHORT_TILE_ROWS = 16
 WARM_TABLE_BYTES = 64 << 10
 MAX_COLD_TABLES = 64
 PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
 
 VECTORS_A_LOOP = 16
+OUTPUTS_A_LOOP = 4
 VECTORS_A_FUNCTION = 48  # compiles in a fifth of a second; with fewer, wide stacks run slower
 FEW_GROUPS = 64  # beyond these, groups that are alike share their code
 MAX_SHARING_VALUES = 2  # a group of more is slower without its constant shuffles
@@ -57,7 +59,16 @@ class _Tile(NamedTuple):
     fetched: Value
     """Copies of their records."""
     found: Value
-    """Among several packs: the address of each row's record, and of its pack's block."""
+    """Among several packs: a ring of the addresses of each row's record and its pack's block."""
+
+
+class _Stretch(NamedTuple):
+    """The fields from `first` on, of each of some groups that share their code."""
+
+    groups: list[int]
+    first: int
+    lanes: list[Variants]
+    vectors: int
 
 
 class Generator:
@@ -78,31 +89,45 @@ class Generator:
         self._copied_in_fetch = sorted(self._bulk) if len(self._groups) <= FEW_GROUPS else []
         self._fetched_sizes = [self._unpacked_bytes(layout) for layout in layouts]
         most = max(self._fetched_sizes)
-        self._fetched_stride = most if most <= MAX_FETCHED_BYTES else 0
+        self._fetched_stride = most + -most % 16 if most <= MAX_FETCHED_BYTES else 0
 
-    def rows(self) -> list[Compiled]:
-        """Fetches a tile of records, and then unpacks it one output at a time.
+    def rows(self) -> Iterator[Compiled]:
+        """Fetches a tile of records, and then unpacks it a few outputs at a time.
 
-        The first function is the entry, and it calls the others.
+        The last function is the entry. It has the first loops, and calls the others.
         """
-        functions = list(self._unpacking_functions())
-        code = Program(6, self._shape)
-        records, tables, indices, count, outputs, timed = code.arguments
-        size = max(1, *(layout.size for layout in self._layouts))
-        tile_rows = max(MIN_TILE_ROWS, min(MAX_TILE_ROWS, TILE_BYTES // size))
-        fetched = code.scratch(tile_rows * self._fetched_stride + OVERREAD)
-        found = code.scratch((tile_rows + MAX_PREFETCH_ROWS) * 16)
-        stopwatch = Stopwatch(code, timed)
-        with code.loop(0, count, tile_rows) as first:
-            stop = (first + tile_rows).at_most(count)
-            tile = _Tile(records, tables, indices, outputs, first, stop, fetched, found)
-            with stopwatch.running():
-                self._fetch(code, tile, count, size)
-            with code.each([function.address for function in functions]) as (_, function):
-                code.call(function, *tile)
-        return [code.compile(stopwatch.total()), *functions]
+        own_loops, *others = self._functions()
+        called = []
+        for loops in others:
+            code = Program(len(_Tile._fields), self._shape)
+            for loop in loops:
+                self._unpack(code, _Tile(*code.arguments), loop)
+            yield (function := code.compile())
+            called.append(function.address)
 
-    def lists(self) -> list[Compiled]:
+        code = Program(8, self._shape)
+        records, tables, indices, count, outputs, timed, tile_rows, ahead = code.arguments
+        size = max(1, *(layout.size for layout in self._layouts))
+        most_rows = max(MIN_TILE_ROWS, min(MAX_TILE_ROWS, TILE_BYTES // size))
+        tile_rows, ahead = tile_rows.at_most(most_rows), ahead.at_most(PREFETCH_BYTES // size or 1)
+        fetched = code.scratch(most_rows * self._fetched_stride + OVERREAD)
+        found = code.scratch(FOUND_ROWS * 16)
+        whole = _Tile(records, tables, indices, outputs, code.integer(0), count, fetched, found)
+        stopwatch = Stopwatch(code, timed)
+        with code.loop(0, ahead.at_most(count)) as row:
+            self._prefetch(code, whole, row, size)
+        with code.loop(0, count, tile_rows) as first:
+            tile = whole._replace(first=first, stop=(first + tile_rows).at_most(count))
+            with stopwatch.running(first, tile.stop):
+                self._fetch(code, whole, tile, ahead, size)
+            for loop in own_loops:
+                self._unpack(code, tile, loop)
+            if called:
+                with code.each(called) as (_, address):
+                    code.call(address, *tile)
+        yield code.compile(stopwatch.total(count))
+
+    def lists(self) -> Iterator[Compiled]:
         code = Program(6, self._shape)
         records, tables, spans, count, offsets, out = code.arguments
         (group,), lanes = self._groups, self._lanes([0])
@@ -119,7 +144,7 @@ class Generator:
                 with code.loop(0, length) as item:
                     own = reader.at(reader.record + item * size)
                     _unpack_row(own, group, lanes, target + item * group.row_bytes)
-        return [code.compile()]
+        yield code.compile()
 
     def _lanes(self, groups: Sequence[int]) -> list[Variants]:
         """One for each field of some groups that are alike."""
@@ -154,60 +179,72 @@ class Generator:
         lanes = (frozenset(needs(field) for field, _ in lane) for lane in self._lanes([at]))
         return group.item_size, group.count, *lanes
 
-    def _unpacking_functions(self) -> Iterator[Compiled]:
+    def _stretches(self) -> Iterator[_Stretch]:
         alike: dict[Hashable, list[int]] = {}
         for at in range(len(self._groups)):
             if at not in self._copied_in_fetch:
                 alike.setdefault(self._likeness(at), []).append(at)
-        code, vectors = Program(len(_Tile._fields), self._shape), 0
         most = VECTORS_A_LOOP * self._shape.lanes
         for groups in alike.values():
             lanes = self._lanes(groups)[: 1 if groups[0] in self._bulk else None]
             for first in range(0, len(lanes), most):
-                if vectors >= VECTORS_A_FUNCTION:
-                    yield code.compile()
-                    code, vectors = Program(len(_Tile._fields), self._shape), 0
-                self._unpack(code, groups, own := lanes[first : first + most], first)
+                own = lanes[first : first + most]
                 # An array's code is for one period, and for what is left over.
                 values = len(own) * min(self._groups[groups[0]].count, 2 * PERIOD)
-                vectors += 1 + values // self._shape.lanes
-        yield code.compile()
+                yield _Stretch(groups, first, own, 1 + values // self._shape.lanes)
+
+    def _functions(self) -> list[list[list[_Stretch]]]:
+        """The stretches of each loop over a tile's rows, in each function."""
+        loops: list[list[_Stretch]] = []
+        for stretch in self._stretches():
+            joined = [*loops[-1], stretch] if loops else []
+            is_short = sum(one.vectors for one in joined) <= VECTORS_A_LOOP
+            if (
+                is_short
+                and 0 < sum(len(one.groups) for one in joined) == len(joined) <= OUTPUTS_A_LOOP
+            ):
+                loops[-1] = joined
+            else:
+                loops.append([stretch])
+        functions: list[list[list[_Stretch]]] = [[]]
+        vectors = 0
+        for loop in loops:
+            if vectors >= VECTORS_A_FUNCTION:
+                functions, vectors = [*functions, []], 0
+            functions[-1].append(loop)
+            vectors += sum(stretch.vectors for stretch in loop)
+        return functions
 
     def _find(self, code: Program, records: Value, tables: Value, index: Value) -> RecordReader:
         if self._packs is None:
             record, block = records + index * self._stride, tables
         else:
             record, block = self._packs.find(code, records, index)
-        return RecordReader(code, self._tables, tables, self._packs, record, block)
+        return RecordReader(code, record, self._tables, tables, self._packs, block)
 
     def _found(self, code: Program, tile: _Tile, row: Value) -> RecordReader:
         """The record of one of the tile's rows, where it lies in its pack."""
         if self._packs is None:
             return self._find(code, tile.records, tile.tables, code.load(tile.indices + row * 8))
-        noted = tile.found + (row - tile.first) * 16
+        noted = tile.found + (row & FOUND_ROWS - 1) * 16
         record, block = code.load(noted), code.load(noted + 8)
-        return RecordReader(code, self._tables, tile.tables, self._packs, record, block)
+        return RecordReader(code, record, self._tables, tile.tables, self._packs, block)
 
-    def _fetch(self, code: Program, tile: _Tile, count: Value, size: int) -> None:
-        """This loop does little else, so that the most cache misses are in flight at once."""
-        ahead = max(1, min(MAX_PREFETCH_ROWS, PREFETCH_BYTES // size))
-
-        def find(row: Value) -> Value:
-            """Among several packs, a row is searched for once: while the fetch waits for memory."""
-            index = code.load(tile.indices + row.at_most(count - 1) * 8)
-            reader = self._find(code, tile.records, tile.tables, index)
-            if self._packs is not None:
-                noted = tile.found + (row - tile.first) * 16
-                code.store(noted, reader.record)
-                code.store(noted + 8, reader.block)
-            return reader.record
-
+    def _prefetch(self, code: Program, whole: _Tile, row: Value, size: int) -> None:
+        """Among several packs, a row is searched for once: while the fetch waits for memory."""
+        index = code.load(whole.indices + row.at_most(whole.stop - 1) * 8)
+        reader = self._find(code, whole.records, whole.tables, index)
         if self._packs is not None:
-            with code.loop(tile.first, tile.first + ahead) as row:
-                find(row)
+            noted = whole.found + (row & FOUND_ROWS - 1) * 16
+            code.store(noted, reader.record)
+            code.store(noted + 8, reader.block)
+        code.prefetch(reader.record, min(size, PREFETCH_BYTES))
+
+    def _fetch(self, code: Program, whole: _Tile, tile: _Tile, ahead: Value, size: int) -> None:
+        """This loop does little else, so that the most cache misses are in flight at once."""
         outputs = {at: code.load(tile.outputs + 8 * at) for at in self._copied_in_fetch}
         with code.loop(tile.first, tile.stop) as row:
-            code.prefetch(find(row + ahead), min(size, PREFETCH_BYTES))
+            self._prefetch(code, whole, row + ahead, size)
             reader = self._found(code, tile, row)
             for variants in self._cold_lanes()[:MAX_COLD_TABLES]:
                 code.prefetch(reader.entry_address(variants, reader.code_of(variants)), level=1)
@@ -235,38 +272,46 @@ class Generator:
         return cold
 
     def _copy_record(self, reader: RecordReader, target: Value) -> None:
-        """Copies as much as the longest record has, but never from far past this one's end."""
+        """Reads nothing past its end, where a cache line may begin that was not prefetched."""
         sizes = self._fetched_sizes
-        safe_for_all = min(max(sizes), (min(sizes) + OVERREAD) // 32 * 32)
-        reader.code.copy_over(target, reader.record, safe_for_all)
-        for offset in range(safe_for_all, max(sizes), 32):
-            start = reader.number([min(offset, size) for size in sizes])
-            reader.code.copy(target + offset, reader.record + start, 32)
+        piece = next((one for one in (32, 16, 8) if one <= min(sizes)), 8)
+        for offset in range(0, max(sizes), piece):
+            start = reader.number([max(0, min(offset, size - piece)) for size in sizes])
+            reader.code.copy(target + start, reader.record + start, piece)
 
-    def _unpack(self, code: Program, groups: list[int], lanes: list[Variants], first: int) -> None:
-        """A loop over a tile's rows, for the fields from `first` on of each group in turn."""
-        group, tile = self._groups[groups[0]], _Tile(*code.arguments)
-        with code.each(groups) as (turn, number):
-            first_row = code.load(tile.outputs + number * 8) + first * group.item_size
+    def _unpack(self, code: Program, tile: _Tile, loop: list[_Stretch]) -> None:
+        """A loop over a tile's rows. A stretch of several groups is alone, and they take turns."""
+        is_long = (tile.stop - tile.first).exceeds(SHORT_TILE_ROWS)
+        with code.each(loop[0].groups) as (turn, number):
+            numbers = [number, *(code.integer(stretch.groups[0]) for stretch in loop[1:])]
+            outputs = [code.load(tile.outputs + one * 8) for one in numbers]
             with code.loop(tile.first, tile.stop) as row:
-                reader = dataclasses.replace(self._found(code, tile, row), turn=turn)
-                target = first_row + row * group.row_bytes
-                if groups[0] in self._bulk:
-                    reader.copy(lanes[0], group.row_bytes, target)
-                else:
-                    if self._fetched_stride:
-                        reader = reader.at(tile.fetched + (row - tile.first) * self._fetched_stride)
-                    _prefetch_output(code, group, len(lanes), target)
-                    _unpack_row(reader, group, lanes, target)
+                reader = copy = dataclasses.replace(self._found(code, tile, row), turn=turn)
+                if self._fetched_stride:
+                    copy = reader.at(tile.fetched + (row - tile.first) * self._fetched_stride)
+                for ((at, *_), first, lanes, _), output in zip(loop, outputs, strict=True):
+                    group = self._groups[at]
+                    target = output + row * group.row_bytes + first * group.item_size
+                    if at in self._bulk:
+                        reader.copy(lanes[0], group.row_bytes, target)
+                    else:
+                        _prefetch_output(code, is_long, group, len(lanes), target)
+                        _unpack_row(copy, group, lanes, target)
 
 
-def _prefetch_output(code: Program, group: FieldGroup, field_count: int, target: Value) -> None:
-    """Outputs seldom fit in L2, and a store that misses holds up all that follow it."""
+def _prefetch_output(
+    code: Program, is_long: Value, group: FieldGroup, field_count: int, target: Value
+) -> None:
+    """Outputs seldom fit in L2, and a store that misses holds up all that follow it.
+
+    After a short tile, though, the records' misses are in flight, and these would crowd them out.
+    """
     span = field_count * group.count * group.item_size
     if CACHE_LINE // 2 <= span <= OUTPUT_AHEAD_BYTES:
         ahead = math.ceil(OUTPUT_AHEAD_BYTES / group.row_bytes) * group.row_bytes
-        for offset in range(0, span, CACHE_LINE):
-            code.prefetch(target + (ahead + offset), level=1)
+        with code.when(is_long):
+            for offset in range(0, span, CACHE_LINE):
+                code.prefetch(target + (ahead + offset), level=1)
 
 
 def _unpack_row(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from rowlane._records.tables import Tables
 from rowlane._system.memory import Array
 
 MAX_WIDE_VARIANTS = 48  # narrow numbers cost an instruction, but more blocks fit in the cache
-ALL_ONES = 2**64 - 1
+WORD, HALF_WORD = 8, 4
+"""The sizes of a lane, in bytes."""
 
 OwnField = TypeVar("OwnField", bound=Field)
 
@@ -32,22 +33,98 @@ class PlacedField(NamedTuple):
 
 Variants: TypeAlias = tuple[PlacedField, ...]
 """Where one value lies: for each pack, in each of the groups that share the code."""
+Fact: TypeAlias = Callable[[Field, int], int]
+"""A number that the code needs, from a field and its first bit."""
 
 
 @dataclasses.dataclass(frozen=True)
-class RecordReader:
+class FieldReader:
+    """The code for a vector of fields. A subclass says where its numbers come from."""
+
     code: Program
+    record: Value
+
+    def fact(self, lane: Variants, fact: Fact) -> Value | int:
+        raise NotImplementedError
+
+    def facts(self, lanes: Sequence[Variants], fact: Fact, lane_size: int) -> Value | list[int]:
+        """As `fact`, for each lane of a vector."""
+        raise NotImplementedError
+
+    def entry(self, lane: Variants, index: Value) -> Value:
+        """From the lane's table. An index past its end gives the last."""
+        raise NotImplementedError
+
+    def exceptions(self, lane: Variants) -> int:
+        """The most that the code must be ready for."""
+        return max(field.exceptions for field, _ in lane)
+
+    def at(self, record: Value) -> Self:
+        return dataclasses.replace(self, record=record)
+
+    def word(self, lane: Variants) -> Value:
+        """The lane's code, in its low bits."""
+        start = self.fact(lane, lambda _, bit: bit // 8)
+        return self.code.load(self.record + start) >> self.fact(lane, lambda _, bit: bit % 8)
+
+    def words(self, lanes: Sequence[Variants], lane_size: int) -> Value:
+        """As `word`, for a vector."""
+        starts = [self.record + self.fact(lane, lambda _, bit: bit // 8) for lane in lanes]
+        shifts = self.facts(lanes, lambda _, bit: bit % 8, WORD)
+        return (self.code.gather_words(starts) >> shifts).narrow(lane_size)
+
+    def code_of(self, lane: Variants) -> Value:
+        return self.word(lane) & self.fact(lane, _mask)
+
+    def unpack_vector(
+        self, lanes: Sequence[Variants], item_size: int, target: Value, lane_size: int = WORD
+    ) -> None:
+        def each(fact: Fact) -> Value | list[int]:
+            return self.facts(lanes, fact, lane_size)
+
+        codes = self.words(lanes, lane_size) & each(_mask)
+        steps = each(lambda field, _: field.step) if self.has_steps(lanes) else 1
+        points = codes * steps + each(lambda field, _: field.reference)
+        values = points.narrow(item_size)
+        for kind in dict.fromkeys(type(field) for lane in lanes for field, _ in lane):
+            vector = FieldVector(kind, self, lanes, points, lane_size, item_size)
+            values = kind.unpack(vector, values)
+
+        exceptions = list(map(self.exceptions, lanes))
+        if any(exceptions):
+            # The first exception may be frequent, so it is blended in without a branch.
+            marker_codes = each(lambda field, _: min(field.first_exception, 256**lane_size - 1))
+            markers = self.facts(lanes, _marker, item_size)
+            values = values.replace(codes.equals(marker_codes), markers)
+        self.code.store(target, values)
+
+        if max(exceptions) > 1:
+            with self.code.rarely(codes.exceeds(marker_codes).any()):
+                for at, lane in enumerate(lanes):
+                    if exceptions[at] > 1:
+                        self._store_if_outlier(lane, item_size, target + at * item_size)
+
+    def has_steps(self, lanes: Sequence[Variants]) -> bool:
+        return any(field.step != 1 for lane in lanes for field, _ in lane)
+
+    def _store_if_outlier(self, lane: Variants, item_size: int, target: Value) -> None:
+        code = self.code_of(lane)
+        marker_code = self.fact(lane, lambda field, _: min(field.first_exception, 2**64 - 1))
+        with self.code.rarely(code.exceeds(marker_code)):
+            self.code.store(target, self.entry(lane, code - marker_code).narrow(item_size))
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordReader(FieldReader):
+    """For code that is compiled for some layouts."""
+
     tables: Tables
     tables_address: Value
     packs: PackDirectory | None
-    record: Value
     block: Value
     """The address of the numbers that are the pack's own."""
     turn: Value | int = 0
     """Which of the groups that share the code is being read."""
-
-    def at(self, record: Value) -> RecordReader:
-        return dataclasses.replace(self, record=record)
 
     def number(self, values: Sequence[int]) -> Value | int:
         """Of one value for each variant, the one that applies."""
@@ -55,14 +132,16 @@ class RecordReader:
             return values[0]
         return self._load(_narrowed(np.array(values, np.uint64)), self.code.load)
 
-    def numbers(self, lanes: Sequence[Sequence[int]]) -> Value | list[int]:
+    def numbers(self, lanes: Sequence[Sequence[int]], lane_size: int) -> Value | list[int]:
         """As `number`, for each lane of a vector."""
         if all(len(set(values)) == 1 for values in lanes):
             return [values[0] for values in lanes]
-        table = np.array(lanes, np.uint64).T
+        table = np.array(lanes, f"u{lane_size}").T
         if len(table) > MAX_WIDE_VARIANTS:
             table = _narrowed(table)
-        return self._load(table, lambda at, size: self.code.load_lanes(at, len(lanes), size))
+        return self._load(
+            table, lambda at, size: self.code.load_lanes(at, len(lanes), size).widen(lane_size)
+        )
 
     def _load(self, by_variant: Array, load: Callable[[Value, int], Value]) -> Value:
         def load_turn(first: Value) -> Value:
@@ -74,77 +153,76 @@ class RecordReader:
         with self.code.before_loop():
             return load_turn(self.code.constant(by_pack[0].tobytes()))
 
-    def code_of(self, variants: Variants) -> Value:
-        starts, shifts = _word_places(variants)
-        word = self.code.load(self.record + self.number(starts))
-        mask = self.number([2**field.width - 1 for field, _ in variants])
-        return (word >> self.number(shifts)) & mask
+    def fact(self, lane: Variants, fact: Fact) -> Value | int:
+        return self.number([fact(*one) for one in lane])
 
-    def entry_address(self, variants: Variants, index: Value) -> Value:
-        places = [self.tables.places[field] for field, _ in variants]
-        last = self.number([max(len(field.table) - 1, 0) for field, _ in variants])
+    def facts(self, lanes: Sequence[Variants], fact: Fact, lane_size: int) -> Value | list[int]:
+        modulus = 256**lane_size
+        return self.numbers([[fact(*one) % modulus for one in lane] for lane in lanes], lane_size)
+
+    def entry_address(self, lane: Variants, index: Value) -> Value:
+        places = [self.tables.places[field] for field, _ in lane]
         table = self.tables_address + self.number([place.start for place in places])
-        return table + index.at_most(last) * self.number([place.entry_size for place in places])
+        size = self.number([place.entry_size for place in places])
+        return table + index.at_most(self.fact(lane, last_entry)) * size
 
-    def entry(self, variants: Variants, index: Value) -> Value:
-        sizes = [self.tables.places[field].entry_size for field, _ in variants]
-        loaded = self.code.load(self.entry_address(variants, index), max(sizes))
+    def entry(self, lane: Variants, index: Value) -> Value:
+        sizes = [self.tables.places[field].entry_size for field, _ in lane]
+        loaded = self.code.load(self.entry_address(lane, index), max(sizes))
         return loaded & self.number([256**size - 1 for size in sizes])
 
-    def copy(self, variants: Variants, size: int, target: Value) -> None:
-        self.code.copy(target, self.record + self.number([bit // 8 for _, bit in variants]), size)
+    def copy(self, lane: Variants, size: int, target: Value) -> None:
+        self.code.copy(target, self.record + self.fact(lane, lambda _, bit: bit // 8), size)
 
     def unpack(self, lanes: Sequence[Variants], item_size: int, target: Value) -> None:
         """Stores adjacent values, a vector at a time. The last may overlap the one before."""
+        fits_half = [
+            item_size <= HALF_WORD and all(field.fits_half_word for field, _ in lane)
+            for lane in lanes
+        ]
         done = 0
         while done < len(lanes):
-            covering = 1 << (len(lanes) - done - 1).bit_length()
-            count = min(self.code.shape.lanes, covering)
-            if count > len(lanes):
-                count //= 2
-            first = min(done, len(lanes) - count)
-            self._unpack_vector(lanes[first : first + count], item_size, target + first * item_size)
+            for lane_size in HALF_WORD, WORD:
+                covering = 1 << (len(lanes) - done - 1).bit_length()
+                count = min(self.code.shape.lanes * WORD // lane_size, covering)
+                if count > len(lanes):
+                    count //= 2
+                first = min(done, len(lanes) - count)
+                if all(fits_half[first : first + count]):
+                    break
+            own = lanes[first : first + count]
+            self.unpack_vector(own, item_size, target + first * item_size, lane_size)
             done = first + count
 
-    def _unpack_vector(self, lanes: Sequence[Variants], item_size: int, target: Value) -> None:
-        def each(fact: Callable[[Field], int]) -> Value | list[int]:
-            return self.numbers([[fact(field) % 2**64 for field, _ in lane] for lane in lanes])
+    def word(self, lane: Variants) -> Value:
+        if (starts := _starts_in_window([lane], [0] * len(lane), WORD)) is None:
+            return super().word(lane)
+        shifts = self.fact(lane, lambda _, bit: bit - 8 * starts[0])
+        return self.code.load(self.record + starts[0]) >> shifts
 
-        codes = self._words(lanes) & each(lambda field: 2**field.width - 1)
-        points = codes * each(lambda field: field.step) + each(lambda field: field.reference)
-        values = points.narrow(item_size)
-        for kind in dict.fromkeys(type(field) for lane in lanes for field, _ in lane):
-            values = kind.unpack(FieldVector(kind, self, lanes, points, item_size), values)
-
-        exceptions = [max(field.exceptions for field, _ in lane) for lane in lanes]
-        if any(exceptions):
-            # The first exception may be frequent, so it is blended in without a branch.
-            marker_codes, markers = each(_marker_code), each(_marker)
-            markers = markers.narrow(item_size) if isinstance(markers, Value) else markers
-            is_marker = codes.equals(marker_codes) & [count > 0 for count in exceptions]
-            values = values.replace(is_marker, markers)
-        self.code.store(target, values)
-
-        if any(has_outliers := [count > 1 for count in exceptions]):
-            with self.code.rarely((codes.exceeds(marker_codes) & has_outliers).any()):
-                for at, lane in enumerate(lanes):
-                    if has_outliers[at]:
-                        self._store_if_outlier(lane, item_size, target + at * item_size)
-
-    def _store_if_outlier(self, variants: Variants, item_size: int, target: Value) -> None:
-        code = self.code_of(variants)
-        marker_code = self.number([_marker_code(field) for field, _ in variants])
-        with self.code.rarely(code.exceeds(marker_code)):
-            self.code.store(target, self.entry(variants, code - marker_code).narrow(item_size))
-
-    def _words(self, lanes: Sequence[Variants]) -> Value:
-        """Each lane's code, in its low bits."""
-        starts, shifts = zip(*map(_word_places, lanes), strict=True)
-        if all(len(set(own)) == 1 for own in starts):
-            words = self.code.load_words(self.record, [own[0] for own in starts])
-        else:
-            words = self.code.gather_words([self.record + self.number(own) for own in starts])
-        return words >> self.numbers(shifts)
+    def words(self, lanes: Sequence[Variants], lane_size: int) -> Value:
+        """By a constant shuffle, if from some anchor each lane always lies in the same bytes."""
+        per_load = min(len(lanes), self.code.shape.lanes_per_load * WORD // lane_size)
+        loads = [lanes[first : first + per_load] for first in range(0, len(lanes), per_load)]
+        fixed, leading = [0] * len(lanes[0]), [[bit // 8 for _, bit in own[0]] for own in loads]
+        for anchors in [fixed] * len(loads), leading[:1] * len(loads), leading:
+            each = list(map(_starts_in_window, loads, anchors, [lane_size] * len(loads)))
+            if len(starts := [own for own in each if own is not None]) < len(loads):
+                continue
+            shifts = [
+                [bit - 8 * (byte + start) for (_, bit), byte in zip(lane, anchor, strict=True)]
+                for own, anchor, own_starts in zip(loads, anchors, starts, strict=True)
+                for lane, start in zip(own, own_starts, strict=True)
+            ]
+            addresses = [self.record + self.number(anchor) for anchor in anchors]
+            words = self.code.load_words(addresses, starts, lane_size)
+            return words >> self.numbers(shifts, lane_size)
+        if lane_size == WORD:
+            return super().words(lanes, lane_size)
+        if len(lanes) <= self.code.shape.lanes:
+            return self.words(lanes, WORD).narrow(lane_size)
+        halves = lanes[: len(lanes) // 2], lanes[len(lanes) // 2 :]
+        return self.code.joined(*(self.words(half, WORD) for half in halves)).narrow(lane_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,24 +230,33 @@ class FieldVector(Generic[OwnField]):
     """What a codec's `unpack` works with. Some lanes may be another codec's, in some packs."""
 
     _kind: type[OwnField]
-    _reader: RecordReader
+    _reader: FieldReader
     _lanes: Sequence[Variants]
     points: Value
-    """`reference + code * step`, in lanes of 64 bits."""
+    """`reference + code * step`."""
+    lane_size: int
+    """Of the points: eight bytes, or four if every field `fits_half_word`."""
     item_size: int
 
     def each(self, fact: Callable[[OwnField], int], otherwise: int = 0) -> Value | list[int]:
         """A number from the field of each of its own lanes."""
-        return self._reader.numbers([self._facts(lane, fact, otherwise) for lane in self._lanes])
+        kind = self._kind
+        return self._reader.facts(
+            self._lanes,
+            lambda field, _: fact(field) if type(field) is kind else otherwise,
+            self.lane_size,
+        )
 
     def put(self, values: Value, own: Value) -> Value:
         """`values`, with the low bytes of `own` in its own lanes."""
+        if all(all(self._own_variants(lane)) for lane in self._lanes):
+            return own.narrow(self.item_size)
         flags = self.each(lambda field: 1)
         is_own = flags.exceeds(0) if isinstance(flags, Value) else list(map(bool, flags))
         return values.replace(is_own, own.narrow(self.item_size))
 
     def own_lanes(self) -> list[int]:
-        return [at for at in range(len(self._lanes)) if any(self._own_variants(at))]
+        return [at for at, lane in enumerate(self._lanes) if any(self._own_variants(lane))]
 
     def code(self, lane: int) -> Value:
         return self._reader.code_of(self._lanes[lane])
@@ -180,39 +267,45 @@ class FieldVector(Generic[OwnField]):
 
     def put_lane(self, values: Value, lane: int, own: Value) -> Value:
         """As `put`, for one of `own_lanes`."""
-        value, is_own = own.narrow(self.item_size), self._reader.number(self._own_variants(lane))
-        if isinstance(is_own, Value):
-            value = value.replace(is_own.equals(0), values.lane(lane))
+        value, variants = own.narrow(self.item_size), self._lanes[lane]
+        if not all(self._own_variants(variants)):
+            is_own = self._reader.fact(variants, lambda field, _: int(type(field) is self._kind))
+            value = value.replace(self._reader.code.integer(is_own).equals(0), values.lane(lane))
         return values.with_lane(lane, value)
 
-    def _own_variants(self, lane: int) -> list[int]:
-        return self._facts(self._lanes[lane], lambda field: 1, 0)
-
-    def _facts(self, lane: Variants, fact: Callable[[OwnField], int], otherwise: int) -> list[int]:
-        return [
-            fact(field) % 2**64 if type(field) is self._kind else otherwise for field, _ in lane
-        ]
+    def _own_variants(self, lane: Variants) -> list[bool]:
+        return [type(field) is self._kind for field, _ in lane]
 
 
-def _word_places(variants: Variants) -> tuple[list[int], list[int]]:
-    """For each variant, the first of eight bytes that hold the code, and its first bit in them.
+def _starts_in_window(
+    lanes: Sequence[Variants], anchors: Sequence[int], lane_size: int
+) -> list[int] | None:
+    """For each lane, the first of the bytes that hold its code, from any variant's anchor on.
 
-    All get the same bytes if they can, so that the load stays a constant one.
+    One load must cover them all. None if there are no such bytes.
     """
-    starts = [bit // 8 for _, bit in variants]
-    least = min(starts)
-    if all(bit + max(field.width, 1) <= 8 * least + 64 for field, bit in variants):
-        starts = [least] * len(variants)
-    return starts, [bit - 8 * start for (_, bit), start in zip(variants, starts, strict=True)]
+    starts = []
+    for lane in lanes:
+        bits = [bit - 8 * anchor for (_, bit), anchor in zip(lane, anchors, strict=True)]
+        start = min(bits) // 8
+        end = max(bit + max(field.width, 1) for bit, (field, _) in zip(bits, lane, strict=True))
+        if end > 8 * (start + lane_size):
+            return None
+        starts.append(start)
+    return starts if starts[-1] - starts[0] <= (len(lanes) - 1) * lane_size else None
 
 
-def _marker_code(field: Field) -> int:
-    """Only a verbatim field can hold ALL_ONES, and there that code stands for itself."""
-    return field.first_exception if field.exceptions else ALL_ONES
+def last_entry(field: Field, bit: int) -> int:
+    return max(len(field.table) - 1, 0)
 
 
-def _marker(field: Field) -> int:
-    return int(field.table[0]) if field.exceptions else ALL_ONES
+def _mask(field: Field, bit: int) -> int:
+    return (1 << field.width) - 1
+
+
+def _marker(field: Field, bit: int) -> int:
+    """Without exceptions, only a verbatim field reaches its marker code, which is all ones."""
+    return int(field.table[0]) if field.exceptions else 2**64 - 1
 
 
 def _narrowed(values: Array) -> Array:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from rowlane._compile.addresses import words_at
-from rowlane._compile.intrinsics import call_program
+from rowlane._compile.intrinsics import call_program, clock
 from rowlane._compile.kernel import inline
 from rowlane._compile.native import NativeFunction, keep_alive, record_at, words
 from rowlane._records.container import BLOCK, BLOCK_BYTES
+from rowlane._records.pace import NO_TRIAL, TUNING, next_pace, note_trial
 
 FAILED, DONE, UNCHECKED, TOO_SMALL, OUTSIDE = range(5)
 """After UNCHECKED or TOO_SMALL, `Store.remedy` lets the same call succeed."""
@@ -16,7 +17,9 @@ LISTS = words("offsets", "values", "room", "needed")
 """Where a ragged feature goes. The take sets `needed`: its items, or -1 along with OUTSIDE."""
 
 PART = words("first", "stop", "record_size", "blocks")
-SECTION = words("program", "records", "tables", "parts", "part_count", "is_verified", "examine")
+UNPACK = words("program", "records", "tables", "tuning")
+"""It never changes, so a section can be given a faster one while threads take rows."""
+SECTION = words("unpack", "parts", "part_count", "is_verified", "examine")
 HEAP = words("section", "output")
 WITH_LISTS = words("take_records", "section", "output_count", "heaps", "heap_count")
 MAX_ITEMS = 2**62
@@ -59,8 +62,14 @@ def take_records(context: int, indices: int, count: int, outputs: int, fetch_tim
         status = call_program(section["examine"], (context, indices, count, 0))
         if status != DONE:
             return status
-    arguments = section["records"], section["tables"], indices, count, outputs, fetch_time
-    nanoseconds = call_program(section["program"], arguments)
+    unpack = record_at(section["unpack"], 0, UNPACK)
+    tuning = record_at(unpack["tuning"], 0, TUNING)
+    pace, trial = next_pace(tuning, count)
+    start = 0 if trial == NO_TRIAL else clock()
+    arguments = unpack["records"], unpack["tables"], indices, count, outputs, fetch_time
+    nanoseconds = call_program(unpack["program"], (*arguments, pace.tile_rows, pace.ahead))
+    if trial != NO_TRIAL:
+        note_trial(tuning, trial, count, clock() - start)
     if fetch_time:
         words_at(fetch_time)[0] += nanoseconds
     return DONE
@@ -100,5 +109,6 @@ def _take_lists(context: int, spans: int, count: int, lists: np.void) -> int:
     if lists["needed"] > lists["room"]:
         return TOO_SMALL
     where = spans, count, lists["offsets"], lists["values"]
-    call_program(section["program"], (section["records"], section["tables"], *where))
+    unpack = record_at(section["unpack"], 0, UNPACK)
+    call_program(unpack["program"], (unpack["records"], unpack["tables"], *where))
     return DONE

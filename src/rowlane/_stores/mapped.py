@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from rowlane._compile.native import Native
+from rowlane._errors import CancelledError
 from rowlane._lazy import cached_property
+from rowlane._queue import Event, WorkerPool
 from rowlane._records.container import Section
 from rowlane._records.layout import RECORDS, Record
-from rowlane._records.unpack import Unpacker
+from rowlane._records.pace import TUNING
+from rowlane._records.unpack import RowUnpacker, StepUnpacker, Unpacker
 from rowlane._stores import cpu
 from rowlane._stores.store import Store
-from rowlane._system.memory import address
+from rowlane._system.memory import Array, address
+
+LONG_PASS_ROWS = 1 << 22
+"""One pass of so many repays a compile."""
+REPEATED_ROWS = 1 << 17
+"""Who comes back after so many is likely to come back for many more."""
 
 
 class Part(NamedTuple):
@@ -25,6 +37,14 @@ class Part(NamedTuple):
     stop: int
     address: int
     checksums: Section | None = None
+
+
+class Unpack(NamedTuple):
+    unpacker: RowUnpacker
+    records: int
+    """What it takes as that."""
+    tuning: Array
+    context: Array
 
 
 class MappedSection:
@@ -45,6 +65,11 @@ class MappedSection:
         self.context["parts"], self.context["part_count"] = address(self._table), len(parts)
         self.context["is_verified"] = not self.unverified
         self.note_verified()
+        self._unpack: Unpack | None = None
+        self._kept: list[Unpack] = []
+        """A thread may still be within an earlier one."""
+        self._expected_rows = 0
+        self._compiling: Event[None] | None = None
 
     def note_verified(self) -> None:
         """Once all parts are, a take no longer looks at each row's block."""
@@ -58,21 +83,69 @@ class MappedSection:
     def examine(self) -> Native:
         return Native(cpu.examine, self.context, self._table)
 
-    @cached_property
-    def unpacker(self) -> tuple[Unpacker, int]:
-        """With what it takes as `records`."""
+    @property
+    def unpack(self) -> Unpack:
+        """The fastest so far. One pack's rows begin in steps, which need no compile."""
+        if self._unpack is not None:
+            return self._unpack
+        is_one_pack = len(self.parts) == 1 and not self._has_lists
+        return self._use(StepUnpacker(self.parts[0].record) if is_one_pack else self._compiled())
+
+    def expect(self, rows: int) -> None:
+        """So many are about to be taken. Once it pays, another thread compiles their unpack."""
+        is_due = self._expected_rows >= REPEATED_ROWS or rows >= LONG_PASS_ROWS
+        self._expected_rows += rows
+        if not (is_due and isinstance(self.unpack.unpacker, StepUnpacker)):
+            return
+        if self._compiling is None:
+            self._compiling = _compiler().submit(_compile_for, weakref.ref(self))
+        elif self._compiling.done():
+            compiling, self._compiling = self._compiling, None
+            with contextlib.suppress(CancelledError):  # by a fork
+                compiling.wait()
+
+    def specialise(self) -> None:
+        """Compiles now, as `expect` would in time."""
+        if isinstance(self.unpack.unpacker, StepUnpacker):
+            self._use(self._compiled())
+
+    def _compiled(self) -> Unpacker:
         firsts = np.array([*(one.first for one in self.parts), self.parts[-1].stop])
-        records = (one.record for one in self.parts)
-        unpacker = Unpacker(*records, firsts=firsts, lists=self._has_lists)
-        return unpacker, unpacker.place([one.address for one in self.parts])
+        return Unpacker(*(one.record for one in self.parts), firsts=firsts, lists=self._has_lists)
+
+    def _use(self, unpacker: RowUnpacker) -> Unpack:
+        records, tuning = unpacker.place([one.address for one in self.parts]), np.zeros(1, TUNING)
+        program, tables = unpacker.entry
+        context = np.array([(program, records, tables, address(tuning))], cpu.UNPACK)
+        self._kept.append(unpack := Unpack(unpacker, records, tuning, context))
+        self.context["unpack"], self._unpack = address(context), unpack
+        return unpack
 
     def compile(self) -> int:
         """Completes the context, and returns its address."""
-        context, (unpacker, records) = self.context, self.unpacker
-        (context["program"], context["tables"]), context["records"] = unpacker.entry, records
+        context, _ = self.context, self.unpack
         if self._has_lists or not context["is_verified"][0]:
             context["examine"] = self.examine.function
         return address(context)
+
+
+@functools.cache
+def _compiler() -> WorkerPool:
+    return WorkerPool("compiler", workers=1)
+
+
+def _compile_for(section: weakref.ref[MappedSection]) -> None:
+    """A wide layout takes seconds, for which neither closed rows nor an exit should wait."""
+
+    def is_wanted() -> bool:
+        return section() is not None and threading.main_thread().is_alive()
+
+    if (own := section()) is not None:
+        record, own = own.parts[0].record, None
+        with contextlib.suppress(CancelledError):
+            unpacker = Unpacker(record, is_wanted=is_wanted)
+            if (own := section()) is not None:
+                own._use(unpacker)
 
 
 def native_take(store: Store, sections: Mapping[str, MappedSection]) -> Native:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,8 @@ class Outputs:
         self.address, self._cells = address(self._addresses), self._addresses.data
         self._lists = {name: np.zeros(1, cpu.LISTS) for name in store.heaps}
         self._rows, self._lenders = -1, dict[str, Lender]()
+        self._references = -1
+        """To all of `arrays`, while they have no views."""
         self.arrays: dict[str, Array] = {}
         self.offsets: dict[str, Array] = {}
         """A ragged feature has these too, and room for its items in `arrays`."""
@@ -51,6 +54,20 @@ class Outputs:
                 self.arrays[name], self._cells[number] = into[name], address(into[name])
             else:
                 self.arrays[name], self._cells[number] = lender.lend()
+
+    def renew(self, rows: int) -> None:
+        """As `allocate`, but it keeps arrays of which no view is left."""
+        arrays = self.arrays
+        if rows != self._rows or sum(map(sys.getrefcount, arrays.values())) != self._references:
+            arrays.clear()
+            self.allocate(rows)
+            self._references = sum(map(sys.getrefcount, arrays.values()))
+
+    def share(self) -> Batch:
+        """As `collect`, but it gives views, so that `renew` may use the arrays again."""
+        if self._lists:
+            return self.collect()
+        return {name: array.view() for name, array in self.arrays.items()}
 
     def grow(self) -> None:
         for name, lists in self._lists.items():

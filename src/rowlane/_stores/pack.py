@@ -75,6 +75,9 @@ class FileStore(Store):
     def _native(self) -> Native:
         return native_take(self, self.sections)
 
+    def expect(self, rows: int) -> None:
+        self.sections[RECORDS].expect(rows)
+
     def verify_wanted(self) -> None:
         for section in self.sections.values():
             verify(section.unverified, wanted=True)

@@ -47,12 +47,12 @@ def of_records(store: FileStore, ranges: Array) -> set[Piece]:
 def of_lists(store: FileStore, ranges: Array) -> set[Piece]:
     """Where their lists lie. A heap is in the rows' order, so a range's first and last row tell."""
     cuts = np.array(list(_cut(store, ranges)))
-    ends, (unpacker, records) = (cuts[:, 1:] - [0, 1]).ravel(), store.sections[RECORDS].unpacker
+    ends, unpack = (cuts[:, 1:] - [0, 1]).ravel(), store.sections[RECORDS].unpack
     arrays = {
         group.feature: np.empty((len(ends), *group.shape), storage_dtype(group.dtype))
         for group in store.groups
     }
-    unpacker.take(records, ends, np.array(list(map(address, arrays.values()))))
+    unpack.unpacker.take(unpack.records, ends, np.array(list(map(address, arrays.values()))))
     pieces = set[Piece]()
     for feature, heap in store.heaps.items():
         spans = arrays[feature].reshape(-1, 4).tolist()

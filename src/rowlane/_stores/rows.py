@@ -9,7 +9,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from rowlane._errors import ArgumentError, ArgumentTypeError
+from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
 from rowlane._features.fitted import Features
 from rowlane._features.output import Batch, Output, filled, output_device
 from rowlane._features.ragged import Ragged, offsets_of
@@ -126,6 +126,7 @@ class Rows:
             yield step
 
         _ = store.native  # compiled on this thread, where Ctrl-C can end it
+        store.expect(len(rows))
         run_parts(fill, list(parts), label="Taking rows", total=len(rows))
         return output.finish(
             {one: _joined([p[one] for p in parts.values()]) for one in store.heaps}
@@ -166,12 +167,20 @@ class Rows:
             raise ArgumentTypeError(
                 f"rows[i] takes one integer, not {index!r}. Use take."
             ) from None
-        return self.__getitems__([number])[0]
+        store, count = self._store, self._count
+        if not -count <= number < count:
+            raise RowIndexError(f"index {number} is out of range for {count} rows")
+        output_device(self._features, None)
+        return {
+            name: values.values if isinstance(values, Ragged) else values[0]
+            for name, values in store.take(np.array([number % count])).items()
+        }
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         """torch's DataLoader calls this, to take a batch's rows at once."""
         output_device(self._features, None)
-        arrays = self._store.take(row_indices(indices, self._count))
+        arrays = self._store.take(rows := row_indices(indices, self._count))
+        self._store.expect(len(rows))
         columns = [
             np.split(values.values, values.offsets[1:-1]) if isinstance(values, Ragged) else values
             for values in arrays.values()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -37,6 +36,17 @@ class DeviceStore(Protocol):
 
     def take(self, indices: ArrayOrTensor) -> dict[str, Tensor | Ragged]:
         """Works on the current stream."""
+
+
+class _Reading(NamedTuple):
+    store: Store
+
+    def __enter__(self) -> None:
+        catch_bus_errors()
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None or issubclass(kind, Exception):
+            self.store.check()
 
 
 class Store:
@@ -90,6 +100,11 @@ class Store:
             past_span(recorder, "unpack", fetched + 1, now())
             recorder.count("rows", len(indices))
             recorder.count("bytes", len(indices) * self.record_bytes)
+
+    def expect(self, rows: int) -> None:
+        """The host is about to unpack so many rows, for which it may pay to prepare."""
+        for child in self.children:
+            child.expect(rows)
 
     def check(self) -> None:
         """Raises if what has been read so far cannot be trusted."""
@@ -161,16 +176,9 @@ class Store:
         else:
             raise NoMemoryError("there is no memory to take these rows. Take fewer at a time.")
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Ends in a `check`, whose error comes before any that garbage has caused."""
-        catch_bus_errors()
-        try:
-            yield
-        except Exception:
-            self.check()
-            raise
-        self.check()
+    def reading(self) -> _Reading:
+        """A block that ends in a `check`, whose error comes before any that garbage has caused."""
+        return _Reading(self)
 
     @cached_property
     def content_digest(self) -> str:

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from rowlane._compile.native import Native
+from rowlane._lazy import cached_property
 from rowlane._loader.schedule import Schedule
 from rowlane._system.memory import Array, address
 from rowlane._types import Tensor
@@ -32,13 +33,16 @@ class Order(abc.ABC):
     """Among how many rows it jumps about. They should fit in memory twice."""
     windows: Windows | None = None
     """If it has them, they are read ahead."""
-    digest: str | None = None
-    """A state keeps it, for an order that the count, the seed and the epoch do not determine."""
     on_device: Callable[[Tensor], None] | None = None
     """Replaces a GPU's positions by their rows. Without it, the host computes them."""
 
     def __init__(self, count: int, seed: int, epoch: int) -> None:
         self.count, self.length, self.seed, self.epoch = count, count, seed, epoch
+
+    @cached_property
+    def digest(self) -> str | None:
+        """A state keeps it, for an order that the count, seed and epoch do not determine."""
+        return None
 
     @abc.abstractmethod
     def native(self, start: int, stop: int) -> Native:

@@ -15,7 +15,7 @@ from rowlane._types import Tensor
 
 ROUNDS = 6
 MIN_HALF_BITS = 6  # smaller halves do not mix well
-TILE = 1024
+TILE = 256
 KEYS = np.dtype([("count", "i8"), ("low_bits", "i8"), ("highs", "i8"), ("keys", "i8", ROUNDS)])
 
 
@@ -56,14 +56,18 @@ def _mix(half: np.uint32, key: np.uint32) -> np.uint32:
 
 
 @inline
-def _two_rounds(
-    high: np.uint32, low: np.uint32, keys: tuple[np.uint32, ...], highs: np.uint32, mask: np.uint32
-) -> tuple[np.uint32, np.uint32]:
-    turn = np.uint32((np.uint64(_mix(low, keys[0])) * np.uint64(highs)) >> np.uint64(32))
+def _turned(high: np.uint32, low: np.uint32, key: np.uint32, highs: np.uint32) -> np.uint32:
+    """The new `high`, after an even round."""
+    turn = np.uint32((np.uint64(_mix(low, key)) * np.uint64(highs)) >> np.uint64(32))
     high = np.uint32(high + turn)
-    high = min(high, np.uint32(high - highs))  # modulo `highs`
-    mixed = _mix(high, keys[1])
-    return high, np.uint32((low ^ mixed ^ (mixed >> np.uint32(16))) & mask)
+    return min(high, np.uint32(high - highs))  # modulo `highs`
+
+
+@inline
+def _flipped(high: np.uint32, low: np.uint32, key: np.uint32, mask: np.uint32) -> np.uint32:
+    """The new `low`, after an odd round."""
+    mixed = _mix(high, key)
+    return np.uint32((low ^ mixed ^ (mixed >> np.uint32(16))) & mask)
 
 
 @NativeFunction
@@ -81,18 +85,20 @@ def _permute(context: int, first: int, count: int, out: int) -> int:
         tile, size = words_at(out + 8 * start), min(TILE, count - start)
         for row in range(size):
             high[row], low[row] = (first + start + row) >> low_bits, (first + start + row) & mask
-        for round_ in range(0, ROUNDS, 2):
-            pair = np.uint32(keys[round_]), np.uint32(keys[round_ + 1])
+        for round_ in range(0, ROUNDS, 2):  # in short loops, whose multiplications overlap
+            even, odd = np.uint32(keys[round_]), np.uint32(keys[round_ + 1])
             for row in range(size):
-                high[row], low[row] = _two_rounds(high[row], low[row], pair, highs, mask)
-        greatest = 0
+                high[row] = _turned(high[row], low[row], even, highs)
+            for row in range(size):
+                low[row] = _flipped(high[row], low[row], odd, mask)
+        room = 0
         for row in range(size):
             tile[row] = np.int64(high[row]) << low_bits | np.int64(low[row])
-            greatest = max(greatest, tile[row])
-        for row in range(size if greatest >= rows else 0):
+            room |= rows - 1 - tile[row]
+        for row in range(size if room < 0 else 0):
             while tile[row] >= rows:
                 for round_ in range(0, ROUNDS, 2):
-                    pair = np.uint32(keys[round_]), np.uint32(keys[round_ + 1])
-                    high[row], low[row] = _two_rounds(high[row], low[row], pair, highs, mask)
+                    high[row] = _turned(high[row], low[row], np.uint32(keys[round_]), highs)
+                    low[row] = _flipped(high[row], low[row], np.uint32(keys[round_ + 1]), mask)
                 tile[row] = np.int64(high[row]) << low_bits | np.int64(low[row])
     return 0

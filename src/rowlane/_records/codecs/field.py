@@ -55,6 +55,11 @@ class Field:
         return 2**self.width - self.exceptions
 
     @property
+    def fits_half_word(self) -> bool:
+        """Whether `unpack` can make values of up to four bytes from the points' low four."""
+        return self.width < 32 or self.is_verbatim
+
+    @property
     def plain_codes(self) -> int:
         """How many codes a point is packed as. The table's follow."""
         return self.first_exception

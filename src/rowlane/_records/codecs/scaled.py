@@ -13,7 +13,7 @@ from rowlane._compile.intrinsics import call_program
 from rowlane._compile.kernel import always_inline, kernel
 from rowlane._compile.lanes import LANES, convert, load, repeat, store, view, where
 from rowlane._compile.native import Native, NativeFunction, record_at, words
-from rowlane._compile.vector import EXACT_INTEGERS, Value
+from rowlane._compile.vector import EXACT_INTEGERS, EXACT_SINGLES, Value
 from rowlane._decode.cpu_narrow import WORD
 from rowlane._records.codecs.field import Proposal, require
 from rowlane._records.codecs.grid import TAIL, GridField, with_narrowest_grid
@@ -63,9 +63,16 @@ class Scaled(GridField):
     def to_points(self, item_size: int) -> Native:
         return _scaling(self.exponent, item_size)
 
+    @property
+    def fits_half_word(self) -> bool:
+        """With exact operands, a float32 division gives what rounding a float64's would."""
+        points = self.reference, self.reference + (2**self.width - 1) * self.step
+        return max(map(abs, points)) <= EXACT_SINGLES and 5**self.exponent <= EXACT_SINGLES
+
     @classmethod
     def unpack(cls, vector: FieldVector[Self], values: Value) -> Value:
-        divisors = vector.each(lambda field: _divisor(field.exponent), otherwise=_divisor(0))
+        size = vector.lane_size
+        divisors = vector.each(lambda field: _divisor(field.exponent, size), _divisor(0, size))
         return vector.put(values, vector.points.to_float(divisors, vector.item_size))
 
     def gpu_words(self) -> Array:
@@ -81,9 +88,10 @@ class Scaled(GridField):
         return tl.where(size == 4, single, double.to(tl.int64, bitcast=True))
 
 
-def _divisor(exponent: int) -> int:
-    """The bits of a power of ten, as a float64."""
-    return int(_POWERS[exponent])
+@functools.cache
+def _divisor(exponent: int, size: int = 8) -> int:
+    """The bits of a power of ten, as a float of `size` bytes."""
+    return int(np.array(10.0**exponent, f"f{size}").view(f"u{size}"))
 
 
 @functools.cache
