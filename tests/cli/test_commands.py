@@ -103,7 +103,7 @@ def test_scan_shows_the_time_by_stage(rowlane, source, tmp_path):
     shares = {
         line[0]: int(line[-1][:-1]) for line in cells(output) if line and line[-1].endswith("%")
     }
-    assert set(shares) == {"read", "decode", "convert", "assemble"}
+    assert set(shares) == {"read", "decompress", "decode", "convert", "unfused", "assemble"}
     assert sum(shares.values()) == pytest.approx(100, abs=3)
     assert output.startswith("3 rows in ")
     assert output.endswith(f" is {max(shares.values())}% of this scan.\n")

@@ -35,3 +35,9 @@ def start_of(call: Call, array: ir.Value) -> ir.Value:
 def words_at(call: Call, address: ir.Value) -> ir.Value:
     """The int64 values at an address, to be indexed like an array."""
     return call.builder.inttoptr(address, I64.as_pointer())
+
+
+@operation(lambda record: int64(record) if isinstance(record, types.Record) else None)
+def address_of(call: Call, record: ir.Value) -> ir.Value:
+    """Where an element of a structured array lies, or a field that is one itself."""
+    return call.builder.ptrtoint(record, I64)

@@ -12,6 +12,7 @@ from pyarrow import types
 
 from rowlane._dataset.folders import Constants, FolderColumns, Folders
 from rowlane._decode.batch import AnyBatch, PlannedBatch
+from rowlane._decode.columns import Planned, positions
 from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._features.widen import widen
@@ -55,17 +56,6 @@ class Union:
         ]
         return None if None in files else [files, self.folders.constants]
 
-    def bounds(self, column: str) -> tuple[int, int] | None:
-        """As `Reader.bounds`, over all files."""
-        extremes: list[int] = []
-        for reader in (reader for reader in self.readers if any(reader.part_rows)):
-            found = reader.schema.get_field_index(column)
-            is_integer = found >= 0 and types.is_integer(reader.schema.field(found).type)
-            if not is_integer or (claimed := reader.bounds(column)) is None:
-                return None
-            extremes += claimed
-        return (min(extremes), max(extremes)) if extremes else None
-
     def read(self, piece: Piece, request: Request, rows: Array | None = None) -> Iterator[AnyBatch]:
         """A piece, or some `rows` of its reader, with the united schema's columns and types."""
         own = piece.reader.schema
@@ -94,7 +84,7 @@ class Union:
                 if name in known
                 else self._absent(batch, name, piece)
                 for name in request.columns
-                if name not in planned or planned[name].type != self._types[name]
+                if name not in planned or not _serves_as(planned[name], self._types[name])
             }
             if isinstance(batch, PlannedBatch):
                 yield PlannedBatch(planned | arrays, batch.rows, batch.blame)
@@ -126,15 +116,32 @@ class Union:
             ) from error
 
 
-def _only(batches: Iterator[AnyBatch], rows: Array) -> Iterator[pa.RecordBatch]:
+def _serves_as(column: Planned | pa.Array, kind: pa.DataType) -> bool:
+    """Features take strings with any width of offsets, and with or without a dictionary."""
+    if column.type == kind:
+        return True
+    return arrow.is_text(arrow.plain_type(kind)) and arrow.is_text(column.type)
+
+
+def _only(batches: Iterator[AnyBatch], rows: Array) -> Iterator[AnyBatch]:
     mask = np.zeros(rows[-1] + 1, bool)
     mask[rows] = True
     for batch in batches:
         here, mask = mask[: batch.num_rows], mask[batch.num_rows :]
-        kept: pa.RecordBatch = batch[: len(here)]
-        yield kept if here.all() else kept.filter(arrow.from_numpy(here))
+        kept = batch[: len(here)]
+        yield kept if here.all() else _filtered(kept, here)
         if len(mask) == 0:
             return
+
+
+def _filtered(batch: AnyBatch, keeps: Array) -> AnyBatch:
+    if not isinstance(batch, PlannedBatch):
+        return batch.filter(arrow.from_numpy(keeps))
+    columns = {
+        name: one if isinstance(one, Planned) else one.filter(arrow.from_numpy(keeps))
+        for name, one in batch.columns.items()
+    }
+    return PlannedBatch(columns, positions(batch.rows)[keeps], batch.blame)
 
 
 def no_columns(rows: int) -> pa.RecordBatch:

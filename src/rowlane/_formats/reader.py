@@ -64,10 +64,6 @@ class Reader(abc.ABC):
     def part_starts(self) -> list[int]:
         return [0, *itertools.accumulate(self.part_rows)]
 
-    def bounds(self, column: str) -> tuple[int, int] | None:
-        """What the metadata claims of an integer column's least and greatest value, if anything."""
-        return None
-
 
 class SourceFile:
     """A file, as it was when it was found. No descriptor is held between reads."""

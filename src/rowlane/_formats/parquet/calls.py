@@ -1,0 +1,68 @@
+"""What surrounds a call of the kernels: its memory, its span in a trace, and its errors."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rowlane._decode.plan import DamagedError
+from rowlane._formats.parquet.cpu import records
+from rowlane._formats.parquet.memory import Regions
+from rowlane._formats.reader import SourceFile, trace_read
+from rowlane._system import zstd
+from rowlane._system.memory import Array
+from rowlane._system.syscalls import END_OF_FILE
+from rowlane.trace import _recorder
+from rowlane.trace._events import now
+from rowlane.trace._spans import past_span, stage
+
+
+class Source(NamedTuple):
+    """Where the kernels find pages."""
+
+    file: SourceFile
+    descriptor: int
+    """Negative if they have been downloaded."""
+    has_zstd: bool
+
+
+@contextlib.contextmanager
+def calling(source: Source, most_stored: int) -> Iterator[Array]:
+    """Gives a WORKER, for pages that are stored in up to that many bytes."""
+    memory = Regions([records.SCRATCH_BYTES, most_stored])
+    scratch, stored = memory.addresses
+    worker = np.zeros(1, records.WORKER)
+    worker["descriptor"], worker["stored"], worker["scratch"] = source.descriptor, stored, scratch
+    if source.has_zstd:
+        worker["zstd_context"] = zstd.decompressor().context
+    with stage("decode", lambda: {"file": source.file.name}):
+        start = now()
+        yield worker
+        if (recorder := _recorder.active) is not None:  # as if all pages had been taken at once
+            read = start + int(worker["read_time"][0])
+            if size := int(worker["bytes_read"][0]):
+                trace_read(start, read, size)
+            if spent := int(worker["decompress_time"][0]):
+                past_span(recorder, "decompress", read, read + spent)
+
+
+def failure(status: int) -> Exception:
+    if status == END_OF_FILE:
+        return EOFError("it ends before its data does")
+    if status < 0:
+        return OSError(-status, os.strerror(-status))
+    return DamagedError(records.DAMAGE[status])
+
+
+def share_out(costs: Sequence[int], count: int) -> list[slice]:
+    """Up to `count` runs of neighbours, which cost about the same."""
+    total, cuts = sum(costs), [0]
+    for stop, spent in enumerate(itertools.accumulate(costs[:-1]), 1):
+        if len(cuts) < count and (2 * spent + costs[stop]) * count > 2 * total * len(cuts):
+            cuts.append(stop)
+    return list(itertools.starmap(slice, itertools.pairwise([*cuts, len(costs)])))

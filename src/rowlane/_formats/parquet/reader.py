@@ -1,0 +1,117 @@
+"""Parquet files as batches, whose columns come from our page loop or else from pyarrow."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from rowlane._decode.batch import AnyBatch, PlannedBatch
+from rowlane._decode.columns import Planned
+from rowlane._formats.parquet import native, parts
+from rowlane._formats.parquet.footer import Footer
+from rowlane._formats.parquet.foreign import ForeignColumns
+from rowlane._formats.parquet.shapes import Shape, agrees_with_footer, leaf_count, shape_of
+from rowlane._formats.reader import FileReader, Request, SourceFile, batch_rows
+from rowlane._lazy import cached_property
+from rowlane._system.memory import Array
+
+FOREIGN_COST = 2  # pyarrow's time for a byte, against ours
+
+
+class ParquetReader(FileReader):
+    format = "Parquet"
+
+    def __init__(self, file: SourceFile) -> None:
+        super().__init__(file)
+        self._footer = Footer(file)
+        self.schema = self._footer.schema
+        self._known: dict[str, tuple[Shape, list[bool]] | None] = {}
+        """Each column's shape, and in which row groups the page loop may try it."""
+        # Each part of a remote row group would download all of it.
+        self._parts = parts.cut(self._footer, (lambda: self._waste) if file.is_local else None)
+        self.part_rows = [len(part.rows) for part in self._parts]
+
+    @cached_property
+    def _leaves(self) -> dict[str, range]:
+        """The physical columns of each column. By name, "a.b" could mean a column or a field."""
+        leaves, first = {}, 0
+        for field in self.schema:
+            leaves[field.name] = range(first, first := first + leaf_count(field.type))
+        return leaves
+
+    def _learn(self, columns: Sequence[str]) -> None:
+        unknown = [name for name in columns if name not in self._known]
+        if not unknown:
+            return
+        fields = {field.name: field for field in self.schema}
+        shapes = {
+            name: shape_of(fields[name], self._leaves[name], self._footer) for name in unknown
+        }
+        leaves = [leaf for shape in shapes.values() if shape for leaf in shape.leaves]
+        agreements = iter(agrees_with_footer(leaves, self._footer).tolist())
+        for name, shape in shapes.items():
+            own = [next(agreements) for _ in shape.leaves] if shape else []
+            self._known[name] = (shape, list(map(all, zip(*own, strict=True)))) if shape else None
+
+    def _shapes(self, columns: Sequence[str], groups: range, encoded: bool) -> dict[str, Shape]:
+        """Of those columns that the footer lets the page loop decode."""
+        self._learn(columns)
+        return {
+            name: known[0]
+            for name in columns
+            if (known := self._known[name])
+            and all(known[1][groups.start : groups.stop])
+            and (encoded or not known[0].has_categories)
+        }
+
+    @cached_property
+    def _waste(self) -> Array:
+        """For each row group, about what share of it a part decodes before its first row."""
+        footer = self._footer
+        sizes = np.maximum(footer.claims["size"], 1).astype(float)
+        wasted = sizes * FOREIGN_COST / 2  # half of a chunk, on average
+        self._learn(list(self._leaves))
+        for shape, agrees in filter(None, self._known.values()):
+            for leaf in () if shape.has_categories else shape.leaves:
+                has_rows_in_headers = leaf.list_size or not leaf.item_level
+                pages = footer.page_counts[leaf.number] if has_rows_in_headers else 2
+                np.divide(sizes[leaf.number], pages, wasted[leaf.number], where=agrees)
+        return (wasted.sum(0) + 1) / (sizes.sum(0) + 1)
+
+    def _decode(self, part: int, request: Request) -> Iterator[AnyBatch]:
+        own, footer = self._parts[part], self._footer
+        with contextlib.ExitStack() as stack:
+            ours, theirs = None, None
+            if shapes := self._shapes(request.columns, own.groups, request.encoded):
+                opening = native.opened(self.file, footer, own, shapes, request.encoded)
+                ours = stack.enter_context(opening)
+                shapes = ours.shapes
+            if rest := {name: self._leaves[name] for name in request.columns if name not in shapes}:
+                theirs = ForeignColumns(self.file, footer, own, rest, request)
+            row_bytes = sum(one.row_bytes for one in (ours, theirs) if one)
+            step = batch_rows(1, round(row_bytes), request.batch_rows)
+            if theirs and not shapes:
+                yield from theirs.batches(step)
+                return
+            assert ours is not None
+            start = own.rows.start
+            for count, arrays in _foreign_batches(theirs, len(own.rows), step):
+                columns: dict[str, Planned | pa.Array] = ours.decode(
+                    range(start, start := start + count)
+                )
+                batch = PlannedBatch(columns | arrays, range(count), self.file.reading)
+                yield from [batch] if request.encoded else batch.to_arrow()
+
+
+def _foreign_batches(
+    columns: ForeignColumns | None, rows: int, step: int
+) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+    """They set the size of each batch, if there are any."""
+    if columns is None:
+        yield from ((min(step, rows - start), {}) for start in range(0, rows, step))
+        return
+    for batch in columns.batches(step):
+        yield batch.num_rows, dict(zip(batch.schema.names, batch.columns, strict=True))
