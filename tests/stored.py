@@ -3,6 +3,7 @@
 import datetime
 import decimal
 
+import numpy as np
 import pyarrow as pa
 
 import rowlane as rl
@@ -18,6 +19,12 @@ TIMES = pa.table(
         "id": pa.array([decimal.Decimal(n) for n in range(12)], pa.decimal128(38, 0)),
     }
 )
+
+
+def matrix():
+    """Its columns call for different codecs."""
+    rows = np.arange(200)
+    return np.stack([rows % 2, rows / 4, rows * 1000, np.sqrt(rows), 1 / (1 + rows % 3)], axis=1)
 
 
 def time_features():

@@ -113,7 +113,8 @@ def test_scan_shows_the_time_by_stage(rowlane, source, tmp_path):
 
 def test_bench_on_a_users_file(rowlane, source, cache):
     output = rowlane("bench", source)
-    assert "Packed 3 rows" in output
+    assert "3 shuffled rows" in output
+    assert ["Dataset.read,", "then", "np.take"] in [line[:3] for line in cells(output)]
     assert ["np.take,", "1", "thread"] in [line[:3] for line in cells(output)]
     assert list(cache.iterdir()) == []
 

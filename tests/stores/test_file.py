@@ -70,6 +70,12 @@ def test_files_of_version_1_still_open():
     assert codecs == {"raw", "for", "dict", "scaled"}
 
 
+def test_a_pack_of_version_2_still_opens():
+    rows = rl.open_packed(FIXTURES / "version-2.rowlane")
+    assert_same(rows.take(np.arange(200))["m"], stored.matrix())
+    assert len(rows._store.groups[0].fields) == 5
+
+
 def test_times_and_states_of_version_1_still_open():
     rows = rl.open_packed(FIXTURES / "version-1-times.rowlane")
     features, dataset = (

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rowlane._features.kinds.stack import stack
 
@@ -23,6 +26,11 @@ def clicks(rows: int, seed: int = 0) -> pa.Table:
     for number, distinct in enumerate(np.geomspace(4, 4e7, 26).astype("int64")):
         columns[f"c{number}"] = _ids(rng, number, int(distinct), rows)
     return pa.table(columns)
+
+
+def write(path: Path, rows: int) -> Path:
+    pq.write_table(clicks(rows), path)
+    return path
 
 
 def _counts(rng: np.random.Generator, number: int, rows: int) -> pa.Array:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import functools
 import statistics
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ import numpy as np
 from rowlane._bench.timing import speedup, take_turns
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import DataError
+from rowlane._features.resolve import FeatureSpecs, resolve
 from rowlane._loader.loader import Loader
 from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._queue import Steps, run_parts
@@ -19,7 +22,7 @@ from rowlane._stores.rows import Rows
 from rowlane._system.memory import Array
 from rowlane._system.threads import thread_count
 
-ROUNDS = 7
+ROUNDS, FIRST_ROUNDS = 7, 3
 
 
 class Contender(NamedTuple):
@@ -72,25 +75,46 @@ def check_epoch(rows: Rows, decoded: dict[str, Array], batch_size: int) -> None:
         raise DataError("the Loader's batches differ from the decoded rows. Please report this.")
 
 
-def compare_with_numpy(dataset: Dataset, rows: Rows, batch_size: int) -> list[Contender]:
+def compare_with_numpy(
+    opened: Callable[[], Dataset], features: FeatureSpecs, folder: Path, batch_size: int
+) -> tuple[list[Contender], list[Contender]]:
+    """In the first epoch, which begins by opening the data, and in later ones."""
+    rows = opened().pack(features, path=folder / "later")
     if len(rows) == 0:
         raise DataError("there are no rows to time")
-    decoded = dataset.read(rows.features)
+    decoded = opened().read(rows.features)
     check_epoch(rows, decoded, batch_size)
     arrays, batches = list(decoded.values()), shuffled_batches(len(rows), batch_size)
-    runs = {"rowlane": loader_epoch(rows, batch_size)}
+    needs_fit = any(
+        leaf.learner() for one in resolve(features, opened()._names).values() for leaf in one.leaves
+    )
+
+    def pack_first() -> None:
+        loader_epoch(opened().pack(features, path=folder / "first"), batch_size)()
+
+    def read_first() -> None:
+        dataset = opened()
+        read = dataset.read(dataset.fit(features) if needs_fit else features)
+        numpy_epoch(list(read.values()), batches, thread_count())()
+
+    def contenders(seconds: dict[str, list[float]]) -> list[Contender]:
+        decoded_bytes = sum(array.nbytes for array in arrays)
+        return [
+            Contender(
+                name,
+                len(rows) / statistics.median(times),
+                (rows.nbytes if name == "rowlane" else decoded_bytes) / len(rows),
+                speedup(seconds["rowlane"], times),
+            )
+            for name, times in seconds.items()
+        ]
+
+    first = {"rowlane": pack_first, "Dataset.read, then np.take": read_first}
+    later = {"rowlane": loader_epoch(rows, batch_size)}
     for threads in sorted({1, thread_count()}):
-        runs[f"np.take, {threads} thread{'s' * (threads > 1)}"] = numpy_epoch(
-            arrays, batches, threads
-        )
-    seconds = take_turns(runs, ROUNDS)
-    sizes = dict.fromkeys(runs, sum(array.nbytes for array in arrays)) | {"rowlane": rows.nbytes}
-    return [
-        Contender(
-            name,
-            len(rows) / statistics.median(times),
-            sizes[name] / len(rows),
-            speedup(seconds["rowlane"], times),
-        )
-        for name, times in seconds.items()
-    ]
+        name = f"np.take, {threads} thread{'s' * (threads > 1)}"
+        later[name] = numpy_epoch(arrays, batches, threads)
+    tidy = functools.partial((folder / "first").unlink, missing_ok=True)
+    return contenders(take_turns(first, FIRST_ROUNDS, tidy=tidy)), contenders(
+        take_turns(later, ROUNDS)
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-import time
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -136,33 +135,36 @@ def bench(
     rows: Annotated[int, typer.Option(min=1, help="About the most rows to use.")] = 2_000_000,
     batch_size: Annotated[int, typer.Option(min=1, help="Rows in a batch.")] = 4096,
 ) -> None:
-    """Time a shuffled epoch beside NumPy's from RAM."""
-    dataset = rl.open(clicks.clicks(rows) if source is None else source)
-    if source is None and columns is None:
-        features: FeatureSpecs = clicks.FEATURES
-    else:
-        features = as_matrices(_guess(dataset, columns, fill=0), keep_lists=False)
-    if len(dataset) > rows:
-        dataset, _ = dataset.split([rows / len(dataset), 1 - rows / len(dataset)])
+    """Time the first shuffled epoch and later ones, beside NumPy's from RAM."""
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        packed = dataset.pack(features, path=Path(folder, "rows"))
-        say(f"Packed {len(packed):,} rows in {time.perf_counter() - start:.1f} s.")
-        results = shuffle.compare_with_numpy(dataset, packed, batch_size)
-    say(f"A shuffled epoch in batches of {batch_size:,}, checked against the decoded rows:")
-    say()
-    table(
-        ["", "rows a second", "bytes a row", "rowlane's speed"],
-        (
-            [
-                one.name,
-                f"{one.rows_a_second:,.0f}",
-                f"{one.bytes_a_row:,.1f}",
-                f"{one.speedup:.1f}x",
-            ]
-            for one in results
-        ),
-    )
+        path = source or clicks.write(Path(folder, "clicks.parquet"), rows)
+
+        def opened() -> rl.Dataset:
+            dataset = rl.open(path)
+            share = rows / max(rows, len(dataset))
+            return dataset if share == 1 else dataset.split([share, 1 - share])[0]
+
+        features: FeatureSpecs = clicks.FEATURES
+        if source or columns:
+            features = as_matrices(_guess(rl.open(path), columns, fill=0), keep_lists=False)
+        results = shuffle.compare_with_numpy(opened, features, Path(folder), batch_size)
+        say(f"{len(opened()):,} shuffled rows in batches of {batch_size:,}, checked bit for bit.")
+    for title, own in zip(
+        ("From the file to one epoch's end", "Later epochs"), results, strict=True
+    ):
+        say()
+        table(
+            [title, "rows a second", "bytes a row", "rowlane's speed"],
+            (
+                [
+                    one.name,
+                    f"{one.rows_a_second:,.0f}",
+                    f"{one.bytes_a_row:,.1f}",
+                    f"{one.speedup:.1f}x",
+                ]
+                for one in own
+            ),
+        )
 
 
 @cache_app.command("list")

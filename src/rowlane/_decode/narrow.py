@@ -11,7 +11,7 @@ import numpy as np
 from rowlane._decode import cpu_narrow
 from rowlane._decode.cpu_narrow import COLUMN, MATRIX, TILE, VECTOR, WRITER
 from rowlane._decode.plan import BLOCK
-from rowlane._system.memory import Array, address
+from rowlane._system.memory import HUGE_PAGE, Array, address, mapped_zeros
 from rowlane._system.recycling import pooled
 
 STRETCH_BYTES = 1 << 18
@@ -55,8 +55,9 @@ class NarrowWriter:
 
     def __init__(self, columns: NarrowColumns, rows: int, stretches: int) -> None:
         self._columns, self._tiles = columns, np.empty(stretches * len(columns.kinds), TILE)
-        shape = (rows * columns.row_bytes + VECTOR,)
-        self._data = np.empty(shape, _BYTES) if columns.is_kept else pooled(shape, _BYTES)
+        size = rows * columns.row_bytes + VECTOR
+        is_mapped = columns.is_kept and size >= HUGE_PAGE
+        self._data = mapped_zeros(size) if is_mapped else pooled((size,), _BYTES)
         state = address(columns.kinds), address(self._tiles), 0, address(self._data), 0
         self._state = np.array([state], WRITER)
         self.address = address(self._state)
@@ -64,9 +65,9 @@ class NarrowWriter:
     def finish(self) -> Narrow:
         count, size = self._state[["tile_count", "data_size"]].item()
         self._tiles.resize(count, refcheck=False)
-        if self._columns.is_kept:
-            self._data.resize(size + VECTOR, refcheck=False)
-        return Narrow(self._tiles, self._data[: size + VECTOR])
+        data = self._data[: size + VECTOR]
+        is_wasteful = self._columns.is_kept and len(data) < HUGE_PAGE
+        return Narrow(self._tiles, data.copy() if is_wasteful else data)
 
 
 def from_matrices(matrices: Sequence[Array], columns: NarrowColumns) -> Narrow:

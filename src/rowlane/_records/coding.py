@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -29,31 +29,40 @@ class Codings:
     """It keeps alive what `described` points to."""
 
     def __init__(self, codings: Iterable[Coding]) -> None:
-        self._kept: list[object] = []
-        self.described = np.array([self._describe(*one) for one in codings], cpu.CODING)
+        each = [_describe(*one) for one in codings]
+        self.described = np.array([row for row, _ in each], cpu.CODING)
+        self._kept = [kept for _, kept in each]
 
-    def _describe(
-        self, field: Field, plain_codes: int, dtype: np.dtype[np.generic]
-    ) -> tuple[int, ...]:
-        entries = field.table
-        if len(entries):
-            entries = integers(entries.astype(f"u{dtype.itemsize}").view(dtype)).astype(np.int64)
-        to_points, slots = field.to_points(dtype.itemsize), _indexed(entries)
-        self._kept += to_points, slots
-        shift = (field.step & -field.step).bit_length() - 1
-        return (
-            *((to_points.function, to_points.context) if to_points else (0, 0)),
-            field.reference,
-            word(pow(field.step >> shift, -1, 2**64)),
-            shift,
-            min(plain_codes, (2**64 - 1) // field.step + 1, 2**63 - 1),
-            field.is_verbatim,
-            address(slots),
-            len(slots).bit_length() - 1,
-            word(plain_codes),
-            *((True, int(entries[0])) if len(entries) else (False, 0)),
-            field.width,
-        )
+    def replacing(self, changes: Mapping[int, Coding]) -> Codings:
+        other = Codings(())
+        other.described, other._kept = self.described.copy(), self._kept.copy()
+        for at, coding in changes.items():
+            other.described[at], other._kept[at] = _describe(*coding)
+        return other
+
+
+def _describe(
+    field: Field, plain_codes: int, dtype: np.dtype[np.generic]
+) -> tuple[tuple[int, ...], object]:
+    """A row of CODING, and what it points to."""
+    entries = field.table
+    if len(entries):
+        entries = integers(entries.astype(f"u{dtype.itemsize}").view(dtype)).astype(np.int64)
+    to_points, slots = field.to_points(dtype.itemsize), _indexed(entries)
+    shift = (field.step & -field.step).bit_length() - 1
+    return (
+        *((to_points.function, to_points.context) if to_points else (0, 0)),
+        field.reference,
+        word(pow(field.step >> shift, -1, 2**64)),
+        shift,
+        min(plain_codes, (2**64 - 1) // field.step + 1, 2**63 - 1),
+        field.is_verbatim,
+        address(slots),
+        len(slots).bit_length() - 1,
+        word(plain_codes),
+        *((True, int(entries[0])) if len(entries) else (False, 0)),
+        field.width,
+    ), (to_points, slots)
 
 
 def _indexed(table: Array) -> Array:

@@ -192,7 +192,7 @@ def survey(
         own.count += tile.count
         own.low, own.high = min(own.low, tile.low), max(own.high, tile.high)
         for at in range(first, stop):
-            if not _fits_as_it_is(codings[at], tile):
+            if not (codings[at].is_verbatim or _fits_as_it_is(codings[at], tile)):
                 _widen(data + tile.offset, tile.size, tile.count, tile.low, values)
                 missed = start_of(found) + total * WORD
                 ahead = data + tile.offset + tile.count * tile.size

@@ -42,7 +42,7 @@ class GridField(Field):
     def covering(self, points: Extremes, table: Array) -> Self:
         width = width_for(points.high - points.low + 1 + len(table))
         reference = (self.reference + points.low * self.step + 2**63) % 2**64 - 2**63
-        return dataclasses.replace(self, width=width, reference=reference, table=table)
+        return type(self)(**{**vars(self), "width": width, "reference": reference, "table": table})
 
 
 def with_narrowest_grid(

@@ -1,0 +1,168 @@
+"""However a table waits for its layout, its pack is the same."""
+
+import collections
+import errno
+import itertools
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from support import assert_same, refused, write_parquet
+
+import rowlane as rl
+from rowlane._dataset.selection import Selection
+from rowlane._records import container
+from rowlane._system.memory import HUGE_PAGE
+from rowlane._writing import columns, draft, held, plan, sampling, writer
+
+ROWS = 70_000
+FEATURES = {
+    "numbers": rl.stack(["price", "noise"], dtype="float32", fill=0),
+    "ids": rl.stack(["count", rl.hashed("city", 1000)], dtype="int64"),
+    "seen": rl.ragged("seen"),
+    "embedding": "embedding",
+    "pixels": "pixels",
+}
+
+
+def fixed_lists(matrix):
+    return pa.FixedSizeListArray.from_arrays(matrix.reshape(-1), matrix.shape[1])
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("table")
+    offsets = np.cumsum([0, *rng.integers(0, 4, ROWS)])
+    table = pa.table(
+        {
+            "price": pa.array(rng.lognormal(3, 1, ROWS).round(2), mask=rng.random(ROWS) < 0.1),
+            "noise": rng.normal(size=ROWS),
+            "count": rng.zipf(1.7, ROWS),
+            "city": rng.choice(["Oslo", "Lima", "Pune"], ROWS),
+            "seen": pa.ListArray.from_arrays(offsets, rng.integers(0, 999, offsets[-1])),
+            "embedding": fixed_lists(rng.normal(size=(ROWS, 8)).astype("f4")),
+            "pixels": fixed_lists(rng.integers(0, 200, (ROWS, 32), "u1")),
+        }
+    )
+    for number, start in enumerate(range(0, ROWS, 25_000)):
+        write_parquet(folder / f"{number}.parquet", table[start : start + 25_000])
+    return folder
+
+
+@pytest.fixture
+def rows_read(monkeypatch):
+    """How many rows of each column are read."""
+    counts, read = collections.Counter(), Selection._read
+
+    def counting(self, piece, picked, start, request, names, **hints):
+        for chunk in read(self, piece, picked, start, request, names, **hints):
+            counts.update(dict.fromkeys(names, len(chunk.positions)))
+            yield chunk
+
+    monkeypatch.setattr(Selection, "_read", counting)
+    return counts
+
+
+def fill_disk(monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(held, "write_at", refuse)
+
+
+def leave_little_disk(monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=10**6))
+
+
+@pytest.mark.parametrize(
+    ("memory", "hindrance", "reads"),
+    [(300_000, None, 1), (0, None, 1), (0, fill_disk, 2), (0, leave_little_disk, 2)],
+)
+def test_what_is_spilled_or_read_again_gives_the_same_bytes(
+    files, tmp_path, monkeypatch, rows_read, memory, hindrance, reads
+):
+    dataset = rl.open(files)
+    dataset.pack(FEATURES, path=tmp_path / "held")
+    monkeypatch.setattr(held, "MEMORY_BYTES", memory)
+    monkeypatch.setattr(columns, "CHUNK_ROWS", 7001)
+    monkeypatch.setattr(writer, "WRITE_BYTES", 200_000)
+    if hindrance:
+        hindrance(monkeypatch)
+    rows_read.clear()
+    rows = dataset.pack(FEATURES, path=tmp_path / "other")
+    # Beside a sample. What needs no survey is read once in any case.
+    assert {name: count // ROWS for name, count in rows_read.items()} == {
+        **dict.fromkeys(["price", "count", "seen"], reads),
+        **dict.fromkeys(["noise", "city", "embedding", "pixels"], 1),
+    }
+    assert (tmp_path / "other").read_bytes() == (tmp_path / "held").read_bytes()
+    assert sorted(path.name for path in tmp_path.iterdir() if path.is_file()) == ["held", "other"]
+    assert_same(rows.take(np.arange(ROWS)), dataset.read(FEATURES))
+    assert rows.features == dataset.fit(FEATURES)
+
+
+def test_a_small_table_is_read_just_once_and_packs_as_a_large_one(
+    files, tmp_path, monkeypatch, rows_read
+):
+    features = {name: FEATURES[name] for name in ("numbers", "ids")}
+    rl.open(files).pack(features, path=tmp_path / "small")
+    assert set(rows_read.values()) == {ROWS}
+    monkeypatch.setattr(plan, "SMALL_TABLE_BYTES", 0)
+    rl.open(files).pack(features, path=tmp_path / "large")
+    assert (tmp_path / "small").read_bytes() == (tmp_path / "large").read_bytes()
+
+
+@pytest.mark.parametrize("change", [[1, 2, 3], [], [10**9]])
+def test_lists_that_change_before_they_are_read_again(monkeypatch, change):
+    monkeypatch.setattr(held, "MEMORY_BYTES", 0)
+    dataset, decide = rl.open({"seen": [[1]] * 50}), plan.PackPlan.decide
+
+    def decide_and_change(self):
+        decide(self)
+        other = rl.open({"seen": [[1]] * 49 + [change]})
+        self.source = self.source._replace(parts=other._selection.parts())
+
+    monkeypatch.setattr(plan.PackPlan, "decide", decide_and_change)
+    with refused(ValueError, "'seen' changed while they were packed"):
+        dataset.pack(["seen"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_draft_takes_pieces_in_any_order_and_writes_whole_pages(tmp_path, monkeypatch, seed):
+    rng, writes, write_at = np.random.default_rng(seed), [], draft.write_at
+    sections = {
+        name: np.frombuffer(rng.bytes(size), "u1")
+        for name, size in [("a", 7_000_001), ("b", 0), ("c", 2_500_000)]
+    }
+    pieces = []
+    for name, data in sections.items():
+        cuts = np.sort([0, *rng.integers(0, len(data) + 1, 4**seed), len(data)]).tolist()
+        pieces += [(name, start, data[start:stop]) for start, stop in itertools.pairwise(cuts)]
+
+    def noting(descriptor, data, offset):
+        writes.append(offset)
+        write_at(descriptor, data, offset)
+
+    monkeypatch.setattr(draft, "write_at", noting)
+    with (tmp_path / "pack").open("w+b") as file:
+        shapes = {name: data.shape for name, data in sections.items()}
+        made = draft.Draft(file.fileno(), {"version": "1"}, shapes)
+        for at in rng.permutation(len(pieces)):
+            made.write(*pieces[at])
+        assert {one for one in writes if one % HUGE_PAGE} == {
+            made.start_of("a"),
+            made.start_of("c"),
+        }
+        made.seal({})
+        opened = container.Container(file.fileno(), None)
+    for name, data in sections.items():
+        assert opened.sections[name].read().tobytes() == data.tobytes()
+
+
+def test_a_sample_reaches_every_column_of_a_matrix():
+    matrix = np.random.default_rng(0).integers(0, 10**6, (sampling.SAMPLE_VALUES, 3, 3)) / 100
+    matrix[:, 0, 0] = matrix[:, 0, 0].round()
+    (field,) = rl.open({"m": matrix}).pack(["m"])._store.groups[0].fields
+    assert (field.codec, field.width) == ("scaled", 20)
