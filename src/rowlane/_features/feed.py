@@ -19,7 +19,8 @@ from rowlane._decode.run import ChunkPlan, OutputColumn, RowNumbers
 from rowlane._features import arrow
 from rowlane._features.arrow import Columns
 from rowlane._features.chunks import Chunk
-from rowlane._features.kinds.base import Feature, Leaf, Learner
+from rowlane._features.kinds.base import CodingLearner, Feature, Leaf, Learner
+from rowlane._features.recall import Recall
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
 
@@ -32,10 +33,14 @@ Task: TypeAlias = Callable[[], None]
 class Feed:
     """From one leaf's column."""
 
-    def __init__(self, feature: Feature, leaf: Leaf, learner: Learner, columns: Columns) -> None:
-        self.leaf, self.learner, self._feature, self._columns = leaf, learner, feature, columns
+    def __init__(
+        self, feature: Feature, leaf: Leaf, learner: Learner, columns: Columns, recall: Recall
+    ) -> None:
+        self.leaf, self._learner, self._feature, self._columns = leaf, learner, feature, columns
         self._name, *inner = columns.path(leaf.sources[0])
-        self._is_flat = not (inner or leaf.shape or feature.is_ragged)
+        self._is_flat, self._recall = not (inner or leaf.shape or feature.is_ragged), recall
+        is_kept = self._is_flat and self._name in recall
+        self._coder = learner if is_kept and isinstance(learner, CodingLearner) else None
         self.users = 0
         """About how many threads are at it."""
         self._table: tuple[DecodePlan, pa.Array] | None = None
@@ -61,7 +66,20 @@ class Feed:
 
     def _add(self, chunk: Chunk, cut: slice) -> None:
         values = self._feature.source_values(self.leaf, chunk.cut(cut), self._columns)
-        self.learner.add(arrow.elements(values, self.leaf.shape or ()))
+        self._hand_over(arrow.elements(values, self.leaf.shape or ()), chunk, cut)
+
+    def _hand_over(self, values: pa.Array, chunk: Chunk, cut: slice) -> None:
+        if self._coder is None:
+            self._learner.add(values)
+        else:
+            self._recall.keep(
+                self._name, int(chunk.positions[cut.start]), self._coder.add_coded(values)
+            )
+
+    def end(self) -> None:
+        """Once all tasks are done."""
+        if self._coder is not None:
+            self._coder.fill_in(self._recall.books(self._name))
 
     def _add_coded(self, chunk: Chunk, cut: slice, start: int, piece: Planned) -> None:
         batch = chunk.batch
@@ -72,7 +90,8 @@ class Feed:
         if indices is None:
             self._add(chunk, cut)  # the long way names what is wrong
         else:
-            self.learner.add(pa.DictionaryArray.from_arrays(indices, dictionary, safe=False))
+            values = pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
+            self._hand_over(values, chunk, cut)
 
     def _taken_apart(self, piece: Planned) -> tuple[ChunkPlan, pa.Array]:
         if isinstance(piece, Coded):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,8 @@ from rowlane._features.arrow import Columns
 from rowlane._features.chunks import Part, row_count, row_counts
 from rowlane._features.encode import encode
 from rowlane._features.feed import Feed, feed_all
-from rowlane._features.kinds.base import Feature, Leaf, Learner, SharedLearner
+from rowlane._features.kinds.base import CodingLearner, Feature, Leaf, Learner
+from rowlane._features.recall import Recall
 from rowlane._features.resolve import LeafKey, keyed_leaves, source_columns, with_changes
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import map_parts
@@ -28,19 +30,39 @@ def learn(
     features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns, ranks: Ranks = ALONE
 ) -> dict[str, Feature]:
     """Fits the leaves that cannot give values yet, in one pass over their columns alone."""
+    return _learn(features, parts, columns, ranks, Recall(()))
+
+
+def learn_to_pack(
+    features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns, ranks: Ranks = ALONE
+) -> tuple[dict[str, Feature], list[Part]]:
+    """As `learn`. Also the same parts for just those features, which read fewer columns again."""
+    names = [name for _, leaf in keyed_leaves(features) for name in source_columns([leaf], columns)]
+    sole = [name for name, readers in collections.Counter(names).items() if readers == 1]
+    recall = Recall(sole if ranks.size == 1 else ())  # a rank sees only some of the parts
+    return _learn(features, parts, columns, ranks, recall), recall.parts(parts)
+
+
+def _learn(
+    features: Mapping[str, Feature],
+    parts: Sequence[Part],
+    columns: Columns,
+    ranks: Ranks,
+    recall: Recall,
+) -> dict[str, Feature]:
     groups: dict[object, tuple[Learner, dict[LeafKey, Feed]]] = {}
     for key, leaf in keyed_leaves(features):
         if (learner := leaf.learner()) is not None:
             group = key if leaf.group is None else (leaf.kind, leaf.group)
             feature, (learner, feeds) = features[key[0]], groups.setdefault(group, (learner, {}))
             learner.expect(leaf, arrow.element_type(feature.source_type(leaf, columns))[0])
-            feeds[key] = Feed(feature, leaf, learner, columns)
+            feeds[key] = Feed(feature, leaf, learner, columns, recall)
     if not groups:
         return dict(features)
     every = [feed for _, feeds in groups.values() for feed in feeds.values()]
     threads = min(thread_count(), row_count(parts) // ROWS_A_THREAD)
     for learner, feeds in groups.values():
-        if threads > 1 and isinstance(learner, SharedLearner):
+        if threads > 1 and isinstance(learner, CodingLearner):
             learner.expect_threads(threads * len(feeds) / len(every))
     wanted = source_columns((feed.leaf for feed in every), columns)
 
@@ -49,7 +71,10 @@ def learn(
             yield from feed_all(every, chunk)
 
     def finish(group: tuple[Learner, dict[LeafKey, Feed]]) -> dict[LeafKey, Leaf]:
-        return {key: group[0].fitted(feed.leaf, ranks) for key, feed in group[1].items()}
+        learner, feeds = group
+        for feed in feeds.values():
+            feed.end()
+        return {key: learner.fitted(feed.leaf, ranks) for key, feed in feeds.items()}
 
     ranks.run(add, row_counts(parts), label="Fitting vocabularies")
     # Ranks must make their exchanges in one order.

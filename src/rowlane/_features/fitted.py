@@ -161,6 +161,16 @@ def _mismatch(number: int, difference: str) -> DataError:
     )
 
 
+class _Pieces:
+    """A file that keeps Arrow's buffers as they are, where a stream in memory would copy them."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes | pa.Buffer] = []
+        self.write = self.pieces.append
+
+
 def to_bytes(features: Mapping[str, Feature]) -> bytes:
     description = _Description(features)
     lists = {
@@ -170,12 +180,15 @@ def to_bytes(features: Mapping[str, Feature]) -> bytes:
         for digest, one in description.vocabularies.items()
     }
     table = pa.table(lists, metadata={"features": description.text})
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
+    body = _Pieces()
+    with pa.ipc.new_stream(pa.PythonFile(body, "w"), table.schema) as writer:
         writer.write_table(table)
-    body = sink.getvalue()
-    version = description.version.to_bytes(16, "little")
-    return b"".join([MAGIC, version, hashlib.sha256(body).digest(), body])
+    digest = hashlib.sha256()
+    for piece in body.pieces:
+        digest.update(piece)
+    return b"".join(
+        [MAGIC, description.version.to_bytes(16, "little"), digest.digest(), *body.pieces]
+    )
 
 
 def from_bytes(data: bytes, origin: str) -> Features:

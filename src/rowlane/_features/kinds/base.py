@@ -19,6 +19,7 @@ from rowlane._decode.run import OutputColumn
 from rowlane._errors import ArgumentTypeError
 from rowlane._features.arrow import Columns
 from rowlane._features.chunks import Chunk, Encoded
+from rowlane._features.recall import Codebook, Receipt
 from rowlane._queue.ranks import Ranks
 from rowlane._system.memory import Array
 
@@ -108,11 +109,17 @@ class Learner(Protocol):
 
 
 @runtime_checkable
-class SharedLearner(Learner, Protocol):
-    """One that spends some time on letting threads add values side by side."""
+class CodingLearner(Learner, Protocol):
+    """One that numbers the values as they come. Its leaf takes a column of `recall.IDS` too."""
 
     def expect_threads(self, threads: float) -> None:
         """Before any values: how many will be adding at a time, which may be less than one."""
+
+    def add_coded(self, values: pa.Array) -> Receipt | None:
+        """As `add`. None if the values must be read again to be converted."""
+
+    def fill_in(self, books: Iterable[Codebook]) -> None:
+        """Before `fitted`, which will then give these their ids."""
 
 
 @dataclass(frozen=True)

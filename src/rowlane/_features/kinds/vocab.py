@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 
 from rowlane._decode.batch import PlannedBatch
@@ -13,9 +14,11 @@ from rowlane._decode.run import OutputColumn
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
 from rowlane._features import arrow, fuse
 from rowlane._features.arrow import Columns
+from rowlane._features.cast import cast_steps
 from rowlane._features.keys import key_family
 from rowlane._features.kinds.base import Leaf, Learner, column_name
 from rowlane._features.kinds.elementwise import REFIT, Elementwise
+from rowlane._features.recall import IDS, Codebook, Recalled, Receipt
 from rowlane._features.vocabulary.counts import KeyCounts
 from rowlane._features.vocabulary.vocabulary import RESERVED_IDS, Vocabulary
 from rowlane._queue.ranks import Ranks
@@ -102,6 +105,9 @@ class Vocab(Elementwise, kind="vocab"):
             self.check_zone(arrow.has_zone(self.values.type), kind)
         return self
 
+    def convert_rows(self, array: pa.Array) -> Array:
+        return arrow.numbers(array.storage) if array.type == IDS else super().convert_rows(array)
+
     def convert(self, flat: pa.Array) -> Array:
         ids = self._fitted.ids(flat, self.column)
         if self.reserve:
@@ -116,6 +122,8 @@ class Vocab(Elementwise, kind="vocab"):
         return positions
 
     def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
+        if isinstance(column := batch.columns.get(self.column), Recalled):
+            return fuse.output(column.plans, cast_steps(np.dtype(np.int64), dtype), 0)
         return fuse.looked_up(self, batch, columns, dtype, null=0 if self.reserve else None)
 
     @property
@@ -163,8 +171,15 @@ class _VocabLearner:
         self._counts.threads = threads
 
     def add(self, values: pa.Array) -> None:
+        self.add_coded(values)
+
+    def add_coded(self, values: pa.Array) -> Receipt | None:
         with stage("count", lambda: {"rows": len(values)}):
-            self._counts.add(values)
+            receipt = self._counts.add(values)
+        return receipt if self._rules.reserve else None  # or an error may have to name a value
+
+    def fill_in(self, books: Iterable[Codebook]) -> None:
+        self._counts.wanted_books.update(books)
 
     def fitted(self, leaf: Leaf, ranks: Ranks) -> Leaf:
         assert isinstance(leaf, Vocab)

@@ -10,15 +10,19 @@ import pyarrow as pa
 from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._features.keys import hash_keys, key_family
+from rowlane._features.recall import Codebook, Receipt
 from rowlane._features.vocabulary import cpu_table, ranking, words
 from rowlane._features.vocabulary.cpu_sort import Counted
 from rowlane._features.vocabulary.shards import Shards
+from rowlane._features.vocabulary.vocabulary import NULL_ID, RESERVED_IDS, UNKNOWN_ID
 from rowlane._features.widen import widen
 from rowlane._lazy import cached_property
 from rowlane._queue.ranks import Ranks
 from rowlane._system.memory import Array, frozen
 
 FEW_ENTRIES = 1 << 10
+MOST_RECALLED_IDS = 1 << 22
+"""A larger vocabulary needs the memory itself."""
 
 
 class _Tally:
@@ -28,13 +32,15 @@ class _Tally:
         self.dictionary, self.identity = dictionary, _identity(dictionary)
         lanes = cpu_table.LANES if len(dictionary) < FEW_ENTRIES else 1
         self._uses = np.zeros((lanes, len(dictionary) + 1), np.int64)
+        self.book = Codebook(len(dictionary) + 1)
 
-    def add(self, indices: pa.Array) -> None:
+    def add(self, indices: pa.Array) -> Receipt:
         null = len(self.dictionary)
         codes = arrow.numbers(indices).astype(np.min_scalar_type(null), copy=False)
         if (present := arrow.validity(indices)) is not None:
             codes = (codes - null) * present + null
         cpu_table.count_codes(frozen(codes), self._uses)
+        return Receipt(codes, self.book)
 
     @property
     def uses(self) -> Array:
@@ -55,6 +61,9 @@ class KeyCounts:
         """`threads` is how many may be expected to add keys at a time."""
         self._tallies: dict[int, _Tally] = {}
         """The dictionary that each thread is at. Its keys are looked up when it moves on."""
+        self._own_book = Codebook()
+        """Whose codes are the provisional ids."""
+        self.wanted_books: set[Codebook] = set()
 
     def admit(self, kind: pa.DataType, column: str) -> bool:
         """Widens the type to hold keys of `kind` too, if any does."""
@@ -67,29 +76,34 @@ class KeyCounts:
     def _shards(self) -> Shards:
         return Shards(self.threads)
 
-    def add(self, keys: pa.Array) -> None:
+    def add(self, keys: pa.Array) -> Receipt | None:
         if keys.null_count == len(keys):
-            return
-        if not pa.types.is_dictionary(keys.type):
-            self._shards.add(words.keys_of(self._typed(keys)), arrow.validity(keys))
-            return
-        dictionary, thread = keys.dictionary, threading.get_ident()
-        tally = self._tallies.get(thread)
+            receipt = Receipt(np.zeros(len(keys), np.uint8), self._own_book)
+        elif pa.types.is_dictionary(keys.type):
+            receipt = self._tally_of(keys.dictionary).add(keys.indices)
+        else:
+            ids = self._shards.add(words.keys_of(self._typed(keys)), arrow.validity(keys))
+            narrow = np.min_scalar_type(min(self._shards.id_count, MOST_RECALLED_IDS))
+            receipt = Receipt(ids.astype(narrow, copy=False), self._own_book)
+        return receipt if self._shards.id_count <= MOST_RECALLED_IDS else None
+
+    def _tally_of(self, dictionary: pa.Array) -> _Tally:
+        tally = self._tallies.get(thread := threading.get_ident())
         if tally is None or tally.identity != _identity(dictionary):
             if tally is not None:
                 self._settle(tally)
             tally = self._tallies[thread] = _Tally(dictionary)
-        tally.add(keys.indices)
+        return tally
 
     def _settle(self, tally: _Tally) -> None:
         values, uses = arrow.decoded(tally.dictionary), tally.uses
-        present = arrow.validity(values)
+        present, tally.book.ids = arrow.validity(values), np.zeros(len(uses) + 1, np.uint32)
         is_used = uses > 0 if present is None else (uses > 0) & present
         if not is_used.any():
             return
         if values.type != self.type and not arrow.is_text(self.type):  # the others need not fit
             values = self._typed(values.take(arrow.from_numpy(np.arange(len(values)), is_used)))
-        self._shards.add(words.keys_of(values), is_used, uses)
+        tally.book.ids[:-1] = self._shards.add(words.keys_of(values), is_used, uses)
 
     def _typed(self, keys: pa.Array) -> pa.Array:
         if keys.type == self.type or arrow.is_text(self.type):
@@ -109,11 +123,20 @@ class KeyCounts:
         while self._tallies:
             self._settle(self._tallies.popitem()[1])
         if pa.types.is_null(self.type):
+            self._own_book.ids = np.full(1, NULL_ID)
             return pa.nulls(0)
         counted = self._shards.close(self.type)
         if ranks.size > 1:
+            assert not self.wanted_books
             counted = self._united(counted, min_count, max_size, ranks)
-        return ranking.ranked(counted, self.type, min_count, max_size)
+        if not self.wanted_books:
+            return ranking.ranked(counted, self.type, min_count, max_size)
+        places = np.full(len(counted.counts), UNKNOWN_ID - RESERVED_IDS, np.int32)
+        keys = ranking.ranked(counted, self.type, min_count, max_size, places)
+        ids = self._own_book.ids = self._shards.by_id(places + RESERVED_IDS, NULL_ID)
+        for book in self.wanted_books - {self._own_book}:
+            book.ids = ids.take(book.ids)
+        return keys
 
     def _united(self, own: Counted, least: int, most: int | None, ranks: Ranks) -> Counted:
         """Each rank first adds up the counts of some keys, so that none has to hold every key."""

@@ -29,6 +29,11 @@ class Shards:
         count = max(1, min(int(SHARDS_A_THREAD * threads), MOST_SHARDS))
         self._shards = [Shard(Numbering(1 + number, count)) for number in range(count)]
 
+    @property
+    def id_count(self) -> int:
+        """Every provisional id so far is less."""
+        return 1 + len(self._shards) * max(shard.size for shard in self._shards)
+
     def add(self, keys: Keys, wanted: Array | None, weights: Array | None = None) -> Array:
         """Counts the `wanted` keys, once each or by weight, and returns their provisional ids.
 
@@ -76,3 +81,11 @@ class Shards:
         is_signed = not arrow.is_text(kind) and arrow.numpy_type(kind).kind == "i"
         keys = read_only(Keys(joined(all_words), *texts))
         return Counted(keys, joined(counts), np.uint64(is_signed << 63))
+
+    def by_id(self, values: Array, unwanted: int) -> Array:
+        """Values for the keys that `close` gave, by their provisional ids."""
+        table, first = np.full(self.id_count, unwanted, values.dtype), 0
+        for number, shard in enumerate(self._shards):
+            own = values[first : (first := first + shard.size)]
+            table[1 + number :: len(self._shards)][: len(own)] = own
+        return table
