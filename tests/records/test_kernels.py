@@ -19,7 +19,7 @@ from records.examples import (
 from support import assert_same
 
 from rowlane._compile import vector
-from rowlane._records import generator, reader
+from rowlane._records import generator, reader, step_code
 from rowlane._records.codecs import Dictionary, FrameOfReference, Raw, Scaled
 from rowlane._records.codecs.field import MAX_WIDTH
 from rowlane._records.codecs.grid import OFF_GRID
@@ -69,7 +69,18 @@ def test_unpacking_rows(shape, length, monkeypatch):
     kinds = itertools.product([False, True], dtypes)
     record = Record([random_group(rng, at, length, *kind) for at, kind in enumerate(kinds)])
     assert_unpacks(rng, Unpacker(record, shape=shape), [record], [12], takes=(1, 9, 2100))
+    if shape is vector.ANY_BYTE_SHUFFLE:  # as on a CPU without AVX2
+        monkeypatch.setattr(step_code, "shuffles_bytes", lambda: False)
     assert_unpacks(rng, StepUnpacker(record), [record], [12], takes=(1, 9, 600))
+
+
+@pytest.mark.parametrize("size", [0, 1, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 4096, 4097])
+@pytest.mark.parametrize("bulk", [0, 9])
+def test_steps_fetch_records_of_any_size(size, bulk):
+    groups = [FieldGroup("x", "uint8", (size,), size, (FrameOfReference(8, 3),))]
+    record = Record([FieldGroup("y", "float32", (bulk,), bulk, (Raw(32),)), *groups])
+    unpacker = StepUnpacker(record)
+    assert_unpacks(np.random.default_rng(size), unpacker, [record], [5], takes=(1, 70))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -90,6 +101,7 @@ def test_short_lanes_give_the_same_floats(shape, packs):
     assert sum(field.fits_half_word for field in stacks[0]) == 33
     unpacker = Unpacker(*layouts, firsts=np.arange(packs + 1) * 60, shape=shape)
     assert_unpacks(rng, unpacker, layouts, [60] * packs, takes=[400])
+    assert_unpacks(rng, StepUnpacker(layouts[0]), layouts[:1], [60], takes=[400])
 
 
 @pytest.mark.parametrize("shape", SHAPES)

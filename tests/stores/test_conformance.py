@@ -112,7 +112,7 @@ def test_takes(rows, take):
     ids=["shuffled", "sequential", "blocks", "transformed"],
 )
 def test_a_loader(rows, take, options, monkeypatch):
-    monkeypatch.setattr(rl.Loader, "_sample", None)  # which would check the blocks first
+    monkeypatch.setattr(rl.Loader, "_sampled", None)  # which would check the blocks first
     assert_loads(rows, take, 90, **options)
 
 

@@ -24,6 +24,8 @@ from numba.core.compiler_lock import global_compiler_lock
 CACHE_LINE = 64
 OVERREAD = 64
 """How many bytes `load_words` may touch past the end of what it is asked for."""
+SHUFFLED_BYTES = 16
+TIMED_ROWS_APART = 256
 EXACT_INTEGERS = 2**51
 """`Value.to_float` is exact below this magnitude."""
 EXACT_SINGLES = 2**24
@@ -60,6 +62,12 @@ SIXTEEN_BYTE_SHUFFLE = VectorShape(lanes=4, lanes_per_load=2)  # AVX2, NEON
 def host_shape() -> VectorShape:
     wide = "+avx512vbmi" in get_host_cpu_features().split(",")
     return ANY_BYTE_SHUFFLE if wide else SIXTEEN_BYTE_SHUFFLE
+
+
+@functools.cache
+def shuffles_bytes() -> bool:
+    """Whether this CPU can `pick_bytes`."""
+    return "+avx2" in get_host_cpu_features().split(",")
 
 
 class Value:
@@ -162,6 +170,8 @@ class Program:
         self._builder = ir.IRBuilder(self._function.append_basic_block())
         self.arguments = [self._new(argument) for argument in self._function.args]
         self._loop_entries: list[ir.Block] = []
+        self.is_rare = False
+        """Whether what is now emitted lies within `rarely`."""
 
     def _new(self, value: ir.Value) -> Value:
         return Value(self._builder, value)
@@ -216,7 +226,9 @@ class Program:
     def rarely(self, condition: Value) -> Iterator[None]:
         """`if condition`, laid out away from the hot path."""
         with self._builder.if_then(condition.ir, likely=False):
+            was_rare, self.is_rare = self.is_rare, True
             yield
+            self.is_rare = was_rare
 
     def scratch(self, size: int) -> Value:
         """The address of `size` bytes on the stack."""
@@ -288,6 +300,13 @@ class Program:
             self._builder.bitcast(self._shuffled(loads[0], loads[-1], order).ir, words)
         )
 
+    def pick_bytes(self, low: Value, high: Value, picks: Value) -> Value:
+        """Each byte in each half of `picks` chooses among SHUFFLED_BYTES at that half's address."""
+        both = self.joined(*(self.load_lanes(at, SHUFFLED_BYTES, 1) for at in (low, high))).ir
+        order = self._builder.bitcast(picks.ir, both.type)
+        picked = self._call("llvm.x86.avx2.pshuf.b", both.type, both, order)
+        return self._new(self._builder.bitcast(picked, picks.ir.type))
+
     def copy(self, target: Value, source: Value, size: Value | int) -> None:
         arguments = self._pointer(target), self._pointer(source), self.integer(size).ir
         self._call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *arguments, ir.IntType(1)(0))
@@ -338,8 +357,6 @@ class Stopwatch:
     A short tile takes little longer than the clock, so only some are timed.
     """
 
-    ROWS_APART = 256
-
     def __init__(self, code: Program, enabled: Value) -> None:
         self._code, self._enabled = code, enabled.exceeds(0)
         self._time, self._rows = code.scratch(8), code.scratch(8)
@@ -349,7 +366,7 @@ class Stopwatch:
     @contextmanager
     def running(self, first: Value, stop: Value) -> Iterator[None]:
         code = self._code
-        is_timed = self._enabled & (stop - first).exceeds(first & self.ROWS_APART - 1)
+        is_timed = self._enabled & (stop - first).exceeds(first & TIMED_ROWS_APART - 1)
         with code.rarely(is_timed):
             code.store(self._time, code.load(self._time) - code.clock())
         yield

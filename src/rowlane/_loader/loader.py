@@ -236,12 +236,16 @@ class Loader(Generic[Item]):
 
     @cached_property
     def _sample(self) -> states.Sample:
-        return states.sample_of(self._rows._store)
+        return self._sampled.by_definition()
+
+    @cached_property
+    def _sampled(self) -> states.Sampled:
+        return states.Sampled.of(self._rows._store)
 
     def _plan(self, start: Progress, member: ranks.Membership) -> tuple[Order, Schedule]:
         """A pass's order and steps, once it is clear that they continue what came before."""
         order = self._order_of(start.epoch)
-        _ = self._sample  # now, since a state may be asked for after the rows are closed
+        _ = self._sampled  # now, since a state may be asked for after the rows are closed
         if start.position and order.digest is not None:
             is_other = self._digest_of(start.epoch) not in (None, order.digest)
             if is_other or start.position > order.length:

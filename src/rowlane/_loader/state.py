@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, NotRequired, TypedDict, cast
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
-from rowlane._features.fitted import definition
+from rowlane._features.fitted import Features, definition
 from rowlane._loader.cursor import Progress
 from rowlane._stores import digests
 from rowlane._stores.store import Store
@@ -43,15 +43,26 @@ class Identity(NamedTuple):
     shuffle: bool | str
 
 
-def sample_of(store: Store) -> Sample:
-    bounds, run = store.bounds, digests.run_rows_for(store)
-    values = store.sample_digests(tuple(bounds), run)
-    by_definition = {
-        definition(feature): values[name]
-        for name, feature in store.features.items()
-        if any(leaf.sources for leaf in feature.leaves)  # a row's number changes with its pack
-    }
-    return Sample(bounds=bounds, run=run, digests=by_definition)
+class Sampled(NamedTuple):
+    """What a state's sample needs of the rows, which may be closed by the time it is asked for."""
+
+    bounds: list[int]
+    run: int
+    features: Features
+    digests: dict[str, str]
+
+    @classmethod
+    def of(cls, store: Store) -> Sampled:
+        bounds, run = store.bounds, digests.run_rows_for(store)
+        return cls(bounds, run, store.features, store.sample_digests(tuple(bounds), run))
+
+    def by_definition(self) -> Sample:
+        by_definition = {
+            definition(feature): self.digests[name]
+            for name, feature in self.features.items()
+            if any(leaf.sources for leaf in feature.leaves)  # a row's number changes with its pack
+        }
+        return Sample(bounds=self.bounds, run=self.run, digests=by_definition)
 
 
 def saved(identity: Identity, progress: Progress, sample: Sample, order: str | None) -> State:

@@ -24,21 +24,19 @@ from rowlane._compile.vector import (
 from rowlane._records.codecs.field import Field
 from rowlane._records.directory import PackDirectory
 from rowlane._records.layout import FieldGroup, Record
-from rowlane._records.pace import MAX_AHEAD, MAX_TILE_ROWS
-from rowlane._records.reader import PlacedField, RecordReader, Variants
+from rowlane._records.pace import MAX_AHEAD, MAX_TILE_ROWS, PREFETCH_BYTES
+from rowlane._records.reader import PERIOD, PlacedField, RecordReader, Variants
 from rowlane._records.tables import Tables
 
 TILE_BYTES = 64 << 10
 MIN_TILE_ROWS = 4  # the code of a very wide stack outgrows the cache, and is read once a tile
 MAX_FETCHED_BYTES = 512  # a longer record streams well enough from where it lies
-PREFETCH_BYTES = 6 << 10
 FOUND_ROWS = 1 << (MAX_TILE_ROWS + MAX_AHEAD).bit_length()
 LISTS_AHEAD = 16
 OUTPUT_AHEAD_BYTES = 4 << 10
 SHORT_TILE_ROWS = 16
 WARM_TABLE_BYTES = 64 << 10
 MAX_COLD_TABLES = 64
-PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
 
 VECTORS_A_LOOP = 16
 OUTPUTS_A_LOOP = 4

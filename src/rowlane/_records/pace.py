@@ -23,6 +23,8 @@ class Pace(NamedTuple):
 
 PACES = Pace(384, 32), Pace(16, 48), Pace(8, 24), Pace(4, 16)
 MAX_TILE_ROWS, MAX_AHEAD = map(max, zip(*PACES, strict=True))
+PREFETCH_BYTES = 6 << 10
+"""No pace looks further ahead."""
 ROUNDS = 15
 TRIALS = ROUNDS * len(PACES)
 TAKES_BETWEEN_TRIALS = 1 << 13  # the pack may have left the cache, or the order changed

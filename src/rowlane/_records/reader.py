@@ -20,6 +20,7 @@ from rowlane._records.tables import Tables
 from rowlane._system.memory import Array
 
 MAX_WIDE_VARIANTS = 48  # narrow numbers cost an instruction, but more blocks fit in the cache
+PERIOD = 8  # after this many values of any width, the next begins at the same bit of a byte
 WORD, HALF_WORD = 8, 4
 """The sizes of a lane, in bytes."""
 

@@ -88,8 +88,9 @@ class MappedSection:
         """The fastest so far. One pack's rows begin in steps, which need no compile."""
         if self._unpack is not None:
             return self._unpack
-        is_one_pack = len(self.parts) == 1 and not self._has_lists
-        return self._use(StepUnpacker(self.parts[0].record) if is_one_pack else self._compiled())
+        if len(self.parts) > 1 or self._has_lists:
+            return self._use(self._compiled())
+        return self._use(StepUnpacker(self.parts[0].record))
 
     def expect(self, rows: int) -> None:
         """So many are about to be taken. Once it pays, another thread compiles their unpack."""
