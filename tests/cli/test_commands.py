@@ -57,7 +57,7 @@ def test_inspect_and_scan_a_vortex_file(rowlane, tmp_path):
     vortex.io.write(table, str(path))
     lines = cells(rowlane("inspect", path))
     assert ["n\\x1b", "fused", "for(bitpacked)", "1"] in lines
-    assert ["s", "vortex-data,", "for"] in [line[:3] for line in lines]
+    assert ["s", "by", "string"] in [line[:3] for line in lines]
     assert "planning chunks" in rowlane("scan", path, "--trace", tmp_path / "trace.pb")
     assert b"unpack" in (tmp_path / "trace.pb").read_bytes()
 

@@ -261,7 +261,7 @@ def test_only_the_zstd_frames_with_a_wanted_row_are_decompressed(tmp_path):
     expected, node = made("zstd-strings-False", 3000, False)  # in frames of 300
     (tmp_path / "a").write_bytes(one_column(expected.type, node, 3000))
     spans = traced(lambda: rl.open(tmp_path / "a").take([5, 299, 2000], {"x": rl.hashed("x", 9)}))
-    assert sorted(one["frame"] for one in spans.of("decompress")) == [0, 6]
+    assert sum(one["frames"] for one in spans.of("decompress")) == 2
 
 
 def test_a_take_decodes_just_its_rows_and_plans_just_their_chunks(tmp_path):
@@ -335,20 +335,20 @@ def test_a_suspended_reader_holds_up_no_writer_and_then_raises(tmp_path):
     assert process.returncode == 0
 
 
-def test_numbers_need_no_vortex_data(tmp_path):
+def test_only_the_compact_writers_numbers_need_vortex_data(tmp_path):
     written(tmp_path / "a", {"x": [1, 2, 3], "s": ["one", "two", "three"]})
+    written(tmp_path / "b", large_table(9000).select(["price"]), "compact")
     code = """
         import sys
         sys.modules["vortex"] = None
         import rowlane as rl
-        dataset = rl.open(sys.argv[1])
-        print(dataset.read(["x"])["x"])
+        print(*rl.open(sys.argv[1]).to_arrow().to_pydict().values())
         try:
-            dataset.to_arrow()
+            rl.open(sys.argv[2]).to_arrow()
         except ImportError as error:
             print(error)
     """
     assert (
-        run_python(code, tmp_path / "a")
-        == "[1 2 3]\nthis Vortex file needs vortex-data. Install it.\n"
+        run_python(code, tmp_path / "a", tmp_path / "b")
+        == "[1, 2, 3] ['one', 'two', 'three']\nthis Vortex file needs vortex-data. Install it.\n"
     )

@@ -34,7 +34,7 @@ def test_an_encoding_gives_its_values(tmp_path, name):
         path.write_bytes(one_column(expected.type, node, rows))
         check(path, expected)
         (found,) = encodings(path)
-        is_theirs = any(word in found.tree for word in ("varbin", "delta")) or "zstd-num" in name
+        is_theirs = "delta" in found.tree or "zstd-num" in name
         assert ("vortex-data" in found.decoder) == is_theirs
 
 
@@ -60,8 +60,12 @@ def test_encodings_that_only_vortex_data_writes(tmp_path):
         )
         writer.write(table, str(path))
         assert_reads_as(path, table)
-        decoders += [found.decoder.removeprefix("vortex-data, for ") for found in encodings(path)]
-    assert decoders == ["vortex.onpair", "vortex.fsst", "vortex.pco"]
+        decoders += [(one.tree.partition("(")[0], one.decoder) for one in encodings(path)]
+    assert decoders == [
+        ("onpair", "by string"),
+        ("fsst", "by string"),
+        ("pco", "vortex-data, for vortex.pco"),
+    ]
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 8])

@@ -15,6 +15,7 @@ from vortex_files import (
     Layout,
     Node,
     bit_packed,
+    bools,
     constant,
     file_bytes,
     flat,
@@ -34,6 +35,12 @@ def nested(depth):
     return ZERO if depth == 0 else Node("fastlanes.for", scalar(1, U8), (), (nested(depth - 1),))
 
 
+def doubling(depth):
+    """Each dictionary uses the validity of its codes twice, so the steps double with each."""
+    nullable = primitive(TEN, bools(TEN > 0))
+    return with_children("dict", [10], doubling(depth - 1), nullable) if depth else nullable
+
+
 def with_children(name, metadata, *children):
     return Node(f"vortex.{name}", message(*metadata), (), children)
 
@@ -44,67 +51,86 @@ def zstd_claiming(size, count):
     )
 
 
-def zstd_holding(text):
-    return Node("vortex.zstd", message(0, message(len(text), 10)), (zstandard.compress(text),))
+def zstd_holding(text, count=10):
+    return Node("vortex.zstd", message(0, message(len(text), count)), (zstandard.compress(text),))
 
 
-def fsst_with_lengths(length):
-    children = constant(length, pa.uint64()), primitive(np.zeros(11, "u1"))
-    return Node("vortex.fsst", message(3, 0), (b"", b"", b""), children)
+def fsst(codes, symbol_length=1):
+    """Each row has one code, and there is one symbol."""
+    children = constant(1, U8), primitive(np.arange(11, dtype="u1"))
+    return Node("vortex.fsst", b"", (bytes(24), bytes([symbol_length]), codes), children)
+
+
+def views(size, buffer, offset, rows=10):
+    described = struct.pack("<4I", size, 0, buffer, offset) * rows
+    return Node("vortex.varbinview", b"", (bytes(20), described))
 
 
 def varbin(offsets, data):
     return Node("vortex.varbin", b"", (data,), (primitive(np.array(offsets, "u1")),))
 
 
-LIES = {
-    "has 9 bytes, but its values need 10": (U8, primitive(TEN[:9])),
-    "packed to 9 bits": (U8, bit_packed(TEN, 4)._replace(metadata=message(9))),
-    "has 512 bytes, but its values need 640": (
+LIES = [
+    ("has 9 bytes, but its values need 10", U8, primitive(TEN[:9])),
+    ("packed to 9 bits", U8, bit_packed(TEN, 4)._replace(metadata=message(9))),
+    (
+        "has 512 bytes, but its values need 640",
         U8,
         bit_packed(TEN, 4)._replace(metadata=message(5)),
     ),
-    "need 1024": (U8, bit_packed(TEN, 4)._replace(metadata=message(4, 1020))),
-    "cannot hold string": (pa.string(), primitive(TEN)),
-    "code lies beyond": (U8, with_children("dict", [9], primitive(TEN), primitive(TEN))),
-    "code lies beyond its": (
+    ("need 1024", U8, bit_packed(TEN, 4)._replace(metadata=message(4, 1020))),
+    ("cannot hold string", pa.string(), primitive(TEN)),
+    ("code lies beyond", U8, with_children("dict", [9], primitive(TEN), primitive(TEN))),
+    (
+        "code lies beyond its",
         pa.string(),
         with_children("dict", [9], primitive(TEN), made("varbin", 9, False)[1]),
     ),
-    "beyond the last run": (U8, with_children("runend", [0, 10], primitive(TEN), ZERO)),
-    "lacks a child": (U8, with_children("dict", [9], primitive(TEN))),
-    "list lies outside": (
+    ("beyond the last run", U8, with_children("runend", [0, 10], primitive(TEN), ZERO)),
+    ("lacks a child", U8, with_children("dict", [9], primitive(TEN))),
+    (
+        "list lies outside",
         LISTS,
         with_children("list", [8], ZERO, primitive(np.arange(11, dtype="u1"))),
     ),
-    "a list lies": (
+    (
+        "a list lies",
         LISTS,
         with_children("list", [99], ZERO, primitive(np.arange(11, dtype="u1")[::-1])),
     ),
-    "expands beyond its limit": (U8, with_children("dict", [2**40], ZERO, ZERO)),
-    "chunk expands beyond": (LISTS, with_children("list", [2**40], ZERO, ZERO)),
-    "more items than one batch": (
+    ("expands beyond its limit", U8, with_children("dict", [2**40], ZERO, ZERO)),
+    ("chunk expands beyond", LISTS, with_children("list", [2**40], ZERO, ZERO)),
+    (
+        "more items than one batch",
         LISTS,
         with_children("listview", [2**25, 0, 2], ZERO, ZERO, constant(2**25, pa.uint32())),
     ),
-    "more than 32 levels": (U8, nested(40)),
-    "exponent out of range": (pa.float32(), with_children("alp", [11], constant(0, pa.int32()))),
-    "does not fit uint8": (U8, Node("vortex.sequence", message(scalar(250, U8), scalar(1, U8)))),
-    "that claims 1,099": (pa.string(), zstd_claiming(2**40, 10)),
-    "shorter than it claims": (pa.string(), zstd_claiming(9999, 10)),
-    "fewer strings than it has rows": (pa.string(), zstd_claiming(99, 9)),
-    "past the end of its zstd": (pa.string(), zstd_holding(bytes(36) + b"\2\0\0\0a")),
-    "(?i:utf8)": (pa.string(), zstd_holding(bytes(36) + b"\2\0\0\0a\xff")),
-    "longer than its codes allow": (pa.string(), fsst_with_lengths(2**40)),
-    "(?i:utf)": (pa.string(), varbin(range(11), b"\xff" * 10)),
-    "more values than rows": (U8, Node("vortex.pco", message(b"", message(message(2**40))))),
-    "vortex.later": (U8, Node("vortex.later")),
-}
+    ("more than 32 levels", U8, nested(40)),
+    ("exponent out of range", pa.float32(), with_children("alp", [11], constant(0, pa.int32()))),
+    ("does not fit uint8", U8, Node("vortex.sequence", message(scalar(250, U8), scalar(1, U8)))),
+    ("that claims 1,099", pa.string(), zstd_claiming(2**40, 10)),
+    ("shorter than it claims", pa.string(), zstd_claiming(9999, 10)),
+    ("fewer strings than it has rows", pa.string(), zstd_holding(bytes(36), 9)),
+    ("past the end of its zstd", pa.string(), zstd_holding(bytes(36) + b"\2\0\0\0a")),
+    ("(?i:utf8)", pa.string(), zstd_holding(bytes(36) + b"\2\0\0\0a\xff")),
+    ("a string lies outside its data", pa.string(), fsst(bytes(9))),
+    ("a string lies outside its data", pa.string(), fsst(bytes(9) + b"\1")),
+    ("a string lies outside its data", pa.string(), fsst(bytes(9) + b"\xff")),
+    ("a string lies outside its data", pa.string(), varbin(range(11), bytes(9))),
+    ("a string lies outside its data", pa.string(), varbin([0, 2, *range(1, 10)], bytes(10))),
+    ("a string lies outside its data", pa.string(), views(13, 0, 8)),
+    ("a string lies outside its data", pa.string(), views(13, 1, 0)),
+    ("fewer views than rows", pa.string(), views(0, 0, 0, rows=9)),
+    ("symbol that is too long", pa.string(), fsst(bytes(10), symbol_length=9)),
+    ("more registers or steps", U8, doubling(12)),
+    ("(?i:utf)", pa.string(), varbin(range(11), b"\xff" * 10)),
+    ("more values than rows", U8, Node("vortex.pco", message(b"", message(message(2**40))))),
+    ("vortex.later", U8, Node("vortex.later")),
+]
 
 
-@pytest.mark.parametrize("cause", list(LIES))
-def test_a_lie_is_refused_with_its_file_column_and_cause(tmp_path, cause):
-    kind, node = LIES[cause]
+@pytest.mark.parametrize(("cause", "kind", "node"), LIES, ids=[lie[0] for lie in LIES])
+def test_a_lie_is_refused_with_its_file_column_and_cause(tmp_path, cause, kind, node):
     (tmp_path / "lie").write_bytes(one_column(kind, node, 10))
     dataset = rl.open(tmp_path / "lie")
     features = {"x": rl.hashed("x", 9) if kind == pa.string() else "x"}

@@ -59,7 +59,7 @@ def test_an_encoding_gives_the_cpus_values(device, tmp_path, outcomes, name):
 
 
 def needs_vortex_data(name):
-    return any(word in name for word in ("varbin", "delta", "zstd-num", "structs"))
+    return any(word in name for word in ("delta", "zstd-num"))
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 8])
@@ -200,7 +200,6 @@ def test_out_is_filled_wherever_it_lies(device, mixed):
 
 def test_scan_says_which_columns_the_host_decodes(device, tmp_path):
     words, node = made("dictionary-varbin", 50, False)
-    pytest.importorskip("vortex")
     columns = [flat(primitive(np.arange(50)), 50), flat(node, 50)]
     schema = pa.schema({"count": pa.int64(), "city": words.type})
     (tmp_path / "a").write_bytes(file_bytes(schema, Layout("vortex.struct", 50, columns)))

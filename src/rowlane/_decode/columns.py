@@ -127,19 +127,6 @@ def indices(values: Array, present: Array | None = None) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-def checked_text(array: pa.Array) -> pa.Array:
-    """Refuses bad offsets and bad UTF-8. Arrow's check goes string by string, so ASCII skips it."""
-    array.validate()
-    if len(array):
-        _, offsets, data = array.buffers()
-        bounds = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset)
-        text = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
-        may_be_bad = array.type == pa.string() and text.max(initial=0) >= 0x80
-        if may_be_bad or (bounds[1:] < bounds[:-1]).any():
-            array.validate(full=True)
-    return array
-
-
 class Decoded(Planned):
     def __init__(self, array: pa.Array) -> None:
         super().__init__(array.type, len(array))

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-
-import numpy as np
-import pyarrow as pa
 
 from rowlane._compile.kernel import kernel
 from rowlane._system.memory import Array
@@ -20,14 +16,6 @@ def _read_all(descriptor: int, reads: Array) -> int:
         if status:
             return status
     return 0
-
-
-def read_ranges(descriptor: int, ranges: Sequence[tuple[int, int]]) -> list[pa.Buffer]:
-    """Each `(offset, size)` of a file, in memory from Arrow's pool, which seldom faults."""
-    buffers = [pa.allocate_buffer(size) for _, size in ranges]
-    reads = [(at, own.address, size) for (at, size), own in zip(ranges, buffers, strict=True)]
-    read_into(descriptor, np.array(reads, np.int64).reshape(-1, 3))
-    return buffers
 
 
 def read_into(descriptor: int, reads: Array) -> None:

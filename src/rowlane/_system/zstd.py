@@ -44,6 +44,9 @@ class Decompressor:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.function = ctypes.cast(library.ZSTD_decompressDCtx, ctypes.c_void_p).value or 0
+        with_dictionary = ctypes.cast(library.ZSTD_decompress_usingDict, ctypes.c_void_p)
+        self.with_dictionary = with_dictionary.value or 0
+        """As `function`, and then the address and size of a dictionary, which may be 0."""
         self.context: int = library.ZSTD_createDCtx()
         if not self.context:
             raise MemoryError("there is no memory for a zstd decompressor")

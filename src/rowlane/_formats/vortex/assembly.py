@@ -10,6 +10,7 @@ from rowlane._decode.run import KernelPieces
 from rowlane._formats.vortex.layout import ColumnLayout, Layouts, Projection
 from rowlane._formats.vortex.plan_cache import Planning
 from rowlane._formats.vortex.planner import ChunkGroup
+from rowlane._formats.vortex.texts import Texts
 from rowlane._formats.vortex.wire import UnsupportedError
 
 
@@ -24,7 +25,7 @@ class Assembly:
     ) -> None:
         """`numbers` and `ends` are as the projection gave them."""
         self._layouts, self._projection, self._numbers = layouts, projection, numbers
-        self._pieces = [loaded[number][0] for number in numbers]
+        self._handles = [loaded[number][0] for number in numbers]
         self._groups = [loaded[number][1] for number in numbers]
         self._cuts = dict(zip(projection.fields, map(slice, [0, *ends], ends), strict=True))
 
@@ -45,9 +46,12 @@ class Assembly:
             valid = parts.pop(0) if kind.nullable else None
             return Struct(kind.arrow, rows, parts, valid)
         cut, kind = self._cuts[layout], self._layouts.fields[layout].kind
-        if kind.dtype is not None and all(pieces := self._pieces[cut]):
-            return NumberChunks(kind.arrow, kind.dtype, rows, KernelPieces(pieces, self._groups))
+        handles = self._handles[cut]
+        if kind.dtype is not None and all(handles):
+            return NumberChunks(kind.arrow, kind.dtype, rows, KernelPieces(handles, self._groups))
         numbers = self._numbers[cut]
         starts = self._layouts.chunks["start"][numbers].tolist()
+        if all(handles):
+            return Texts(kind.arrow, rows, starts, handles, self._groups)
         chunks = map(ChunkGroup.column, self._groups[cut], numbers)
         return Chunks(kind.arrow, rows, list(zip(starts, chunks, strict=True)))

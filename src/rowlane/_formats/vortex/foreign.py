@@ -15,13 +15,12 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._decode import plan
-from rowlane._decode.columns import Planned, checked_text, indices
+from rowlane._decode.columns import indices
 from rowlane._decode.run import RowNumbers, unfused
 from rowlane._errors import MissingPackageError
 from rowlane._formats.reader import Ranges, SourceFile
 from rowlane._formats.vortex.cpu.nodes import Node
 from rowlane._formats.vortex.wire import UnsupportedError
-from rowlane._lazy import cached_property
 from rowlane.trace._spans import stage
 
 if TYPE_CHECKING:
@@ -43,57 +42,27 @@ def _reading_as(ids: tuple[str, ...], kind: pa.DataType) -> tuple[object, vortex
 
 
 class ForeignSegment:
-    """A copy of a segment, which is made when one of its nodes is first needed."""
+    """A copy of a segment, whose nodes of compressed numbers vortex-data decodes."""
 
     def __init__(self, address: int, size: int, ids: tuple[str, ...]) -> None:
-        self._address, self.size, self._ids = address, size, ids
-        self.encodings: set[str] = set()
-        """Those that were handed over."""
-
-    @cached_property
-    def _root(self) -> vortex.serde.SerializedArray:
-        return _library().serde.SerializedArray.parse(ctypes.string_at(self._address, self.size))
+        self._ids = ids
+        self._root = _library().serde.SerializedArray.parse(ctypes.string_at(address, size))
 
     def _serialized(self, node: Node) -> vortex.serde.SerializedArray:
-        return (
-            self._serialized(parent).children[node.place] if (parent := node.parent) else self._root
-        )
+        parent = node.parent
+        return self._serialized(parent).children[node.place] if parent else self._root
 
-    def _array(self, node: Node, kind: pa.DataType) -> vortex.Array:
-        """It has decoded nothing yet."""
+    def numbers(self, node: Node, kind: pa.DataType) -> pa.Buffer:
+        name = self._ids[node.id]
         if not hasattr(_library()._lib.serde, "ReadContext"):  # private, so a release may drop it
-            raise UnsupportedError(self._ids[node.id])
-        self.encodings.add(self._ids[node.id])
-        return self._serialized(node).decode(*_reading_as(self._ids, kind), node.length)
-
-    def numbers(self, node: Node, dtype: np.dtype) -> pa.Buffer:
-        array = self._array(node, pa.from_numpy_dtype(dtype))
-        with (
-            unfused(),
-            stage("decompress", lambda: {"codec": self._ids[node.id], "by": "vortex-data"}),
-        ):
+            raise UnsupportedError(name)
+        array = self._serialized(node).decode(*_reading_as(self._ids, kind), node.length)
+        with unfused(), stage("decompress", lambda: {"codec": name, "by": "vortex-data"}):
             decoded = array.to_arrow_array()
         data = decoded.buffers()[1] or pa.py_buffer(b"")
-        if data.size < (decoded.offset + node.length) * dtype.itemsize:
-            raise plan.DamagedError(f"{self._ids[node.id]} has fewer values than rows")
-        return data.slice(decoded.offset * dtype.itemsize)
-
-    def texts(self, node: Node, kind: pa.DataType) -> Planned:
-        return _Texts(kind, self._ids[node.id], self._array(node, kind))
-
-
-class _Texts(Planned):
-    def __init__(self, kind: pa.DataType, encoding: str, array: vortex.Array) -> None:
-        super().__init__(kind, len(array))
-        self._encoding, self._array = encoding, array
-
-    def to_arrow(self, rows: RowNumbers, encoded: bool = False) -> pa.Array:
-        with stage("fallback", lambda: {"encoding": self._encoding, "rows": len(rows)}):
-            if not isinstance(rows, range):
-                some = self._array.take(_library().array(indices(rows.astype(np.uint64))))
-            else:
-                some = self._array.slice(rows.start, rows.stop)
-            return checked_text(some.to_arrow_array(arrow_type=self.type))
+        if data.size < (decoded.offset + node.length) * kind.byte_width:
+            raise plan.DamagedError(f"{name} has fewer values than rows")
+        return data.slice(decoded.offset * kind.byte_width)
 
 
 class ForeignFile:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,13 +19,11 @@ from rowlane._decode.columns import (
 )
 from rowlane._decode.lifting import Lifter
 from rowlane._decode.nested import FixedLists, Struct, VariableLists
-from rowlane._decode.plan import DamagedError
-from rowlane._decode.run import ChunkPlan, evaluate
 from rowlane._formats.vortex.cpu import nodes
 from rowlane._formats.vortex.cpu.nodes import Outline
-from rowlane._formats.vortex.foreign import ForeignSegment
+from rowlane._formats.vortex.cpu.strings import FRAMES
 from rowlane._formats.vortex.kinds import FLAG, VortexType
-from rowlane._formats.vortex.zstd import Frames
+from rowlane._formats.vortex.texts import Texts
 
 _CODES = pa.int64(), np.dtype(np.int64)
 
@@ -40,12 +37,11 @@ def following(outline: Outline) -> Iterator[Outline]:
 class ColumnMaker:
     """For one chunk."""
 
-    def __init__(
-        self, lift: Lifter, foreign: ForeignSegment, shared: dict[int, Dictionary]
-    ) -> None:
+    def __init__(self, lift: Lifter, shared: dict[int, Dictionary]) -> None:
         """`shared` has the dictionaries in other chunks, by the address of their outlines."""
-        self._lift, self._foreign, self._shared = lift, foreign, shared
-        self.has_frames = False
+        self._lift, self._shared = lift, shared
+        self.on_host: set[str] = set()
+        """What the fused pass does not decode, in words."""
 
     def column(self, outline: Outline, kind: VortexType) -> Planned:
         lift, length, form = self._lift, outline.length, outline.form
@@ -62,18 +58,15 @@ class ColumnMaker:
                 pieces.append((start, self.column(inner, kind)))
                 start += inner.length
             return Chunks(kind.arrow, length, pieces)
-        if form == nodes.FRAMES:
-            self.has_frames = True
-            return Frames(kind.arrow, outline, lift)
-        if form == nodes.FOREIGN_TEXTS:
-            self._check_lengths(outline)
-            return self._foreign.texts(outline.node, kind.arrow)
+        if form == nodes.TEXT:
+            self.on_host.add("zstd, by frame" if outline.text.form == FRAMES else "by string")
+            return Texts(kind.arrow, length, [0], [outline.text.address], lift.memory)
         if form in (nodes.STRUCT, nodes.FIXED_LISTS, nodes.LISTS):
             return self._nested(outline, kind)
         if form == nodes.NULLS:
             codes = Numbers(*_CODES, plan.sequence(length, 0))
             return Coded(codes, Dictionary(Decoded(pa.nulls(1, kind.arrow))))
-        return Decoded((_text if form == nodes.TEXT else _decimals)(outline, kind.arrow))
+        return Decoded(_decimals(outline, kind.arrow))
 
     def _nested(self, outline: Outline, kind: VortexType) -> Planned:
         lift, valid = self._lift, None
@@ -88,22 +81,6 @@ class ColumnMaker:
         return VariableLists(
             kind.arrow, items, lift(outline.values), lift.maybe(outline.sizes), valid
         )
-
-    def _check_lengths(self, outline: Outline) -> None:
-        if outline.sizes:
-            sizes = evaluate([ChunkPlan(0, self._lift(outline.sizes))], range(outline.length))
-            if sizes.view(np.uint64).sum(dtype=float) > outline.size:
-                raise DamagedError("it has strings that are longer than its codes allow")
-
-
-def _text(outline: Outline, kind: pa.DataType) -> pa.Array:
-    offsets, text = (
-        np.array([0, outline.size], np.int32),
-        ctypes.string_at(outline.data, outline.size),
-    )
-    array = pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(offsets), pa.py_buffer(text)])
-    array.validate(full=True)
-    return array
 
 
 def _decimals(outline: Outline, kind: pa.DataType) -> pa.Array:

@@ -13,11 +13,11 @@ from rowlane._formats.vortex.planner import ChunkGroup
 from rowlane._lock import Lock
 
 Planning: TypeAlias = tuple[int, ChunkGroup]
-"""Of a chunk: what its group has for it in `pieces`, and the group."""
+"""Of a chunk: what its group has for it in `handles`, and the group."""
 
 
 def plannings(group: ChunkGroup) -> Iterable[tuple[int, Planning]]:
-    return zip(group.numbers, zip(group.pieces, itertools.repeat(group)), strict=True)
+    return zip(group.numbers, zip(group.handles, itertools.repeat(group)), strict=True)
 
 
 class Claim(NamedTuple):

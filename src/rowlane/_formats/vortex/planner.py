@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from rowlane._decode.columns import Dictionary, Planned
 from rowlane._decode.cpu_plan import Arena, NoRoomError
@@ -15,7 +16,7 @@ from rowlane._decode.plan import DamagedError
 from rowlane._decode.run import FAILED_STEP, KernelTables
 from rowlane._formats.reader import SourceFile
 from rowlane._formats.vortex.cpu.layouts import NO_DICTIONARY, Chunk
-from rowlane._formats.vortex.cpu.nodes import EncodingError, Walk
+from rowlane._formats.vortex.cpu.nodes import NUMBERS, EncodingError, Walk
 from rowlane._formats.vortex.cpu.segments import Job, plan_chunks, rule_numbers
 from rowlane._formats.vortex.fetch import Fetched
 from rowlane._formats.vortex.foreign import ForeignSegment
@@ -54,14 +55,13 @@ class ChunkGroup:
         self.unsupported: dict[int, str] = {}
         """The chunks that only vortex-data can decode, and what in them we do not know."""
         self.on_host: set[str] = set()
-        """What decodes the encodings that our kernels do not, in words."""
+        """What decodes the encodings that the fused pass does not, in words."""
         self.memory: list[object] = [fetched.memory]
         self.size = fetched.size
         self._source, self._chunks = source, fetched.chunks
         self._jobs = np.zeros(len(self.numbers), Job.dtype)
         self._jobs["segment"] = fetched.addresses
         self._columns: dict[int, Planned] = {}
-        self._foreign: dict[int, ForeignSegment] = {}
         self._shared: dict[int, Dictionary] = {}
         """The dictionaries that are not numbers, by the address of their outlines."""
         with stage("plan", lambda: {"chunks": len(self.numbers)}):
@@ -71,8 +71,8 @@ class ChunkGroup:
             while not self._decompress_all():  # so that no table needs what was left out
                 arena = self._plan()
             self._finish(arena)
-        self.pieces: list[int] = self._jobs["piece"].tolist()
-        """For each chunk, the address of its `Piece` if it holds numbers, and else 0."""
+        self.handles: list[int] = self._jobs["handle"].tolist()
+        """For each chunk, the address of its `Piece` or `Text`, or 0 if it holds neither."""
 
     def column(self, number: int) -> Planned:
         if number in self.unsupported:
@@ -160,42 +160,33 @@ class ChunkGroup:
         return len(self.unsupported) == known
 
     def _finish(self, arena: Arena) -> None:
-        """Fills the tables, and makes the columns of the chunks that hold more than numbers."""
+        """Fills the tables, and makes the columns of dictionaries and of nested values."""
         jobs, tables = self._jobs, KernelTables(arena)
         self.memory.append(tables.values)
         if not tables.fill(arena.table_count):
             counts = enumerate(jobs["table_count"].tolist())
             with self._blaming(next(place for place, count in counts if not tables.fill(count))):
                 raise DamagedError(FAILED_STEP)
-        for place in (jobs["piece"] == 0).nonzero()[0].tolist():
-            if self.numbers[place] not in self.unsupported:
+        is_dictionary = self._chunks["start"] == self._chunks["stop"]
+        for place in ((jobs["handle"] == 0) | is_dictionary).nonzero()[0].tolist():
+            if (outline := self._job(place).outline) and outline.form != NUMBERS:
                 with self._blaming(place):
                     self._make_column(place)
-        for segment in self._foreign.values():
-            self.on_host |= {f"vortex-data, for {name}" for name in segment.encodings}
-            self.size += segment.size if segment.encodings else 0
-        self._foreign.clear()
-
-    def _segment(self, place: int) -> ForeignSegment:
-        if place not in self._foreign:
-            size = int(self._chunks["size"][place])
-            self._foreign[place] = ForeignSegment(self._job(place).segment, size, self._source.ids)
-        return self._foreign[place]
 
     def _decompress(self, place: int) -> None:
-        kind = self._field(place).kind
-        for wanted in following(self._job(place).compressed):
-            dtype = kind.named_by(wanted.node.kind).dtype
-            assert dtype is not None
-            self.memory.append(data := self._segment(place).numbers(wanted.node, dtype))
+        job, kind, ids = self._job(place), self._field(place).kind, self._source.ids
+        segment = ForeignSegment(job.segment, int(self._chunks["size"][place]), ids)
+        for wanted in following(job.compressed):
+            stored = pa.from_numpy_dtype(kind.named_by(wanted.node.kind).dtype)
+            self.memory.append(data := segment.numbers(wanted.node, stored))
             wanted.values.data = data.address
+            self.on_host.add(f"vortex-data, for {ids[wanted.node.id]}")
 
     def _make_column(self, place: int) -> None:
         field, outline, number = self._field(place), self._job(place).outline, self.numbers[place]
-        maker = ColumnMaker(Lifter(self.memory), self._segment(place), self._shared)
+        maker = ColumnMaker(Lifter(self.memory), self._shared)
         self._columns[number] = made = maker.column(outline, field.kind)
-        if maker.has_frames:
-            self.on_host.add("zstd, by frame")
+        self.on_host |= maker.on_host
         chunk = Chunk(address(self._chunks), place)
         if chunk.start == chunk.stop:
             self._shared[outline.address] = Dictionary(made)

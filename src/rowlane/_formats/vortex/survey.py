@@ -55,6 +55,8 @@ def _encodings(reader: VortexReader, column: str) -> Iterator[Encoding]:
             values = {} if shared == NO_DICTIONARY else {shared: described(shared)[0]}
             fetched = Fetched(chunk, np.array([data.address]), data, size)
             group = ChunkGroup(reader.source, fetched, values)
+            if not group.unsupported:
+                group.column(number)  # which shows what decodes it
             on_host = {f"vortex-data, for {one}" for one in group.unsupported.values()}
             tree, on_host = _tree(data.to_pybytes(), reader.source.ids), on_host or group.on_host
             if not values:

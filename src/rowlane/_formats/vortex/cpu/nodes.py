@@ -12,6 +12,7 @@ from rowlane._decode import cpu_plan as plans
 from rowlane._decode.cpu_plan import NO_PLAN, Arena, Plan, allocate
 from rowlane._decode.plan import DamagedError
 from rowlane._formats.vortex.cpu import types, wire
+from rowlane._formats.vortex.cpu.strings import Text
 from rowlane._formats.vortex.cpu.types import Kind
 from rowlane._formats.vortex.cpu.wire import POINTER, Span, Table
 from rowlane._formats.vortex.wire import (
@@ -37,9 +38,7 @@ FIXED_LISTS = 4  # the items `inner`, and `valid`
 LISTS = 5  # the items `inner` from the starts `values`, maybe with `sizes`, and `valid`
 NULLS = 6
 DECIMALS = 7  # integers of `size` bytes at `data`
-TEXT = 8  # a single string, of `size` bytes at `data`
-FRAMES = 9  # `size` zstd frames, described at `data`, and `valid`
-FOREIGN_TEXTS = 10  # vortex-data's `node`, whose lengths `sizes` must add up to at most `size`
+TEXT = 8  # `text`
 
 
 class EncodingError(DamagedError):
@@ -71,6 +70,7 @@ class Walk(Record):
     also_cited: int
     """The numbers for the words of an error, which a kernel cannot format."""
     node: Node
+    last_text: Text
     compressed: Outline
     """Numbers whose `data` vortex-data must supply. Those `following` it do too."""
 
@@ -107,10 +107,11 @@ class Outline(Record):
     following: Outline
     data: int
     size: int
+    text: Text
     node: Node
 
 
-NO_NODE, NO_OUTLINE = Node(0), Outline(0)
+NO_NODE, NO_OUTLINE, NO_TEXT = Node(0), Outline(0), Text(0)
 
 Rule: TypeAlias = Callable[[Node], Outline]
 RULES: dict[str, Rule] = {}
@@ -275,6 +276,14 @@ def outline_of(
 def numbers(values: Plan, valid: Plan = NO_PLAN) -> Outline:
     made = outline_of(values.arena, NUMBERS, values.length, valid)
     made.values = values
+    return made
+
+
+@routine
+def new_text(walk: Walk, form: int, length: int, valid: Plan) -> Outline:
+    made = outline_of(walk.arena, TEXT, length, valid)
+    made.text = text = Text(allocate(walk.arena, size_of(Text)))
+    text.form, text.valid, text.earlier, walk.last_text = form, made.valid, walk.last_text, text
     return made
 
 

@@ -11,6 +11,7 @@ from rowlane._decode import cpu_plan as plans
 from rowlane._decode.cpu_plan import NO_PLAN, allocate
 from rowlane._formats.vortex.cpu import nodes, types, wire
 from rowlane._formats.vortex.cpu.nodes import NO_OUTLINE, EncodingError, Outline, Walk, numbers
+from rowlane._formats.vortex.cpu.strings import RANGES
 from rowlane._formats.vortex.cpu.types import Kind
 from rowlane._formats.vortex.cpu.wire import BLOB, NOTHING, NUMBER, Field, Span
 
@@ -78,6 +79,15 @@ def _decimal(walk: Walk, stored: Span, kind: Kind, length: int) -> Outline:
 
 
 @routine
+def _string(walk: Walk, scalar: Span) -> Outline:
+    made, stored = nodes.new_text(walk, RANGES, 1, NO_PLAN), wire.blob(scalar, STRING)
+    text = made.text
+    text.data, text.size = stored if stored.size else wire.blob(scalar, BYTES)
+    text.starts, text.room = plans.sequence(walk.arena, 2, 0, text.size), text.size
+    return made
+
+
+@routine
 def _nested(walk: Walk, scalar: Span, kind: Kind) -> Outline:
     """One struct or list."""
     arena, is_struct = walk.arena, kind.traits & types.STRUCT != 0
@@ -112,9 +122,7 @@ def repeated(walk: Walk, scalar: Span, kind: Kind, length: int) -> Outline:
         return numbers(plans.sequence(walk.arena, length, _number(scalar, kind)))
     one = nodes.outline_of(walk.arena, nodes.NULLS, 1)
     if not is_null and kind.traits & types.TEXT:
-        text = wire.blob(scalar, STRING)
-        one.form = nodes.TEXT
-        one.data, one.size = text if text.size else wire.blob(scalar, BYTES)
+        one = _string(walk, scalar)
     elif not is_null:
         one = _nested(walk, scalar, kind)
     return nodes.through(zeros, NO_PLAN, one)

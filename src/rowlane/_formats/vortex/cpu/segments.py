@@ -7,12 +7,12 @@ from rowlane._compile.lanes import load_one, store_one
 from rowlane._compile.records import WORD, Record
 from rowlane._compile.routine import routine
 from rowlane._decode import cpu_plan as plans
-from rowlane._decode.cpu_plan import Piece
 from rowlane._decode.plan import DamagedError
-from rowlane._formats.vortex.cpu import compressed, generic, nodes, numeric, wire  # noqa: F401
+from rowlane._formats.vortex.cpu import compressed, generic, nodes, numeric, texts, wire  # noqa: F401
 from rowlane._formats.vortex.cpu.layouts import Chunk
 from rowlane._formats.vortex.cpu.nodes import NO_NODE, NO_OUTLINE, NO_RULE, RULES, Outline, Walk
 from rowlane._formats.vortex.cpu.wire import Table
+from rowlane._system import zstd
 
 ROOT, BUFFERS = range(2)  # the fields of an array
 BUFFER_BYTES = 8  # its padding in two, its alignment, its compression, and its size in four
@@ -28,14 +28,16 @@ class Job(Record):
     """Its address, or 0 to leave it out."""
     dictionary: Outline
     outline: Outline
-    piece: Piece
-    """If it holds numbers, for which Python need not look at the outline."""
+    handle: int
+    """The `Piece` of numbers or the `Text` of strings, for which Python needs no outline."""
     compressed: Outline
     table_count: int
     """Of the arena, when this job was done."""
 
 
 def rule_numbers(ids: tuple[str, ...]) -> bytes:
+    if not zstd.is_available():
+        ids = tuple("" if name == "vortex.zstd" else name for name in ids)
     return bytes([_RULE_NUMBERS.get(name, NO_RULE) for name in ids])
 
 
@@ -49,6 +51,7 @@ def _root(walk: Walk, segment: int, size: int) -> int:
     walk.segment, walk.segment_size = segment, size
     walk.flatbuffer, walk.flatbuffer_stop, walk.allowance = start, stop, 4 * (stop - start)
     walk.values, walk.node, walk.compressed = 0, NO_NODE, NO_OUTLINE
+    walk.last_text = nodes.NO_TEXT
     array = wire.follow(Table(0, start, stop), start)
     entries, walk.buffer_count = wire.vector(array, BUFFERS, BUFFER_BYTES)
     walk.buffers, at = plans.allocate(walk.arena, 2 * WORD * walk.buffer_count), segment
@@ -73,10 +76,13 @@ def _plan_chunk(walk: Walk, chunk: Chunk, job: Job) -> None:
     if job.dictionary:
         outline = nodes.through(nodes.as_numbers(outline).values, outline.valid, job.dictionary)
     if outline.form == nodes.NUMBERS:
-        job.piece = plans.piece(chunk.start, outline.values, outline.valid)
+        job.handle = plans.piece(chunk.start, outline.values, outline.valid).address
         if is_dictionary:
             plans.need_as_table(outline.values)
             plans.need_as_table(outline.valid)
+    elif outline.form == nodes.TEXT:
+        job.handle = outline.text.address
+    texts.need_tables(walk)
     job.outline, job.compressed, job.table_count = outline, walk.compressed, walk.arena.table_count
 
 
