@@ -115,10 +115,14 @@ def _has_dictionary(piece: Planned) -> bool:
 
 def _indices(codes: ChunkPlan, rows: RowNumbers, entries: int) -> pa.Array | None:
     """As narrow as they can be. None if one lies beyond the entries."""
-    out, check = (
-        np.empty(len(rows), np.min_scalar_type(entries)),
-        DecodeStep(plan.CHECK, b=entries - 1),
-    )
+    (step, *more), narrow = codes.values.steps, np.min_scalar_type(entries)
+    is_plain = step.op == plan.PLAIN and not (more or step.a) and isinstance(step.data, pa.Buffer)
+    if is_plain and codes.valid is None and isinstance(rows, range):
+        first = (step.start + rows.start - codes.start) * step.size
+        stored = np.frombuffer(step.data, f"u{step.size}", len(rows), first)
+        # A copy, which does not keep the other columns' memory.
+        return arrow.from_numpy(stored.astype(narrow)) if stored.max() < entries else None
+    out, check = np.empty(len(rows), narrow), DecodeStep(plan.CHECK, b=entries - 1)
     if not entries or not run.decode([OutputColumn([codes], (check,), entries)], rows, out):
         return None
     return arrow.from_numpy(out, None if codes.valid is None else out != entries)

@@ -6,6 +6,7 @@ import collections
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from rowlane._errors import DataError
 from rowlane._features import arrow
@@ -23,7 +24,10 @@ from rowlane._system.threads import thread_count
 
 LEARNED_ROWS = 1 << 19  # each batch brings every column's table back into the cache
 ROWS_A_THREAD = 1 << 18
+MANY_VALUES = 1 << 21
 _NO_IDS = -1, -1
+
+_Group: TypeAlias = tuple[Learner, dict[LeafKey, Feed]]
 
 
 def learn(
@@ -50,7 +54,7 @@ def _learn(
     ranks: Ranks,
     recall: Recall,
 ) -> dict[str, Feature]:
-    groups: dict[object, tuple[Learner, dict[LeafKey, Feed]]] = {}
+    groups: dict[object, _Group] = {}
     for key, leaf in keyed_leaves(features):
         if (learner := leaf.learner()) is not None:
             group = key if leaf.group is None else (leaf.kind, leaf.group)
@@ -70,18 +74,29 @@ def _learn(
         for chunk in parts[number].read(wanted, batch_rows=LEARNED_ROWS):
             yield from feed_all(every, chunk)
 
-    def finish(group: tuple[Learner, dict[LeafKey, Feed]]) -> dict[LeafKey, Leaf]:
+    ranks.run(add, row_counts(parts), label="Fitting vocabularies")
+    changes = _fitted_leaves(list(groups.values()), ranks)
+    # Again, since only now is it known whether the ids fit their stack.
+    return {name: one.resolve(columns) for name, one in with_changes(features, changes).items()}
+
+
+def _fitted_leaves(groups: list[_Group], ranks: Ranks) -> dict[LeafKey, Leaf]:
+    def finish(group: _Group) -> dict[LeafKey, Leaf]:
         learner, feeds = group
         for feed in feeds.values():
             feed.end()
         return {key: learner.fitted(feed.leaf, ranks) for key, feed in feeds.items()}
 
-    ranks.run(add, row_counts(parts), label="Fitting vocabularies")
-    # Ranks must make their exchanges in one order.
-    finished = (map_parts if ranks.size == 1 else map)(finish, list(groups.values()))
-    changes = {key: leaf for leaves in finished for key, leaf in leaves.items()}
-    # Again, since only now is it known whether the ids fit their stack.
-    return {name: one.resolve(columns) for name, one in with_changes(features, changes).items()}
+    def size(group: _Group) -> int:
+        return group[0].value_count if isinstance(group[0], CodingLearner) else 0
+
+    alone = len(groups)  # ranks must make their exchanges in one order
+    if ranks.size == 1:
+        # A large one fills the cores by itself, and on this thread Ctrl-C can stop it.
+        groups = sorted(groups, key=size, reverse=True)
+        alone = sum(size(group) >= MANY_VALUES for group in groups)
+    finished = [*map(finish, groups[:alone]), *map_parts(finish, groups[alone:])]
+    return {key: leaf for leaves in finished for key, leaf in leaves.items()}
 
 
 def fit_sizes(

@@ -112,6 +112,10 @@ class Learner(Protocol):
 class CodingLearner(Learner, Protocol):
     """One that numbers the values as they come. Its leaf takes a column of `recall.IDS` too."""
 
+    @property
+    def value_count(self) -> int:
+        """About how many distinct values it has been given."""
+
     def expect_threads(self, threads: float) -> None:
         """Before any values: how many will be adding at a time, which may be less than one."""
 

@@ -167,6 +167,10 @@ class _VocabLearner:
                 f"shares also holds {self._counts.type}. Cast the columns to one type."
             )
 
+    @property
+    def value_count(self) -> int:
+        return self._counts.key_count
+
     def expect_threads(self, threads: float) -> None:
         self._counts.threads = threads
 

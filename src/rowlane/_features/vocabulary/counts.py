@@ -76,6 +76,11 @@ class KeyCounts:
     def _shards(self) -> Shards:
         return Shards(self.threads)
 
+    @property
+    def key_count(self) -> int:
+        """At most so many are distinct."""
+        return self._shards.id_count + sum(len(one.dictionary) for one in self._tallies.values())
+
     def add(self, keys: pa.Array) -> Receipt | None:
         if keys.null_count == len(keys):
             receipt = Receipt(np.zeros(len(keys), np.uint8), self._own_book)

@@ -15,7 +15,7 @@ from rowlane._queue.parallel import idle_threads, map_parts
 from rowlane._system.memory import Array, frozen
 from rowlane._system.recycling import pooled
 
-BUCKET_KEYS = 1 << 19
+BUCKET_KEYS = 1 << 18
 KEYS_A_THREAD = 1 << 16
 MOST_BUCKETS = 128
 SAMPLES_A_BUCKET = 64
@@ -50,7 +50,8 @@ def ranked(
 
 
 def _sort(counted: Counted, rows: Array) -> None:
-    spare_rows, *digits = pooled((3, len(rows)), np.dtype(np.uint64))
+    room = 1 << len(rows).bit_length()  # so that the pool keeps blocks of few sizes
+    spare_rows, *digits = pooled((3, room), np.dtype(np.uint64))
     cpu_sort.sort_rows(
         counted,
         Lineup(rows, digits[0]),

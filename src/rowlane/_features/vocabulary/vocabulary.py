@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
+from rowlane._decode.columns import TEXTS
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError
 from rowlane._features import arrow
 from rowlane._features.keys import as_words, key_family, map_keys
@@ -53,18 +54,23 @@ class Vocabulary:
     @classmethod
     def from_ranked(cls, keys: pa.Array, kind: pa.DataType, column: str) -> Vocabulary:
         """Texts come as large_binary, and become `kind` if that holds them."""
-        if not arrow.is_text(kind):
-            return cls(keys, cls(keys).digest)
         if kind in (pa.string(), pa.large_string()):
-            is_ascii = arrow.text_buffers(keys)[1].max(initial=0) < 0x80
+            keys = keys.view(pa.large_string())
             try:
-                keys = keys.view(pa.large_string()) if is_ascii else keys.cast(pa.large_string())
+                keys.validate(full=arrow.text_buffers(keys)[1].max(initial=0) >= 0x80)
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f"column {column!r} holds a string that is not UTF-8. Store it as binary."
                 ) from error
-        is_too_large = keys.nbytes >= 2**31 and kind in (pa.string(), pa.binary())
-        return cls(keys if is_too_large else keys.cast(kind), cls(keys).digest)
+        digest = cls(keys).digest  # here, on the thread that has them in its cache
+        if kind not in TEXTS:
+            return cls(keys if keys.type == kind else keys.cast(kind), digest)
+        offsets, data = arrow.text_buffers(keys)
+        if offsets[-1] >= 2**31:
+            return cls(keys, digest)
+        # Not a cast, whose first use imports all of pyarrow.compute.
+        buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+        return cls(pa.Array.from_buffers(kind, len(keys), buffers), digest)
 
     def ids(self, keys: pa.Array, column: str) -> Array:
         """NULL_ID, UNKNOWN_ID, or a key's position in `values` plus RESERVED_IDS."""
