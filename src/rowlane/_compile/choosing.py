@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from llvmlite import ir
 from numba import boolean, int64
+from numba.core import cgutils
 
 from rowlane._compile.lanes import LANES
 from rowlane._compile.operation import I32, Call, operation
@@ -19,8 +20,12 @@ def choose(call: Call, condition: ir.Value, chosen: ir.Value, other: ir.Value) -
 
 @operation(lambda lanes, places: lanes(lanes, places))
 def permute(call: Call, lanes: ir.Value, places: ir.Value) -> ir.Value:
-    """`lanes[places]`. LLVM knows the pattern, which is one instruction for 32-bit lanes."""
+    """`lanes[places]`, for lanes of 32 bits. The places lie within them."""
     builder, result = call.builder, lanes
+    if "+avx2" in call.context.codegen().magic_tuple()[2].split(","):
+        kind = ir.FunctionType(lanes.type, [lanes.type, places.type])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.permd")
+        return builder.call(function, [lanes, places])
     for lane in map(I32, range(LANES)):
         value = builder.extract_element(lanes, builder.extract_element(places, lane))
         result = builder.insert_element(result, value, lane)

@@ -128,12 +128,28 @@ def _unpack(step: Step, wanted: TileRows, tile: int) -> None:
         _unpack_words(step, 8, wanted, tile)
 
 
+@always_inline
+def _widen(data: int, size: int, sign: int, count: int, tile: int, ahead: int) -> None:
+    for at in range(0, count, LANES):
+        # The next tile's data, and its way out. With many columns the hardware loses track.
+        prefetch(data + (at + BLOCK) * size)
+        prefetch(ahead + at * WORD)
+        store(tile + at * WORD, WORD, (load(data + at * size, size) ^ sign) - sign)
+
+
 @inline
 def _plain(step: Step, wanted: TileRows, tile: int) -> None:
     data, size, sign = step.data, step.size, step.a
-    whole = 0 if wanted.picks else wanted.count & -LANES
-    for at in range(0, whole, LANES):
-        store(tile + at * WORD, WORD, (load(data + (wanted.first + at) * size, size) ^ sign) - sign)
+    whole, first = 0 if wanted.picks else wanted.count & -LANES, data + wanted.first * size
+    # A constant size makes a loop of its own for each.
+    if size == 1:
+        _widen(first, 1, sign, whole, tile, wanted.ahead or tile)
+    elif size == 2:
+        _widen(first, 2, sign, whole, tile, wanted.ahead or tile)
+    elif size == 4:
+        _widen(first, 4, sign, whole, tile, wanted.ahead or tile)
+    else:
+        _widen(first, 8, sign, whole, tile, wanted.ahead or tile)
     for at in range(whole, wanted.count):
         put(tile, at, (load_one(data + _row(wanted, at) * size, size) ^ sign) - sign)
 
