@@ -35,6 +35,10 @@ PACKED_ROW = BLOCK // 8  # in bytes. Its words are neighbouring rows, all with t
 SLACK = PACKED_ROW + LANES
 LEAP = 4 * LANES
 FLOAT32_INFINITY, FLOAT64_INFINITY = 0xFF << 23, 0x7FF << 52
+_SIGN = -(2**63)
+# AVX2 cannot convert 64-bit lanes. But a small integer added to the bits of this double lands in
+# its mantissa, so that subtracting the double leaves the integer as a float.
+_CARRIER, _CARRIER_BITS, _CARRIED = 1.5 * 2**52, 0x4338 << 48, 2**51 - 1
 
 
 class TileRows(NamedTuple):
@@ -243,12 +247,12 @@ def _lookup(step: Step, count: int, tile: int) -> bool:
 def within(low: int, high: int, count: int, tile: int) -> bool:
     """It also sets the rest of the last vector to `low`."""
     store(tile + count * WORD, WORD, repeat(low))
-    least, greatest = repeat(low), repeat(low)
+    # With the sign flipped, a signed comparison orders the distances from `low` as unsigned.
+    flipped_low, is_outside = repeat(low) ^ _SIGN, repeat(0) == 1
+    flipped_span = repeat(high) - flipped_low
     for at in range(tile, tile + count * WORD, VECTOR):
-        values = load(at, WORD)
-        least = where(values < least, values, least)
-        greatest = where(values > greatest, values, greatest)
-    return count_lanes((least < low) | (greatest > high)) == 0
+        is_outside = is_outside | (load(at, WORD) - flipped_low > flipped_span)
+    return low <= high and count_lanes(is_outside) == 0
 
 
 @inline
@@ -307,9 +311,15 @@ def _alp(step: Step, lanes: range) -> None:
 
 
 @inline
-def _to_float(step: Step, lanes: range) -> None:
-    is_single = step.size == 4
-    if step.a:
+def _to_float(step: Step, count: int, tile: int) -> None:
+    is_single, lanes = step.size == 4, range(tile, tile + count * WORD, VECTOR)
+    if within(0 if step.a else -_CARRIED, _CARRIED, count, tile):
+        for at in lanes:
+            exact = _doubles(load(at, WORD) + _CARRIER_BITS) - _CARRIER
+            store(
+                at, WORD, _words(convert(exact, np.float32)) if is_single else view(exact, np.int64)
+            )
+    elif step.a:
         for at in lanes:
             unsigned = view(load(at, WORD), np.uint64)
             singles, doubles = convert(unsigned, np.float32), convert(unsigned, np.float64)
@@ -385,7 +395,7 @@ def change(step: Step, wanted: TileRows, tile: int) -> bool:
     elif op == plan.ALP:
         _alp(step, lanes)
     elif op == plan.TO_FLOAT:
-        _to_float(step, lanes)
+        _to_float(step, count, tile)
     elif op in (plan.ADD, plan.ZIGZAG, plan.SELECT):
         _integer_step(step, lanes)
     else:

@@ -11,7 +11,7 @@ from rowlane._decode import plan
 from rowlane._decode.columns import Coded, Decoded, Dictionary, Numbers, Planned, bitmap
 from rowlane._decode.nested import FixedLists, Struct, VariableLists
 from rowlane._decode.plan import DamagedError, DecodePlan, DecodeStep
-from rowlane._formats.parquet.cpu.records import TEXT
+from rowlane._formats.parquet.cpu.records import INTEGERS, TEXT
 from rowlane._formats.parquet.cursors import Output
 from rowlane._formats.parquet.shapes import Shape
 
@@ -51,7 +51,10 @@ def _fields(shape: Shape, leaves: Decodings) -> Iterator[Planned]:
 
 def dictionary_of(entries: Output) -> Dictionary:
     values = _values(entries, None, is_nullable=False)
-    if values.type in _NARROW_TEXT and entries.text_size < 2**31:  # which features look up once
+    if isinstance(values, Numbers) and len(values.values.steps) == 1:
+        # The decoder would copy it to small pages, on which a look-up takes twice as long.
+        values.values.table = entries.view(entries.values, entries.items, "i8")
+    elif values.type in _NARROW_TEXT and entries.text_size < 2**31:  # which features look up once
         values = Decoded(values.to_arrow(range(values.length)).cast(_NARROW_TEXT[values.type]))
     return Dictionary(values)
 
@@ -81,6 +84,6 @@ def _values(output: Output, dictionary: Dictionary | None, *, is_nullable: bool)
 def _numbers(output: Output) -> DecodePlan:
     leaf = output.leaf
     stored = plan.plain(output.items, output.block, leaf.stored_dtype, output.values // leaf.size)
-    if leaf.dtype.itemsize >= leaf.size:
+    if leaf.form != INTEGERS or leaf.dtype.itemsize >= leaf.stored_size:
         return stored
     return stored.then(DecodeStep(plan.ADD, leaf.dtype.itemsize, b=plan.sign_bit(leaf.dtype)))

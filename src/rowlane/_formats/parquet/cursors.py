@@ -114,7 +114,7 @@ class Cursors:
             if output.leaf.form == records.TEXT and not output.is_coded:
                 output.allocate_text(output.text_room)
             costs.append(output.room * output.size + output.text_room + page_room)
-        memory = allocate(used)
+        memory = allocate(used, in_huge_pages=True)
         block, base = pa.py_buffer(memory), address(memory)
         for output in outputs:
             output.block = block

@@ -83,7 +83,7 @@ class RowGroups:
             indexes["entry_bytes"].tolist(),
             strict=True,
         ):
-            leaf = self.leaves[number].flat()
+            leaf = self.leaves[number].in_dictionary()
             text_room = size if leaf.form == records.TEXT else 0
             outputs.append(Output(leaf, range(entries), False, leaf.size, entries, text_room))
         Cursors(source, [one.leaf for one in outputs], indexes, in_dictionaries=True).decode(

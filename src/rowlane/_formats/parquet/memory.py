@@ -12,7 +12,7 @@ import numpy as np
 
 from rowlane._errors import file_error
 from rowlane._formats.parquet.cpu.records import SLACK
-from rowlane._system.memory import ALIGNMENT, Array, address
+from rowlane._system.memory import ALIGNMENT, HUGE_PAGE, Array, address
 from rowlane._system.recycling import pooled
 
 MOST_HEAP_BYTES = 192 << 20
@@ -26,9 +26,9 @@ def padded(size: int) -> int:
     return (size + SLACK + ALIGNMENT - 1) & -ALIGNMENT
 
 
-def allocate(size: int) -> Array:
+def allocate(size: int, *, in_huge_pages: bool = False) -> Array:
     """At least that many bytes. Few sizes are used, so that few blocks lie idle in the pool."""
-    size = padded(size)
+    size = max(padded(size), HUGE_PAGE if in_huge_pages and size > HUGE_PAGE // 8 else 0)
     return pooled((size + -size % (1 << size.bit_length() - 2),), _BYTE)
 
 

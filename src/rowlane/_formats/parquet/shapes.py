@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from rowlane._decode.plan import sign_bit
 from rowlane._features import arrow
 from rowlane._formats.parquet.cpu import records
 from rowlane._formats.parquet.cpu.levels import DEEPEST_LEVEL
@@ -28,6 +29,7 @@ class Leaf(NamedTuple):
     form: int
     stored_size: int
     size: int
+    sign_bit: int
     value_level: int
     item_level: int
     list_size: int
@@ -40,9 +42,11 @@ class Leaf(NamedTuple):
     is_nested: bool
     column: str
 
-    def flat(self) -> Leaf:
-        """As its dictionary holds it, without nulls or lists."""
-        return self._replace(value_level=0, item_level=0, list_size=0, is_nested=False)
+    def in_dictionary(self) -> Leaf:
+        """Without nulls or lists, and with numbers as the 64-bit lanes that a look-up wants."""
+        size, dtype = (self.size, self.dtype) if self.form == records.TEXT else (8, _WORD)
+        flat = {"value_level": 0, "item_level": 0, "list_size": 0, "is_nested": False}
+        return self._replace(size=size, stored_dtype=dtype, **flat)
 
 
 class Shape(NamedTuple):
@@ -142,8 +146,11 @@ def _leaf(kind: pa.DataType, level: int, place: _Place) -> Leaf:
         raise _UnsupportedError
     physical_type = _PHYSICAL_TYPES.index(name) if name in _PHYSICAL_TYPES else _FIXED_LENGTH
     form, stored_size, stored, dtype = _storage(kind, name, described.length)
-    in_page = form, stored_size, stored.itemsize, level, place.item_level, place.list_size
-    return Leaf(*in_page, number, physical_type, kind, stored, dtype, place.is_nested, place.column)
+    in_page = form, stored_size, stored.itemsize, sign_bit(stored)
+    levels = level, place.item_level, place.list_size
+    return Leaf(
+        *in_page, *levels, number, physical_type, kind, stored, dtype, place.is_nested, place.column
+    )
 
 
 def _storage(kind: pa.DataType, physical: str, length: int) -> tuple[int, int, np.dtype, np.dtype]:

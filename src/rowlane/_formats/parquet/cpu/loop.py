@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
-from rowlane._compile.addresses import fill_bytes, words_at
+import numpy as np
+
+from rowlane._compile.addresses import fill_bytes, on_stack, words_at
+from rowlane._compile.choosing import permute
 from rowlane._compile.copying import copy_bytes
 from rowlane._compile.intrinsics import call_program
 from rowlane._compile.kernel import inline, spliced
-from rowlane._compile.lanes import load_one, store_one
+from rowlane._compile.lanes import LANES, convert, load, load_one, store, store_one
 from rowlane._compile.native import NativeFunction, record_at
 from rowlane._formats.parquet.cpu import records as r
 from rowlane._formats.parquet.cpu.pages import begin_page, load_page
 from rowlane._formats.parquet.cpu.records import CURSOR, PAGE, WORKER, Cursor, Record
 
 _CURSOR_BYTES = CURSOR.itemsize
-_UNROLLED = 4
+_ONES = 0x0101010101010101
 
 
 @inline
 def _spread(dense: int, valid: int, count: int, out: int, size: int) -> None:
     """Gives each valid item the next of the dense values, and a null the value before it."""
-    at = dense - size
-    copy_bytes(at, out - size, size)
-    for first in range(valid, valid + count, _UNROLLED):
-        for item in range(_UNROLLED):  # the next value overwrites any surplus bytes
-            at += -(load_one(first + item, 1) & 1) & size
-            store_one(out, 8, load_one(at, 8))
-            out += size
+    last = dense - size
+    copy_bytes(last, out - size, size)
+    for first in range(0, count, LANES):
+        flags = load_one(valid + first, 8) & _ONES
+        last += (flags & 1) * size
+        # In the product, each byte counts the valid items after the first, up to its own.
+        counts = int(np.int64(np.uint64(flags & ~1) * np.uint64(_ONES)))
+        places, values = convert(load(on_stack((counts,)), 1), np.uint32), load(last, size)
+        spread = convert(permute(convert(values, np.uint32), places), np.int64)
+        if size == 8:
+            highs = permute(convert(values >> 32, np.uint32), places)
+            spread = spread | convert(highs, np.int64) << 32
+        store(out + first * size, size, spread)
+        last += (counts >> 56) * size
 
 
 @inline

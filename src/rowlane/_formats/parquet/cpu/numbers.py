@@ -14,11 +14,15 @@ from rowlane._formats.parquet.cpu.runs import begin_runs, read_codes, take_runs
 @NativeFunction
 def read_plain(place: int, count: int, out: int) -> int:
     cursor = record_at(place, 0, CURSOR)
-    size = count * cursor.leaf.size
-    if size > cursor.end - cursor.at:
+    first, size, sign = cursor.at, cursor.leaf.stored_size, cursor.leaf.sign_bit
+    cursor.at += count * size
+    if cursor.at > cursor.end:
         return r.BAD_VALUES
-    copy_bytes(out, cursor.at, size)
-    cursor.at += size
+    if cursor.leaf.size == size:
+        copy_bytes(out, first, count * size)
+        return r.DONE
+    for at in range(0, count, LANES):  # a dictionary has 64-bit entries
+        store(out + 8 * at, 8, (load(first + at * size, size) ^ sign) - sign)
     return r.DONE
 
 
@@ -30,7 +34,7 @@ def read_coded(place: int, count: int, out: int) -> int:
         return r.BAD_CODES
     if not cursor.output.is_coded:
         for at in range(count):  # the next value overwrites any surplus bytes
-            store_one(out + at * size, 8, load_one(entries + load_one(codes + 4 * at, 4) * size, 8))
+            store_one(out + at * size, 8, load_one(entries + 8 * load_one(codes + 4 * at, 4), 8))
     return r.DONE
 
 

@@ -74,6 +74,7 @@ LEAF = words(
     "form",
     "stored_size",  # the bytes of a number in a page
     "size",  # and in the output. For text, those of an offset
+    "sign_bit",  # of a number in a page, or 0
     "value_level",  # the definition level of a value that is not null
     "item_level",  # that of a list's item, null or not; 0 outside lists
     "list_size",  # if all lists have the same, and else 0
