@@ -299,6 +299,8 @@ def batches_of(table: pa.Table) -> Iterator[pa.RecordBatch]:
 
 def with_plain_layouts(kind: pa.DataType) -> pa.DataType:
     """The type without string views and run ends, which pyarrow can neither filter nor take."""
+    if pa.types.is_primitive(kind):
+        return kind
     if isinstance(kind, pa.BaseExtensionType):
         storage = with_plain_layouts(kind.storage_type)
         return kind if storage == kind.storage_type else storage

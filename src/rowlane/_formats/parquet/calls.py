@@ -12,14 +12,16 @@ import numpy as np
 
 from rowlane._decode.plan import DamagedError
 from rowlane._formats.parquet.cpu import records
-from rowlane._formats.parquet.memory import Regions
+from rowlane._formats.parquet.memory import Regions, allocate
 from rowlane._formats.reader import SourceFile, trace_read
 from rowlane._system import zstd
-from rowlane._system.memory import Array
+from rowlane._system.memory import Array, address
 from rowlane._system.syscalls import END_OF_FILE
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
 from rowlane.trace._spans import past_span, stage
+
+USUAL_PAGE_BYTES = 3 << 19
 
 
 class Source(NamedTuple):
@@ -34,12 +36,13 @@ class Source(NamedTuple):
 @contextlib.contextmanager
 def calling(source: Source, most_stored: int) -> Iterator[Array]:
     """Gives a WORKER, for pages that are stored in up to that many bytes."""
-    memory = Regions([records.SCRATCH_BYTES, most_stored])
-    scratch, stored = memory.addresses
-    worker = np.zeros(1, records.WORKER)
-    worker["descriptor"], worker["stored"], worker["scratch"] = source.descriptor, stored, scratch
-    if source.has_zstd:
-        worker["zstd_context"] = zstd.decompressor().context
+    scratch = allocate(records.SCRATCH_BYTES + USUAL_PAGE_BYTES)
+    stored = address(scratch) + records.SCRATCH_BYTES
+    if most_stored > USUAL_PAGE_BYTES:
+        (stored,) = (_memory := Regions(np.array([most_stored]))).addresses
+    context = zstd.decompressor().context if source.has_zstd else 0
+    given = source.descriptor, stored, address(scratch), context
+    worker = np.array([(*given, 0, 0, 0, 0)], records.WORKER)
     with stage("decode", lambda: {"file": source.file.name}):
         start = now()
         yield worker
@@ -61,6 +64,8 @@ def failure(status: int) -> Exception:
 
 def share_out(costs: Sequence[int], count: int) -> list[slice]:
     """Up to `count` runs of neighbours, which cost about the same."""
+    if count < 2:
+        return [slice(0, len(costs))]
     total, cuts = sum(costs), [0]
     for stop, spent in enumerate(itertools.accumulate(costs[:-1]), 1):
         if len(cuts) < count and (2 * spent + costs[stop]) * count > 2 * total * len(cuts):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 
 import numpy as np
@@ -28,16 +29,13 @@ def download(file: SourceFile, chunks: Array) -> Regions:
             spans.append([start, start])
         spans[-1][1] = max(spans[-1][1], start + size)
         homes.append(len(spans) - 1)
-    memory = Regions([stop - start for start, stop in spans])
+    starts, stops = np.array(spans).T
+    memory = Regions(stops - starts)
+    shifts = memory.addresses - starts
     with file.ranges() as ranges:
         events = [
-            _requests().submit(
-                _request,
-                ranges,
-                at,
-                memory.view(number)[at - start : stop - start][:LARGEST_REQUEST],
-            )
-            for number, (start, stop) in enumerate(spans)
+            _requests().submit(_request, ranges, at, min(LARGEST_REQUEST, stop - at), memory, shift)
+            for (start, stop), shift in zip(spans, shifts.tolist(), strict=True)
             for at in range(start, stop, LARGEST_REQUEST)
         ]
         try:
@@ -47,8 +45,7 @@ def download(file: SourceFile, chunks: Array) -> Regions:
             for event in [event for event in events if not event.cancel()]:
                 with contextlib.suppress(Exception):  # the first failure is on its way
                     event.wait()
-    shifts = [place - start for place, (start, _) in zip(memory.addresses, spans, strict=True)]
-    flat["offset"][order] += np.array(shifts, np.int64)[homes]
+    flat["offset"][order] += shifts[homes]
     return memory
 
 
@@ -57,5 +54,7 @@ def _requests() -> WorkerPool:
     return WorkerPool("reads", workers=REQUESTS_IN_FLIGHT)
 
 
-def _request(ranges: Ranges, offset: int, target: Array) -> None:
-    target[:] = np.frombuffer(ranges.buffer_at(offset, len(target)), np.uint8)
+def _request(ranges: Ranges, offset: int, size: int, memory: Regions, shift: int) -> None:
+    """It holds the `memory`, since a second Ctrl-C ends the wait for it."""
+    data = ranges.buffer_at(offset, size)
+    ctypes.memmove(offset + shift, data.address, size)

@@ -79,13 +79,17 @@ class Footer:
         return np.where((first > 0) & (first < second), second - first, 0)
 
     @cached_property
+    def has_zstd(self) -> bool:
+        """Whether a chunk needs libzstd, and that can be had."""
+        return records.ZSTD in self.claims["codec"] and zstd.is_available()
+
+    @cached_property
     def is_plausible(self) -> Array:
         """For each chunk: whether it lies in the file, with a codec that the page loop has."""
         chunks = self.chunks
         offset, stored, codec = chunks["offset"], chunks["stored"], chunks["codec"]
         has_codec = (codec == records.UNCOMPRESSED) | (codec == records.SNAPPY)
-        if (is_zstd := codec == records.ZSTD).any() and zstd.is_available():
-            has_codec |= is_zstd
+        has_codec |= (codec == records.ZSTD) & self.has_zstd
         is_inside = (offset >= 0) & (stored >= 0) & (stored <= self._file_size - offset)
         return has_codec & is_inside & (self.claims["encryption"] == ABSENT)
 

@@ -6,7 +6,7 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,37 +19,34 @@ MOST_HEAP_BYTES = 192 << 20
 """For the pages of one part. It takes huge ones to exceed this, or hundreds of columns."""
 HUGE_BYTES = 4 << 20
 
-_BYTE = np.dtype(np.uint8)
-
-
-def padded(size: int) -> int:
-    return (size + SLACK + ALIGNMENT - 1) & -ALIGNMENT
+_BYTE, _PADDING = np.dtype(np.uint8), SLACK + ALIGNMENT - 1
 
 
 def allocate(size: int, *, in_huge_pages: bool = False) -> Array:
     """At least that many bytes. Few sizes are used, so that few blocks lie idle in the pool."""
-    size = max(padded(size), HUGE_PAGE if in_huge_pages and size > HUGE_PAGE // 8 else 0)
+    size = max(size + SLACK, HUGE_PAGE if in_huge_pages and size > HUGE_PAGE // 8 else 0)
     return pooled((size + -size % (1 << size.bit_length() - 2),), _BYTE)
 
 
 class Regions:
     """Room for pages. If there is too much for the heap, the huge ones go to a nameless file."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
-        spills = sum(sizes) > MOST_HEAP_BYTES
-        used, places = [0, 0], []
-        for size in sizes:
-            is_spilled = spills and size >= HUGE_BYTES
-            places.append((is_spilled, used[is_spilled]))
-            used[is_spilled] += padded(size)
-        self._blocks = [allocate(used[0]), *([_in_a_file(used[1])] if used[1] else [])]
-        self._places, starts = places, list(map(address, self._blocks))
-        self.addresses = [starts[block] + offset for block, offset in places]
+    def __init__(self, sizes: Array) -> None:
+        sizes = (sizes + _PADDING) & -ALIGNMENT
+        self._blocks: list[Array] = []
+        if sizes.sum() <= MOST_HEAP_BYTES:
+            self.addresses = self._place(sizes, allocate)
+        else:
+            is_huge, self.addresses = sizes >= HUGE_BYTES, np.empty_like(sizes)
+            self.addresses[~is_huge] = self._place(sizes[~is_huge], allocate)
+            self.addresses[is_huge] = self._place(sizes[is_huge], _in_a_file)
 
-    def view(self, number: int) -> Array:
-        """The bytes from the start of one region on."""
-        block, offset = self._places[number]
-        return self._blocks[block][offset:]
+    def _place(self, sizes: Array, make: Callable[[int], Array]) -> Array:
+        if len(sizes) == 0:
+            return sizes
+        ends = sizes.cumsum()
+        self._blocks.append(make(int(ends[-1])))
+        return ends - sizes + address(self._blocks[-1])
 
 
 def _in_a_file(size: int) -> Array:

@@ -3,84 +3,65 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from rowlane._decode.columns import Planned
-from rowlane._formats.parquet import assemble, fetch, groups
+from rowlane._formats.parquet import assemble, fetch
 from rowlane._formats.parquet.calls import Source
 from rowlane._formats.parquet.cpu import records
-from rowlane._formats.parquet.cursors import Cursors, Output
+from rowlane._formats.parquet.cursors import Cursors
 from rowlane._formats.parquet.footer import Footer
 from rowlane._formats.parquet.groups import RowGroups
 from rowlane._formats.parquet.parts import Part
-from rowlane._formats.parquet.shapes import Leaf, Shape
+from rowlane._formats.parquet.shapes import Shape
+from rowlane._formats.parquet.sharing import shared
 from rowlane._formats.reader import SourceFile
 from rowlane._queue.parallel import idle_threads
 from rowlane._system.threads import thread_count
 
-SPARE_ROOM = 1.125  # beyond the average, for what differs from batch to batch
-LARGEST_GUESS = 256 << 20  # more room has to be earned by values that fill it
 _PAGE_COST = 2000  # of finding one, in bytes of a dictionary
+_CODE_BYTES = 2  # as a rule
 
 
 @contextlib.contextmanager
 def opened(
     file: SourceFile, footer: Footer, part: Part, shapes: Mapping[str, Shape], encoded: bool
 ) -> Iterator[NativeColumns]:
-    leaves = [leaf for shape in shapes.values() for leaf in shape.leaves]
-    where = [leaf.number for leaf in leaves], slice(part.groups.start, part.groups.stop)
-    chunks = np.ascontiguousarray(footer.chunks[where])
-
-    def make(threads: int) -> RowGroups:
-        costs = footer.dictionary_bytes[where] + _PAGE_COST * footer.page_counts[where]
-        return RowGroups(leaves, chunks, np.minimum(costs, file.size).sum(1).tolist(), threads)
-
-    with contextlib.ExitStack() as stack:
-        if file.is_local:
-            descriptor = stack.enter_context(open(file.path, "rb", buffering=0)).fileno()
-        else:
-            descriptor, _downloaded = -1, fetch.download(file, chunks)
-        if len(part.rows) == part.group_rows:
-            found = make(1 + idle_threads())
-        else:
+    descriptor = os.open(file.path, os.O_RDONLY) if file.is_local else -1
+    try:
+        if is_cut := len(part.rows) < part.group_rows:
             key, is_last = (footer, part.groups, *shapes), part.rows.stop == part.group_rows
-            found = groups.shared(key, lambda: make(thread_count()), is_last=is_last)
-        source = Source(file, descriptor, records.ZSTD in chunks["codec"])
-        found.prepare(source)
-        sizes = np.maximum(footer.claims["size"][where], 0).sum(1, float)
-        yield NativeColumns(source, found, shapes, chunks["slots"].sum(1, float), sizes, encoded)
+            groups = shared(
+                key,
+                lambda: _row_groups(file, footer, part, shapes, thread_count()),
+                is_last=is_last,
+            )
+        else:
+            groups = _row_groups(file, footer, part, shapes, 1 + idle_threads())
+        source = Source(file, descriptor, footer.has_zstd)
+        groups.prepare(source, is_cut=is_cut)
+        yield NativeColumns(source, groups, part, shapes, encoded)
+    finally:
+        if file.is_local:
+            os.close(descriptor)
 
 
-class _LeafReader:
-    """Decides what form a leaf's rows take, and guesses how much room they need."""
-
-    def __init__(
-        self, leaf: Leaf, index: tuple[int, ...], slots: float, size: float, encoded: bool
-    ):
-        rows, coded_rows, entries, entry_bytes = index
-        self._leaf, self._items_a_row = leaf, slots / rows
-        self._code_size = 1 if entries <= 1 << 8 else 2 if entries <= 1 << 16 else 4
-        is_text = leaf.form == records.TEXT
-        self._coded_rows = coded_rows if entries and (encoded or not is_text) else 0
-        self._text_a_row = 0.0
-        if is_text:
-            looked_up = entry_bytes / entries * self._items_a_row if entries else 0
-            self._text_a_row = max(size / rows, looked_up)
-        self.row_bytes = self._items_a_row * leaf.size + self._text_a_row * (
-            self._coded_rows < rows
-        )
-
-    def output(self, rows: range) -> Output:
-        leaf, room = self._leaf, len(rows)
-        if leaf.item_level:
-            spare = 1 if leaf.list_size else SPARE_ROOM
-            room = min(int(room * self._items_a_row * spare), LARGEST_GUESS // leaf.size)
-        if rows.stop <= self._coded_rows:
-            return Output(leaf, rows, True, self._code_size, room, 0)
-        text_room = min(int(len(rows) * self._text_a_row * SPARE_ROOM), LARGEST_GUESS)
-        return Output(leaf, rows, False, leaf.size, room, text_room)
+def _row_groups(
+    file: SourceFile, footer: Footer, part: Part, shapes: Mapping[str, Shape], threads: int
+) -> RowGroups:
+    leaves = [leaf for shape in shapes.values() for leaf in shape.leaves]
+    where = np.array([leaf.number for leaf in leaves]), slice(part.groups.start, part.groups.stop)
+    chunks, costs = np.ascontiguousarray(footer.chunks[where]), [1] * len(leaves)
+    if threads > 1:
+        pages = np.minimum(footer.page_counts[where], file.size)
+        costs = (footer.dictionary_bytes[where] + _PAGE_COST * pages).sum(1).tolist()
+    groups = RowGroups(leaves, chunks, costs, threads)
+    if not file.is_local:
+        groups.kept.append(fetch.download(file, chunks))
+    return groups
 
 
 class NativeColumns:
@@ -89,42 +70,46 @@ class NativeColumns:
     def __init__(
         self,
         source: Source,
-        found: RowGroups,
+        groups: RowGroups,
+        part: Part,
         shapes: Mapping[str, Shape],
-        slots: np.ndarray,
-        sizes: np.ndarray,
         encoded: bool,
     ) -> None:
-        self._file, self.shapes, kept, first = source.file, dict[str, Shape](), list[int](), 0
-        is_decodable = found.indexes["functions"].tolist()
-        for name, shape in shapes.items():
-            own = range(first, first := first + len(shape.leaves))
-            if all(is_decodable[own.start : own.stop]):
-                self.shapes[name] = shape
-                kept += own
-        leaves, indexes = [found.leaves[at] for at in kept], found.indexes[kept]
-        names = "rows", "coded_rows", "entries", "entry_bytes"
-        facts = zip(*(indexes[name].tolist() for name in names), strict=True)
-        self._readers = [
-            _LeafReader(*own, encoded)
-            for own in zip(leaves, facts, slots[kept].tolist(), sizes[kept].tolist(), strict=True)
-        ]
-        self.row_bytes = sum(reader.row_bytes for reader in self._readers)
-        self._dictionaries = [found.dictionaries[at] for at in kept]
-        self._cursors = Cursors(source, leaves, indexes, in_dictionaries=False)
+        self._file, self._groups, self._encoded = source.file, groups, encoded
+        self.shapes, self._entries, leaves, cursors = (
+            shapes,
+            groups.entries,
+            groups.leaves,
+            groups.cursors,
+        )
+        if not (has_functions := cursors["index"]["functions"] != 0).all():
+            foreign = {leaves[at].column for at in np.flatnonzero(~has_functions)}
+            kept = [at for at, leaf in enumerate(leaves) if leaf.column not in foreign]
+            self.shapes = {name: shape for name, shape in shapes.items() if name not in foreign}
+            self._entries = [self._entries[at] for at in kept]
+            leaves, cursors = [leaves[at] for at in kept], cursors[kept]
+        self._cursors = Cursors(source, leaves, cursors, in_dictionaries=False)
+
+        index, leaf = cursors["index"], cursors["leaf"]
+        is_coded = (index["coded_rows"] >= part.rows.stop) & (
+            encoded | (leaf["form"] != records.TEXT)
+        )
+        slots = index["slots"] / part.group_rows
+        values = slots * leaf["size"] + index["text_bytes"] / part.group_rows * ~is_coded
+        self.row_bytes = float(values.sum())
+        """Of the values. `held_bytes` are what a batch takes, which has codes for some."""
+        self.held_bytes = float(np.where(is_coded, slots * _CODE_BYTES, values).sum())
 
     def decode(self, rows: range) -> dict[str, Planned]:
         """Rows that follow all those that were asked for before."""
-        if not self.shapes:
-            return {}
-        outputs = [reader.output(rows) for reader in self._readers]
-        self._cursors.decode(outputs)
-        leaves, columns, first = list(zip(outputs, self._dictionaries, strict=True)), {}, 0
+        outputs = self._cursors.decode(rows, codes_text=self._encoded)
+        entries, columns, first = self._entries, {}, 0
         for name, shape in self.shapes.items():
-            own = leaves[first : (first := first + len(shape.leaves))]
             if shape.children:
+                own = slice(first, first + len(shape.leaves))
                 with self._file.reading(name):
-                    columns[name] = assemble.column(shape, own)
+                    columns[name] = assemble.column(shape, outputs[own], entries[own])
             else:
-                columns[name] = assemble.column(shape, own)
+                columns[name] = assemble.flat_column(shape, outputs[first], entries[first])
+            first += len(shape.leaves)
         return columns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,10 +15,11 @@ from rowlane._formats.parquet import native, parts
 from rowlane._formats.parquet.footer import Footer
 from rowlane._formats.parquet.foreign import ForeignColumns
 from rowlane._formats.parquet.shapes import Shape, agrees_with_footer, leaf_count, shape_of
-from rowlane._formats.reader import FileReader, Request, SourceFile, batch_rows
+from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows
 from rowlane._lazy import cached_property
 from rowlane._system.memory import Array
 
+MOST_HELD_BYTES = 48 << 20
 FOREIGN_COST = 2  # pyarrow's time for a byte, against ours
 
 
@@ -73,11 +75,15 @@ class ParquetReader(FileReader):
         footer = self._footer
         sizes = np.maximum(footer.claims["size"], 1).astype(float)
         wasted = sizes * FOREIGN_COST / 2  # half of a chunk, on average
+        # Finding where lists begin takes a pass of its own, which only a lone row group is worth.
+        is_lone = 2 * np.array(footer.group_rows) > sum(footer.group_rows)
         self._learn(list(self._leaves))
-        for shape, agrees in filter(None, self._known.values()):
-            for leaf in () if shape.has_categories else shape.leaves:
-                has_rows_in_headers = leaf.list_size or not leaf.item_level
-                pages = footer.page_counts[leaf.number] if has_rows_in_headers else 2
+        known = [one for one in self._known.values() if one and not one[0].has_categories]
+        for shape, agrees in known:
+            for leaf in shape.leaves:
+                pages = footer.page_counts[leaf.number]
+                if leaf.item_level and not leaf.list_size:
+                    pages = np.where(is_lone, pages, 1)
                 np.divide(sizes[leaf.number], pages, wasted[leaf.number], where=agrees)
         return (wasted.sum(0) + 1) / (sizes.sum(0) + 1)
 
@@ -91,8 +97,7 @@ class ParquetReader(FileReader):
                 shapes = ours.shapes
             if rest := {name: self._leaves[name] for name in request.columns if name not in shapes}:
                 theirs = ForeignColumns(self.file, footer, own, rest, request)
-            row_bytes = sum(one.row_bytes for one in (ours, theirs) if one)
-            step = batch_rows(1, round(row_bytes), request.batch_rows)
+            step = _batch_rows(len(own.rows), ours, theirs, request)
             if theirs and not shapes:
                 yield from theirs.batches(step)
                 return
@@ -104,6 +109,18 @@ class ParquetReader(FileReader):
                 )
                 batch = PlannedBatch(columns | arrays, range(count), self.file.reading)
                 yield from [batch] if request.encoded else batch.to_arrow()
+
+
+def _batch_rows(
+    rows: int, ours: native.NativeColumns | None, theirs: ForeignColumns | None, request: Request
+) -> int:
+    """Codes take little memory, so a caller with some to spare gets twice the rows."""
+    foreign, wanted = theirs.row_bytes if theirs else 0, request.batch_rows
+    if ours is None or not request.encoded or wanted <= BATCH_ROWS:
+        return batch_rows(1, round(foreign + (ours.row_bytes if ours else 0)), wanted)
+    most = batch_rows(1, round(foreign + ours.row_bytes), 2 * wanted)
+    most = min(most, max(1, int(MOST_HELD_BYTES / (foreign + ours.held_bytes + 1))))
+    return math.ceil(rows / math.ceil(rows / most))
 
 
 def _foreign_batches(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,20 +34,12 @@ class Leaf(NamedTuple):
     value_level: int
     item_level: int
     list_size: int
+    is_nested: bool
     number: int
+    column: str
     physical_type: int
     kind: pa.DataType
-    stored_dtype: np.dtype
     dtype: np.dtype
-    """They differ for integers of less than 32 bits, and for decimals of 32."""
-    is_nested: bool
-    column: str
-
-    def in_dictionary(self) -> Leaf:
-        """Without nulls or lists, and with numbers as the 64-bit lanes that a look-up wants."""
-        size, dtype = (self.size, self.dtype) if self.form == records.TEXT else (8, _WORD)
-        flat = {"value_level": 0, "item_level": 0, "list_size": 0, "is_nested": False}
-        return self._replace(size=size, stored_dtype=dtype, **flat)
 
 
 class Shape(NamedTuple):
@@ -63,11 +56,6 @@ class Shape(NamedTuple):
 
 class _UnsupportedError(Exception):
     pass
-
-
-def as_records(leaves: Sequence[Leaf]) -> Array:
-    fields = records.LEAF.itemsize // _WORD.itemsize
-    return np.array([leaf[:fields] for leaf in leaves], records.LEAF)
 
 
 def leaf_count(kind: pa.DataType) -> int:
@@ -146,13 +134,12 @@ def _leaf(kind: pa.DataType, level: int, place: _Place) -> Leaf:
         raise _UnsupportedError
     physical_type = _PHYSICAL_TYPES.index(name) if name in _PHYSICAL_TYPES else _FIXED_LENGTH
     form, stored_size, stored, dtype = _storage(kind, name, described.length)
-    in_page = form, stored_size, stored.itemsize, sign_bit(stored)
-    levels = level, place.item_level, place.list_size
-    return Leaf(
-        *in_page, *levels, number, physical_type, kind, stored, dtype, place.is_nested, place.column
-    )
+    in_pages = form, stored_size, stored.itemsize, sign_bit(stored)
+    nesting = level, place.item_level, place.list_size, place.is_nested
+    return Leaf(*in_pages, *nesting, number, place.column, physical_type, kind, dtype)
 
 
+@functools.lru_cache
 def _storage(kind: pa.DataType, physical: str, length: int) -> tuple[int, int, np.dtype, np.dtype]:
     """A value's form and least size in a page, its type once decoded, and its own type."""
     if physical == "BYTE_ARRAY" and kind in _TEXT_OFFSET_BYTES:

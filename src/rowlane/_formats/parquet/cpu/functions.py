@@ -9,7 +9,7 @@ import numpy as np
 from rowlane._formats.parquet.cpu import crc, levels, numbers, runs, snappy, text
 from rowlane._formats.parquet.cpu import records as r
 from rowlane._system import zstd
-from rowlane._system.memory import Array
+from rowlane._system.memory import Array, address
 
 _FIXED_SIZE = {r.PLAIN: numbers.read_plain, r.DICTIONARY: numbers.read_coded}
 _DECODERS = {
@@ -27,10 +27,12 @@ _DECODERS = {
 }
 """Each takes a cursor, a count and an address. It writes that many values, and gives a status."""
 
+_tables: list[Array] = []
+
 
 @functools.cache
-def table_for(form: int, is_nested: bool, needs: int) -> Array | None:
-    """Compiles the functions that are needed. None if one of them does not exist."""
+def table_for(form: int, is_nested: bool, needs: int) -> int:
+    """Compiles the functions that are needed, and gives its address. 0 if one does not exist."""
     functions = _DECODERS[form] | {
         r.READ_RUNS: runs.read_runs,
         r.READ_LEVELS: levels.read_nested if is_nested else levels.read_flat,
@@ -40,9 +42,10 @@ def table_for(form: int, is_nested: bool, needs: int) -> Array | None:
     places = {at for at in range(needs.bit_length()) if needs >> at & 1}
     places = places - {r.CODECS + r.UNCOMPRESSED} | {r.READ_RUNS, r.READ_LEVELS}
     if needs == r.UNKNOWN or not places <= {*functions, r.CODECS + r.ZSTD}:
-        return None
+        return 0
     table = np.zeros(max(places) + 1, np.int64)
     for at in places:
         is_ours = at in functions
         table[at] = functions[at].compiled.address or 0 if is_ours else zstd.decompressor().function
-    return table
+    _tables.append(table)
+    return address(table)

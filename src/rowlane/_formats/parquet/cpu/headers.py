@@ -10,7 +10,7 @@ from rowlane._compile.native import Native, NativeFunction, record_at, words
 from rowlane._formats.parquet.cpu import records as r
 from rowlane._formats.parquet.cpu import thrift
 from rowlane._formats.parquet.cpu.pages import fetch
-from rowlane._formats.parquet.cpu.records import CHUNK, INDEX, LEAF, PAGE, UNKNOWN, WORKER, Record
+from rowlane._formats.parquet.cpu.records import CHUNK, CURSOR, PAGE, UNKNOWN, WORKER, Record
 from rowlane._formats.parquet.cpu.thrift import ABSENT, path
 from rowlane._system.memory import Array, address
 
@@ -92,6 +92,11 @@ def _note(index: Record, page: Record, leaf: Record) -> None:
     # The last of the strings that share prefixes is kept after its page, and is no longer than it.
     room = 2 * page.size + r.SLACK if page.encoding == r.DELTA_PREFIXES else page.size
     index.page_room = max(index.page_room, room)
+    index.slots += page.slots
+    if leaf.form == r.TEXT and page.encoding == r.DICTIONARY and index.entries:
+        index.text_bytes += page.slots * (index.entry_bytes // index.entries)
+    elif leaf.form == r.TEXT:
+        index.text_bytes += page.size
     if page.encoding != r.DICTIONARY and page.slots:
         index.coded_rows = min(index.coded_rows, 0 if leaf.item_level else page.first_row)
 
@@ -136,14 +141,15 @@ def _walk_chunk(chunk: Record, leaf: Record, index: Record, worker: Record, walk
 
 
 @NativeFunction
-def _index_pages(own: int, walking: int, leaves: int, chunks: int, indexes: int) -> int:
+def _index_pages(own: int, walking: int, cursors: int, chunks: int) -> int:
     worker, walk = record_at(own, 0, WORKER), record_at(walking, 0, _WALK)
     for number in range(walk.leaves):
-        leaf, index = record_at(leaves, number, LEAF), record_at(indexes, number, INDEX)
+        cursor = record_at(cursors, number, CURSOR)
+        index = cursor.index
         index.pages, index.coded_rows = walk.pages, 2**63 - 1
         for group in range(walk.groups):
             chunk = record_at(chunks, number * walk.groups + group, CHUNK)
-            if not _walk_chunk(chunk, leaf, index, worker, walk):
+            if not _walk_chunk(chunk, cursor.leaf, index, worker, walk):
                 index.needs = UNKNOWN
             index.rows += chunk.rows
         walk.pages += index.page_count * _PAGE_BYTES
@@ -151,14 +157,14 @@ def _index_pages(own: int, walking: int, leaves: int, chunks: int, indexes: int)
     return walk.room
 
 
-def index_pages(worker: Array, leaves: Array, chunks: Array, indexes: Array) -> Array:
-    """Fills `indexes`, and gives the pages that they point to. `chunks` has a row for each leaf."""
+def index_pages(worker: Array, cursors: Array, chunks: Array) -> Array:
+    """Fills each cursor's `index`, and gives the pages. `chunks` has a row for each cursor."""
     # A header takes more than ten bytes, so even a false number of slots asks for little.
     guesses = np.minimum(chunks["slots"] // _USUAL_PAGE_SLOTS, chunks["stored"] // 10)
     room, pick = int(guesses.sum()) + 4 * chunks.size, thrift.pick.compiled.address
     while True:
-        indexes[:], pages = 0, np.empty(room, PAGE)
+        cursors["index"], pages = 0, np.empty(room, PAGE)
         walk = np.array([(pick, address(_PATHS), *chunks.shape, address(pages), room)], _WALK)
-        if Native(_index_pages, worker)(*map(address, (walk, leaves, chunks, indexes))):
+        if Native(_index_pages, worker)(address(walk), address(cursors), address(chunks)):
             return pages
         room *= 8

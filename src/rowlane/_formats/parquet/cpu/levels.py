@@ -1,7 +1,7 @@
 """Reads the levels of the next piece of a page, which mark its rows, lists and nulls.
 
 A slot's definition level counts how many of the optional things around its value are present. In a
-list, a repetition level of 0 begins a row. Each function corrects the cursor's `piece`, writes
+list, a repetition level of 0 begins a row. Each reader corrects the cursor's `piece`, writes
 which of its items are valid unless all are, and gives a status.
 """
 
@@ -16,7 +16,8 @@ from rowlane._compile.kernel import inline
 from rowlane._compile.lanes import load_one, store_one
 from rowlane._compile.native import NativeFunction, record_at
 from rowlane._formats.parquet.cpu import records as r
-from rowlane._formats.parquet.cpu.records import CURSOR, Cursor
+from rowlane._formats.parquet.cpu.pages import begin_page, load_page
+from rowlane._formats.parquet.cpu.records import CURSOR, PAGE, WORKER, Cursor
 from rowlane._formats.parquet.cpu.runs import take_runs
 
 DEEPEST_LEVEL = 127
@@ -38,7 +39,7 @@ def _count_at_least(levels: int, slots: int, least: int) -> int:
 @NativeFunction
 def read_flat(place: int) -> int:
     cursor = record_at(place, 0, CURSOR)
-    piece, runs, valid = cursor.piece, cursor.definitions, cursor.output.valid + cursor.items
+    piece, runs, valid = cursor.piece, cursor.definitions, cursor.output.valid + cursor.output.items
     slots = piece.slots
     if runs.left >= slots and runs.packed == 0 and runs.value == 1:
         runs.left -= slots
@@ -81,7 +82,7 @@ def _note_lists(cursor: Cursor, levels: int) -> int:
     """Writes the offset and level of each row. Gives how many are slots without an item."""
     first, starts = cursor.row - cursor.first_row, words_at(cursor.scratch + r.ROW_STARTS)
     offsets, row_levels = cursor.output.offsets + 4 * first, cursor.output.row_levels + first
-    items, item_level, empty = cursor.items, cursor.leaf.item_level, 0
+    items, item_level, empty = cursor.output.items, cursor.leaf.item_level, 0
     for row in range(cursor.piece.rows):
         level = load_one(levels + starts[row], 1)
         store_one(offsets + 4 * row, 4, items + starts[row] - empty)
@@ -100,7 +101,7 @@ def read_nested(place: int) -> int:
     slots = piece.items = piece.slots
     if slots == 0:
         return r.AT_GOAL
-    if cursor.items + slots > output.room:
+    if output.items + slots > output.room:
         return r.NEEDS_ITEM_ROOM
     if not take_runs(cursor, cursor.definitions, slots, levels, 1, value_level + 1, 0):
         return r.BAD_LEVELS
@@ -112,9 +113,29 @@ def read_nested(place: int) -> int:
     else:
         copy_bytes(output.row_levels + cursor.row - cursor.first_row, levels, slots)
     if piece.values < piece.items:
-        valid = output.valid + cursor.items
+        valid = output.valid + output.items
         for at in range(levels, levels + slots):
             level = load_one(at, 1)
             store_one(valid, 1, level == value_level)
             valid += level >= item_level
+    return r.DONE
+
+
+@NativeFunction
+def count_rows(own: int, place: int, pages: int, count: int, out: int) -> int:
+    """Writes how many lists begin in each of some pages, and gives a status."""
+    worker, cursor = record_at(own, 0, WORKER), record_at(place, 0, CURSOR)
+    repetitions = worker.scratch + r.REPETITIONS
+    for number in range(count):
+        cursor.page = record_at(pages, number, PAGE)
+        rows = left = cursor.page.slots
+        status = load_page(cursor, worker) if left else r.DONE
+        if status or (left and not begin_page(cursor)):
+            return status or r.BAD_LEVELS
+        while left:
+            slots = min(left, r.PIECE)
+            if not take_runs(cursor, cursor.repetitions, slots, repetitions, 1, 2, 0):
+                return r.BAD_LEVELS
+            rows, left = rows - _count_at_least(repetitions, slots, 1), left - slots
+        store_one(out + 8 * number, 8, rows)
     return r.DONE

@@ -47,7 +47,7 @@ def _read_piece(cursor: Cursor, place: int) -> int:
     status = call_program(functions[r.READ_LEVELS], (place,)) if cursor.leaf.value_level else r.DONE
     if status:
         return status
-    out, valid = output.values + cursor.items * output.size, output.valid + cursor.items
+    out, valid = output.values + output.items * output.size, output.valid + output.items
     nulls = piece.items - piece.values
     dense = cursor.scratch + r.DENSE if nulls else out
     if piece.values:
@@ -57,12 +57,12 @@ def _read_piece(cursor: Cursor, place: int) -> int:
         cursor.are_values_new = False
     if nulls:
         _spread(dense, valid, piece.items, out, output.size)
-        if cursor.nulls == 0:
-            fill_bytes(output.valid, 1, cursor.items)
-    elif cursor.nulls:
+        if output.nulls == 0:
+            fill_bytes(output.valid, 1, output.items)
+    elif output.nulls:
         fill_bytes(valid, 1, piece.items)
     cursor.row, cursor.slots_left = cursor.row + piece.rows, cursor.slots_left - piece.slots
-    cursor.items, cursor.nulls = cursor.items + piece.items, cursor.nulls + nulls
+    output.items, output.nulls = output.items + piece.items, output.nulls + nulls
     cursor.is_page_new = False
     return r.DONE
 
@@ -114,9 +114,9 @@ def _leap(cursor: Cursor) -> None:
 @inline
 def _aim(cursor: Cursor, goal: int) -> None:
     """Empties the output, for the rows from the cursor's to the goal."""
-    cursor.first_row, cursor.goal = cursor.row, goal
-    cursor.items = cursor.nulls = cursor.text_size = 0
-    store_one(cursor.output.values - 8, 8, 0)
+    cursor.first_row, cursor.goal, output = cursor.row, goal, cursor.output
+    output.items = output.nulls = output.text_size = 0
+    store_one(output.values - 8, 8, 0)
 
 
 @NativeFunction
@@ -143,5 +143,5 @@ def decode(own: int, cursors: int, first: int, end: int) -> int:
         if cursor.leaf.item_level:
             if stop == cursor.index.rows and cursor.slots_left:
                 return r.BAD_ROWS
-            store_one(cursor.output.offsets + 4 * (stop - start), 4, cursor.items)
+            store_one(cursor.output.offsets + 4 * (stop - start), 4, cursor.output.items)
     return r.DONE

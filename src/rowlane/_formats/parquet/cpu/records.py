@@ -78,13 +78,16 @@ LEAF = words(
     "value_level",  # the definition level of a value that is not null
     "item_level",  # that of a list's item, null or not; 0 outside lists
     "list_size",  # if all lists have the same, and else 0
+    "is_nested",  # in a list or a struct
 )
 """A physical column."""
 
 INDEX = words(
     "needs",  # a bit for each place in the table of functions. UNKNOWN if a header is unusable
     "functions",
-    *("pages", "page_count", "rows"),
+    *("pages", "page_count"),
+    *("rows", "slots"),
+    "text_bytes",  # of all strings, roughly
     *("page_room", "dictionary_page_room", "most_stored"),  # in bytes, for any one page
     "coded_rows",  # before the first page that does not use a dictionary
     *("entries", "entry_bytes"),
@@ -98,8 +101,9 @@ OUTPUT = words(
     *("size", "room"),
     "values",  # one for each item, after a zero. A null repeats the one before. Text has its ends
     "valid",  # a byte for each item, unless there are no nulls
-    *("text", "text_room"),
     *("offsets", "row_levels"),  # within lists or structs: an int32 and a byte for each row
+    *("text", "text_room"),
+    *("items", "nulls", "text_size"),  # so far
 )
 
 RUNS = words("at", "end", "width", "left", "value", "packed", "taken")
@@ -124,7 +128,7 @@ CURSOR = np.dtype(
             *("row", "goal"),
             *("at", "end", "stride"),  # of the page's values
             *("previous", "previous_size"),  # the string that the next shares a prefix with
-            *("first_row", "items", "nulls", "text_size"),  # in the output so far
+            "first_row",  # in the output
         ).descr,
     ]
 )

@@ -29,7 +29,7 @@ def _copy_over(target: int, source: int, size: int) -> None:
 @NativeFunction
 def read_plain(place: int, count: int, ends: int) -> int:
     cursor = record_at(place, 0, CURSOR)
-    at, end, used = cursor.at, cursor.end, cursor.text_size
+    at, end, used = cursor.at, cursor.end, cursor.output.text_size
     text, room, size = cursor.output.text, cursor.output.text_room, cursor.output.size
     for number in range(count):
         length, at = load_one(at, 4), at + 4
@@ -40,7 +40,7 @@ def read_plain(place: int, count: int, ends: int) -> int:
         _copy_over(text + used, at, length)
         at, used = at + length, used + length
         store_one(ends + number * size, 8, used)
-    cursor.at, cursor.text_size = at, used
+    cursor.at, cursor.output.text_size = at, used
     return r.DONE
 
 
@@ -53,7 +53,11 @@ def read_coded(place: int, count: int, ends: int) -> int:
         return r.DONE
     entry_ends, entries = cursor.index.dictionary, cursor.index.dictionary_text
     text, room, size = cursor.output.text, cursor.output.text_room, cursor.output.size
-    codes, used, mask = cursor.scratch + r.CODES, cursor.text_size, -1 if size == 8 else 0xFFFFFFFF
+    codes, used, mask = (
+        cursor.scratch + r.CODES,
+        cursor.output.text_size,
+        -1 if size == 8 else 0xFFFFFFFF,
+    )
     for number in range(count):
         at = entry_ends + load_one(codes + 4 * number, 4) * size
         start = load_one(at - size, 8) & mask
@@ -63,7 +67,7 @@ def read_coded(place: int, count: int, ends: int) -> int:
         _copy_over(text + used, entries + start, length)
         used += length
         store_one(ends + number * size, 8, used)
-    cursor.text_size = used
+    cursor.output.text_size = used
     return r.DONE
 
 
@@ -71,7 +75,7 @@ def read_coded(place: int, count: int, ends: int) -> int:
 def read_delta(place: int, count: int, ends: int) -> int:
     """All lengths come before all bytes. A string may begin with a prefix of the one before."""
     cursor = record_at(place, 0, CURSOR)
-    at, end, used, output = cursor.at, cursor.end, cursor.text_size, cursor.output
+    at, end, used, output = cursor.at, cursor.end, cursor.output.text_size, cursor.output
     has_prefixes = cursor.page.encoding == r.DELTA_PREFIXES
     if cursor.are_values_new:
         if has_prefixes:
@@ -100,5 +104,5 @@ def read_delta(place: int, count: int, ends: int) -> int:
         store_one(ends + number * output.size, 8, used)
     if has_prefixes:  # the next string may go to another output
         copy_bytes(cursor.previous, previous, previous_size)
-    cursor.at, cursor.text_size, cursor.previous_size = at, used, previous_size
+    cursor.at, cursor.output.text_size, cursor.previous_size = at, used, previous_size
     return r.DONE
