@@ -22,6 +22,7 @@ if os.environ.get("ROWLANE_TEST_DEVICE", "cpu") == "cpu":
 
 # In CI, a skip for any other reason is a failure.
 EXPECTED_SKIPS = [
+    "extended attributes",
     "files go over the TCP connection",
     "others' sample files are absent",
     "tests/nn compiles the same operators",

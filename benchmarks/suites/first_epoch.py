@@ -1,6 +1,7 @@
 """From a file that was never packed to the end of one shuffled epoch."""
 
 import collections
+import os
 import tempfile
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def frames(path, columns):
 
 
 def contest(name, path, features, columns, matrices, rounds):
-    """The pack is written, synced and deleted in every round. The peers' indices are free."""
+    """The disk finishes between turns, so that it slows no peer. The peers' indices are free."""
     batches = shuffled_batches(len(rl.open(path)), BATCH_SIZE)
 
     def peer(frame):
@@ -65,7 +66,10 @@ def contest(name, path, features, columns, matrices, rounds):
 
         def clear():
             for one in made:
-                one.unlink(missing_ok=True)
+                with one.open() as file:
+                    os.fsync(file.fileno())
+                one.unlink()
+            made.clear()
 
         peers = {
             way: lambda frame=frame: peer(frame) for way, frame in frames(path, columns).items()

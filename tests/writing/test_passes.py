@@ -103,15 +103,29 @@ def test_what_is_spilled_or_read_again_gives_the_same_bytes(
     assert rows.features == dataset.fit(FEATURES)
 
 
-def test_a_small_table_is_read_just_once_and_packs_as_a_large_one(
-    files, tmp_path, monkeypatch, rows_read
-):
-    features = {name: FEATURES[name] for name in ("numbers", "ids")}
-    rl.open(files).pack(features, path=tmp_path / "small")
+def test_a_small_table_is_read_just_once(files, rows_read):
+    rl.open(files).pack({name: FEATURES[name] for name in ("numbers", "ids")})
     assert set(rows_read.values()) == {ROWS}
-    monkeypatch.setattr(plan, "SMALL_TABLE_BYTES", 0)
-    rl.open(files).pack(features, path=tmp_path / "large")
-    assert (tmp_path / "small").read_bytes() == (tmp_path / "large").read_bytes()
+
+
+@pytest.mark.parametrize("rows", [1, 17, 16_385, 70_001])
+def test_ranks_take_the_same_sample_between_them(rows):
+    dataset = rl.open({"x": np.arange(rows), "y": np.arange(rows).astype("f4"), "z": [7] * rows})
+    leaves = columns.packed_leaves(dataset.fit(["x", "y", "z"]))
+    reader = columns.ColumnReader(leaves, dataset._names)
+
+    def sample(own):
+        parts = dataset._selection.parts_at(np.array(own, "i8"))
+        chunks = [(own.start + part.start, one) for part in parts for one in reader.read(part)]
+        return sampling.held_sample(chunks, own, rows, leaves, 3)
+
+    whole, cuts = sample(range(rows)), [0, rows // 3, rows // 3 + 1, rows]
+    shares = [sample(range(*pair)) for pair in itertools.pairwise(cuts)]
+    for expected, *pieces in zip(whole, *shares, strict=True):
+        assert_same(np.concatenate(pieces), expected)
+    assert whole[0].tolist() == whole[1].tolist() == sorted(set(whole[0].tolist()))
+    assert set(whole[2].tolist()) == {7}
+    assert whole[0][-1] > 0.99 * (rows - 1) - 1
 
 
 @pytest.mark.parametrize("change", [[1, 2, 3], [], [10**9]])

@@ -18,6 +18,7 @@ from pathlib import Path
 from rowlane._errors import ArgumentError, Error, FileError, file_error
 from rowlane._records import container
 from rowlane._stores.rows import PackedRows, open_pack
+from rowlane._system import flushing
 from rowlane._system.files import refuse_to_destroy, remove_dead_drafts, remove_if_unused, replacing
 
 SUFFIX = ".rowlane"
@@ -144,7 +145,10 @@ def find_or_write(key: str | None, path: Path | None, write: Callable[[int], Non
             if (rows := reusable()) is not None:
                 return rows
             is_cached = path is None
-            with _within_limit(is_cached), replacing(target, is_private=is_cached) as descriptor:
+            with (
+                _within_limit(is_cached),
+                replacing(target, is_private=is_cached, is_checksummed=True) as descriptor,
+            ):
                 write(descriptor)
                 if is_placed:
                     _refuse_to_destroy(target)
@@ -184,9 +188,14 @@ def _path_of(key: str) -> Path:
 def _reusable(path: Path, key: str | None) -> PackedRows | None:
     try:
         rows = None if key is None else open_pack(path)
-    except FileError:
+        if rows is None or rows._store.container.metadata.get("key") != key:
+            return None
+        if flushing.is_marked(path):  # its machine may have crashed
+            rows._store.container.verify()
+            flushing.flush_later(path)
+    except (FileError, FileNotFoundError):
         return None
-    return rows if rows is not None and rows._store.container.metadata.get("key") == key else None
+    return rows
 
 
 @contextlib.contextmanager
@@ -200,7 +209,7 @@ def _within_limit(is_cached: bool) -> Iterator[None]:
 
 
 def _refuse_to_destroy(path: Path) -> None:
-    if not container.is_pack(path):
+    if not (container.is_pack(path) or flushing.is_marked(path)):
         refuse_to_destroy(path, "a pack")
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from rowlane._decode import cpu_narrow
 from rowlane._decode.cpu_narrow import COLUMN, MATRIX, TILE, VECTOR, WRITER
 from rowlane._decode.plan import BLOCK
-from rowlane._system.memory import HUGE_PAGE, Array, address, mapped_zeros
-from rowlane._system.recycling import pooled
+from rowlane._system.memory import HUGE_PAGE, Array, address
+from rowlane._system.recycling import RECLAIMABLE, pooled
 
 STRETCH_BYTES = 1 << 18
 """The rows of a wide matrix are read once for each column, so so many must stay in the cache."""
@@ -38,7 +38,8 @@ class NarrowColumns:
     def __init__(
         self, numbers: Sequence[range], dtypes: Sequence[np.dtype[np.generic]], *, is_kept: bool
     ) -> None:
-        """Each type is for a range of columns. What `is_kept` gets memory that is freed with it."""
+        """Each type is for a range of columns. What `is_kept` gets memory that the system can
+        take back once it is dropped."""
         kinds, counts = [], list(map(len, numbers))
         for own, dtype, before in zip(numbers, dtypes, accumulate([0, *counts]), strict=False):
             bits = 8 * dtype.itemsize
@@ -56,8 +57,9 @@ class NarrowWriter:
     def __init__(self, columns: NarrowColumns, rows: int, stretches: int) -> None:
         self._columns, self._tiles = columns, np.empty(stretches * len(columns.kinds), TILE)
         size = rows * columns.row_bytes + VECTOR
-        is_mapped = columns.is_kept and size >= HUGE_PAGE
-        self._data = mapped_zeros(size) if is_mapped else pooled((size,), _BYTES)
+        self._data = pooled(
+            (max(size, RECLAIMABLE) if columns.is_kept and size >= HUGE_PAGE else size,), _BYTES
+        )
         state = address(columns.kinds), address(self._tiles), 0, address(self._data), 0
         self._state = np.array([state], WRITER)
         self.address = address(self._state)

@@ -7,7 +7,16 @@ import numpy as np
 from rowlane._compile.addresses import fill_bytes, stack_words, start_of, words_at
 from rowlane._compile.intrinsics import call_program, prefetch
 from rowlane._compile.kernel import always_inline, inline, kernel
-from rowlane._compile.lanes import LANES, count_lanes, load, repeat, store, transpose, where
+from rowlane._compile.lanes import (
+    LANES,
+    count_lanes,
+    load,
+    load_one,
+    repeat,
+    store,
+    transpose,
+    where,
+)
 from rowlane._compile.native import record_at, words
 from rowlane._decode.cpu_narrow import TILE_WORDS, VECTOR, WORD
 from rowlane._system.memory import Array
@@ -37,7 +46,7 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 @always_inline
 def _home(table_bits: int, key: int) -> int:
-    mixed = (np.uint64(key) ^ np.uint64(key) >> np.uint64(29)) * _SPREAD
+    mixed = np.uint64(key) * _SPREAD
     return int(np.int64(mixed >> np.uint64(64 - table_bits)))
 
 
@@ -102,13 +111,16 @@ def _divide(coding: np.record, points: int, count: int, codes: int) -> None:
 
 
 @always_inline
-def _guess_entries(coding: np.record, values: int, count: int, codes: int) -> None:
-    """Tries each value's first slot, with no branch. That leaves a few EMPTY."""
-    table, table_bits = coding.table, coding.table_bits
+def _look_up(coding: np.record, values: int, count: int, codes: int, missed: int) -> int:
+    """As `_find_codes`, where all codes stand for the table's entries."""
+    table, table_bits, misses = coding.table, coding.table_bits, 0
     for row in range(count):
         value = words_at(values)[row]
-        slot = record_at(table, _home(table_bits, value), SLOT)
-        words_at(codes)[row] = slot.entry | -int(slot.key != value)
+        words_at(codes)[row] = entry = _slot_of(table, table_bits, value).entry
+        if entry == EMPTY:
+            words_at(missed)[misses] = value
+            misses += 1
+    return misses
 
 
 @always_inline
@@ -121,7 +133,7 @@ def _subtract(
 ) -> int:
     """The codes of points, and of the marker. Returns how many `rows` it has left open."""
     (values, points, reference, ahead), (codes, rows), open_rows = given, out, 0
-    marker, limit, marker_code = coding.marker, coding.limit or 2**62, repeat(coding.table_code)
+    marker, limit, marker_code = coding.marker, coding.limit, repeat(coding.table_code)
     for first in range(0, count, _RUN):
         beyond = repeat(0)
         for at in range(first * WORD, (first + _RUN) * WORD, VECTOR):
@@ -147,18 +159,17 @@ def _find_codes(
     coding: np.record, tile: np.record, values: int, count: int, codes: int, missed: int, ahead: int
 ) -> int:
     """Returns how many values have no code, and puts those at `missed`."""
+    if coding.limit == 0:
+        return _look_up(coding, values, count, codes, missed)
     points, reference = values, coding.reference
-    if coding.limit and coding.to_points:
+    if coding.to_points:
         call_program(coding.to_points, (coding.context, values, count, codes))
         points = codes
     if coding.inverse != 1 or coding.shift:
         _divide(coding, points, count, codes)
         points, reference = codes, 0
-    if coding.limit == 0:
-        _guess_entries(coding, values, count, codes)
-        points, reference = codes, 0
     given = values, points, reference, ahead
-    if coding.limit and coding.has_marker and tile.low <= coding.marker <= tile.high:
+    if coding.has_marker and tile.low <= coding.marker <= tile.high:
         open_rows = _subtract(coding, True, given, count, (codes, missed))
     else:
         open_rows = _subtract(coding, False, given, count, (codes, missed))
@@ -204,15 +215,16 @@ def survey(
 
 
 @kernel
-def widen(tiles: Array, data: int, out: Array) -> None:
-    """`out[column, row]`, for as many rows as it has."""
-    values = stack_words(TILE_WORDS)
+def sample(tiles: Array, data: int, origin: int, period: int, run: int, out: Array) -> None:
+    """Of the rows from `origin` on, `out[column]` gets the first `run` in every `period`."""
     for tile in tiles:
-        count = min(tile.count, out.shape[1] - tile.first)
-        if count > 0:
-            _widen(data + tile.offset, tile.size, count, tile.low, values)
-            for row in range(count):
-                out[tile.column, tile.first + row] = words_at(values)[row]
+        first, source = tile.first - origin, data + tile.offset
+        mask = -1 if tile.size == WORD else (1 << 8 * tile.size) - 1
+        for number in range(first // period, (first + tile.count - 1) // period + 1):
+            start = number * period
+            for row in range(max(start, first), min(start + run, first + tile.count)):
+                value = load_one(source + (row - first) * tile.size, WORD) & mask
+                out[tile.column, number * run + row - start] = value + tile.low
 
 
 @always_inline

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, ExistingFileError
 from rowlane._secrets import split_url
+from rowlane._system import flushing
 from rowlane._types import PathName
 
 _ACL = "system.posix_acl_access"
@@ -52,17 +53,26 @@ def refuse_to_destroy(path: Path, kind: str, signature: bytes | None = None) -> 
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, is_private: bool = False) -> Iterator[int]:
+def replacing(
+    path: Path, *, is_private: bool = False, is_checksummed: bool = False
+) -> Iterator[int]:
     """Yields the descriptor of a draft, which takes the place of `path` if the block succeeds.
 
-    It gets the permissions of the file that it replaces, unless it is for its owner alone.
+    It gets the permissions of the file that it replaces, unless it is for its owner alone. If
+    it replaces none, and its readers can tell damage, nobody waits for it to reach the disk.
     """
     with drafting(path.parent, 0o600 if is_private or path.exists() else 0o666) as (new, draft):
+        if is_checksummed and not path.exists():
+            flushing.mark(new)
         yield new
         if not is_private:
             with contextlib.suppress(FileNotFoundError):
                 _copy_permissions(path, new)
-        os.fsync(new)
+        is_large = os.fstat(new).st_size >= flushing.LEAST_BYTES
+        if is_large and flushing.is_marked(new) and not path.exists():
+            flushing.flush_later(draft)
+        else:
+            flushing.flush(new)
         draft.replace(path)
 
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import mmap
-import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,15 +21,6 @@ def address(array: Array) -> int:
     if ndarray.IS_AS_ASSUMED:  # ten times as fast
         return ctypes.c_size_t.from_address(id(array) + ndarray.DATA).value
     return array.ctypes.data
-
-
-def mapped_zeros(size: int) -> Array:
-    """Bytes that take memory as they are used, in huge pages, and give it back with no GIL held."""
-    mapping = mmap.mmap(-1, size + -size % HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux" and size >= HUGE_PAGE // 2:
-        with contextlib.suppress(OSError):  # the kernel may be built without them
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8, size)
 
 
 def frozen(array: Array) -> Array:

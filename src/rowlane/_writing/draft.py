@@ -16,13 +16,14 @@ from rowlane._compile.vector import OVERREAD
 from rowlane._queue import Steps, WorkerPool
 from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._records.container import BLOCK_BYTES, LENGTH_BYTES, block_count, checksum
+from rowlane._system import flushing
 from rowlane._system.files import write_at
 from rowlane._system.memory import HUGE_PAGE, Array
 from rowlane._system.recycling import pooled
 from rowlane.trace._spans import stage
 
 HEADER_ALIGNMENT = 4096
-SYNC_SECONDS = 0.01
+SYNC_SECONDS = 0.05
 _ROOM_FOR_SIDE_SECTIONS = 1024  # in the header, whose size is fixed before theirs are known
 
 
@@ -36,7 +37,8 @@ def syncing(descriptor: int) -> Iterator[None]:
             os.fsync(descriptor)
 
     with WorkerPool("disk", workers=1) as queue:
-        if os.fstat(descriptor).st_nlink:  # a file without a name need never reach the disk
+        # Nobody waits for a file without a name, or for a marked one.
+        if os.fstat(descriptor).st_nlink and not flushing.is_marked(descriptor):
             queue.submit(sync)
         try:
             yield

@@ -123,20 +123,28 @@ class PackPlan:
         first, *others = self._surveys[leaf.key]
         return first.is_settled and not others and (leaf.may_be_copied or leaf.dtype.kind == "f")
 
-    def _propose(self) -> None:
-        leaves = [one for one in self.leaves if _id_count(one) is None]
-        numbers = sampling.sampled_parts(len(self._part_rows)) if leaves else []
+    def _sample(self, leaves: Sequence[PackedLeaf]) -> list[list[Array]]:
+        """This rank's pieces of every leaf's sample."""
+        parts, own = self.source.parts, self.own_parts
+        if not (leaves and own):
+            return []
+        if self._is_small:
+            chunks = [(parts[at].start, one.chunk) for at in own for one in self.held[at]]
+            rows = range(parts[own[0]].start, parts[own[-1]].stop)
+            return [
+                sampling.held_sample(chunks, rows, row_count(parts), leaves, self._widths[RECORDS])
+            ]
+        numbers = sampling.sampled_parts(len(parts))
 
         def sample(number: int) -> list[Array]:
             rows = sampling.SAMPLE_VALUES // len(numbers)
-            if self._is_small:
-                chunk = self.held[number][0].chunk
-                return sampling.held_sample(chunk, leaves, self._widths[RECORDS], rows)
-            part = self.source.parts[number]
-            return sampling.read_sample(part, leaves, self.source.columns, rows)
+            return sampling.read_sample(parts[number], leaves, self.source.columns, rows)
 
-        own = map_parts(sample, [number for number in numbers if number in self.own_parts])
-        samples = [one for theirs in self._ranks.gather(own) for one in theirs]
+        return map_parts(sample, [number for number in numbers if number in own])
+
+    def _propose(self) -> None:
+        leaves = [one for one in self.leaves if _id_count(one) is None]
+        samples = [one for theirs in self._ranks.gather(self._sample(leaves)) for one in theirs]
         found: dict[int, list[Survey]] = {}
 
         def propose(at: int) -> Steps:

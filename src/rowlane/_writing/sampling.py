@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -22,9 +22,10 @@ from rowlane._writing.columns import NarrowChunk, PackedLeaf
 
 SAMPLED_PARTS = 4
 SAMPLE_VALUES = 1 << 14
-"""For each field, from the first rows of the sampled parts."""
+"""For each field: from the first rows of the sampled parts, or in runs from a held table."""
+RUN_ROWS = 16
 MOST_VALUES = 1 << 20
-"""Of one leaf, or of all in a table that is held, in each part."""
+"""Of one leaf, in each sampled part."""
 
 MAX_OWN_FIELDS = 1024
 """The columns of a wider matrix share a field."""
@@ -54,19 +55,31 @@ def read_sample(part: Part, leaves: Sequence[PackedLeaf], names: Columns, rows: 
 
 
 def held_sample(
-    chunk: NarrowChunk, leaves: Sequence[PackedLeaf], width: int, rows: int
+    chunks: Iterable[tuple[int, NarrowChunk]],
+    own: range,
+    rows: int,
+    leaves: Sequence[PackedLeaf],
+    width: int,
 ) -> list[Array]:
-    """As `read_sample`, from a part's first chunk of records of `width` columns."""
-    rows = min(rows, len(chunk.records[RECORDS]), max(1, 4 * MOST_VALUES // max(width, 1)))
-    values = np.empty((width, rows), np.int64)
-    for tiles, data in chunk.pieces[RECORDS]:
-        cpu.widen(tiles, address(data), values)
+    """As `read_sample`, from runs that are spread over all `rows` of a table of `width` columns.
+
+    The chunks hold the rows in `own`, and come with their parts' first rows.
+    """
+    runs = max(1, min(SAMPLE_VALUES, SAMPLED_PARTS * MOST_VALUES // max(width, 1)) // RUN_ROWS)
+    period = max(RUN_ROWS, -(-rows // runs))
+    origin = own.start - own.start % period
+    start, stop = (
+        (at - origin) // period * RUN_ROWS + min((at - origin) % period, RUN_ROWS)
+        for at in (own.start, own.stop)
+    )
+    values = np.empty((width, stop), np.int64)
+    for first, chunk in chunks:
+        for tiles, data in chunk.pieces[RECORDS]:
+            cpu.sample(tiles, address(data), origin - first, period, RUN_ROWS, values)
+    own_values = (values[one.columns.start : one.columns.stop, start:].T for one in leaves)
     return [
-        values[one.columns.start : one.columns.stop]
-        .T.astype(f"u{one.dtype.itemsize}", order="C")
-        .view(one.dtype)
-        .reshape(-1)
-        for one in leaves
+        columns.astype(f"u{leaf.dtype.itemsize}", order="C").view(leaf.dtype).reshape(-1)
+        for leaf, columns in zip(leaves, own_values, strict=True)
     ]
 
 
