@@ -26,12 +26,13 @@ def columns_of(widths, is_kept):
 def widened(pieces, columns, rows):
     out, seen = np.zeros((columns, rows), "i8"), np.zeros((columns, rows), int)
     for piece in pieces:
-        for column, first, count, low, high, size, offset in piece.tiles.tolist():
+        for column, first, count, low, high, base, size, offset in piece.tiles.tolist():
             stored = piece.data[offset:][: count * size].view(f"u{size}") if size else 0
             values = out[column, first : first + count]
-            values[:] = (np.zeros(count, "u8") + stored).view("i8") + low
+            values[:] = (np.zeros(count, "u8") + stored).view("i8") + base
             assert (values.min(), values.max()) == (low, high)
-            assert size == min(one for one in (0, 1, 2, 4, 8) if high - low < 256**one)
+            least = min(one for one in (0, 1, 2, 4, 8) if high - low < 256**one)
+            assert size == least or (size, low < 0 or high >= 2**32) == (4, True)
             seen[column, first : first + count] += 1
     assert (seen == 1).all()
     return out
@@ -46,6 +47,14 @@ def test_from_matrices(seed):
     piece = narrow.from_matrices(matrices, columns_of(widths, is_kept=seed % 2))
     expected = np.concatenate([integers(one).T.astype("i8") for one in matrices])
     assert (widened([piece], sum(widths), rows) == expected).all()
+
+
+@pytest.mark.parametrize("first", [-(2**63), -1, 0, 2**32 - 1, 2**32, 2**63 - 1])
+def test_values_at_the_ends_of_what_four_bytes_hold(first):
+    for distance in 0, 1, 2**31 - 1, 2**31, 2**32 - 1, 2**32:
+        values = np.array([[first, first]] * 2) + np.array([[0, 0], [distance, -distance]])
+        columns = narrow.NarrowColumns([range(2)], [values.dtype], is_kept=False)
+        assert (widened([narrow.from_matrices([values], columns)], 2, 2) == values.T).all()
 
 
 @pytest.mark.parametrize("share", [None, 0.01, 0.09, 0.9])

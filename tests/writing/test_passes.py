@@ -125,7 +125,7 @@ def test_ranks_take_the_same_sample_between_them(rows):
         assert_same(np.concatenate(pieces), expected)
     assert whole[0].tolist() == whole[1].tolist() == sorted(set(whole[0].tolist()))
     assert set(whole[2].tolist()) == {7}
-    assert whole[0][-1] > 0.99 * (rows - 1) - 1
+    assert whole[0][-1] > 0.98 * (rows - 1) - 1
 
 
 @pytest.mark.parametrize("change", [[1, 2, 3], [], [10**9]])

@@ -142,6 +142,20 @@ def count_lanes(call: Call, flags: ir.Value) -> ir.Value:
     return call.builder.zext(call.builder.ctpop(mask), I64)
 
 
+def _extremum(comparison: str) -> Operation:
+    @operation(lambda first, second: first(first, first))
+    def choose(call: Call, first: ir.Value, second: ir.Value) -> ir.Value:
+        builder, is_signed = call.builder, call.signature.return_type.element.signed
+        compare = builder.icmp_signed if is_signed else builder.icmp_unsigned
+        return builder.select(compare(comparison, first, second), first, second)
+
+    return choose
+
+
+minimum, maximum = _extremum("<"), _extremum(">")
+"""Of integers, lane by lane."""
+
+
 def _reduction(name: str) -> Operation:
     @operation(int64(WORDS))
     def reduce(call: Call, words: ir.Value) -> ir.Value:

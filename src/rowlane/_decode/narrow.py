@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._decode import cpu_narrow
-from rowlane._decode.cpu_narrow import COLUMN, MATRIX, TILE, VECTOR, WRITER
+from rowlane._decode.cpu_narrow import COLUMN, MATRIX, TILE, TILE_WORDS, VECTOR, WRITER
 from rowlane._decode.plan import BLOCK
 from rowlane._system.memory import HUGE_PAGE, Array, address
 from rowlane._system.recycling import RECLAIMABLE, pooled
@@ -56,7 +56,7 @@ class NarrowWriter:
 
     def __init__(self, columns: NarrowColumns, rows: int, stretches: int) -> None:
         self._columns, self._tiles = columns, np.empty(stretches * len(columns.kinds), TILE)
-        size = rows * columns.row_bytes + VECTOR
+        size = rows * columns.row_bytes + 4 * TILE_WORDS  # a tile is first written in four bytes
         self._data = pooled(
             (max(size, RECLAIMABLE) if columns.is_kept and size >= HUGE_PAGE else size,), _BYTES
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from rowlane._compile.addresses import fill_bytes, stack_words, start_of, words_at
@@ -42,6 +44,16 @@ EMPTY = -1
 
 _RUN = 4 * LANES  # values that share a branch; a tile is a whole number of runs
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Codes(NamedTuple):
+    """Integers of `size` bytes, which are codes once they have the `addend`."""
+
+    address: int
+    size: int
+    addend: int
+    ahead: int
+    """Memory that will be read next."""
 
 
 @always_inline
@@ -204,7 +216,7 @@ def survey(
         own.low, own.high = min(own.low, tile.low), max(own.high, tile.high)
         for at in range(first, stop):
             if not (codings[at].is_verbatim or _fits_as_it_is(codings[at], tile)):
-                _widen(data + tile.offset, tile.size, tile.count, tile.low, values)
+                _widen(data + tile.offset, tile.size, tile.count, tile.base, values)
                 missed = start_of(found) + total * WORD
                 ahead = data + tile.offset + tile.count * tile.size
                 misses = _find_codes(codings[at], tile, values, tile.count, codes, missed, ahead)
@@ -224,20 +236,33 @@ def sample(tiles: Array, data: int, origin: int, period: int, run: int, out: Arr
             start = number * period
             for row in range(max(start, first), min(start + run, first + tile.count)):
                 value = load_one(source + (row - first) * tile.size, WORD) & mask
-                out[tile.column, number * run + row - start] = value + tile.low
+                out[tile.column, number * run + row - start] = value + tile.base
 
 
 @always_inline
-def _insert(codes: int, count: int, bit: int, width: int, lines: int, ahead: int) -> None:
-    line, shift, mask = lines + (bit >> 6) * TILE_WORDS * WORD, bit & 63, repeat(-1) >> (64 - width)
-    for at in range(0, count * WORD, VECTOR):
-        prefetch(ahead + at // 2)
-        store(line + at, WORD, load(line + at, WORD) | (load(codes + at, WORD) & mask) << shift)
-    if shift + width > 64:
-        line += TILE_WORDS * WORD
-        for at in range(0, count * WORD, VECTOR):
-            rest = (load(codes + at, WORD) & mask) >> (64 - shift)
-            store(line + at, WORD, load(line + at, WORD) | rest)
+def _insert_from(codes: Codes, size: int, count: int, place: tuple[int, int, int]) -> None:
+    line, shift, width = place
+    source, addend, mask = codes.address, codes.addend, repeat(-1) >> (64 - width)
+    for row in range(0, count, LANES):
+        prefetch(codes.ahead + row * 4)
+        own, at = (load(source + row * size, size) + addend) & mask, line + row * WORD
+        store(at, WORD, load(at, WORD) | own << shift)
+        if shift + width > 64:
+            at += TILE_WORDS * WORD
+            store(at, WORD, load(at, WORD) | own >> (64 - shift))
+
+
+@always_inline
+def _insert(codes: Codes, count: int, bit: int, width: int, lines: int) -> None:
+    place = lines + (bit >> 6) * TILE_WORDS * WORD, bit & 63, width
+    if codes.size == 8:
+        _insert_from(codes, 8, count, place)
+    elif codes.size == 4:
+        _insert_from(codes, 4, count, place)
+    elif codes.size == 2:
+        _insert_from(codes, 2, count, place)
+    else:
+        _insert_from(codes, 1, count, place)
 
 
 @always_inline
@@ -297,14 +322,16 @@ def pack(
                 continue
             place, source = places[tile.column], data + tile.offset + (start - stretch) * tile.size
             coding, ahead = codings[place.coding], source + count * tile.size
-            if coding.is_verbatim or _fits_as_it_is(coding, tile):
-                _widen(source, tile.size, count, tile.low - coding.reference, codes)
-            else:
-                _widen(source, tile.size, count, tile.low, values)
-                if _find_codes(coding, tile, values, count, codes, missed, ahead):
+            given = Codes(source, tile.size, tile.base - coding.reference, ahead)
+            if tile.size == 0 or not (coding.is_verbatim or _fits_as_it_is(coding, tile)):
+                _widen(source, tile.size, count, tile.base, values)
+                given = Codes(values if coding.is_verbatim else codes, WORD, 0, ahead)
+                if not coding.is_verbatim and _find_codes(
+                    coding, tile, values, count, codes, missed, ahead
+                ):
                     return tile.column
             if coding.width:
-                _insert(codes, count, place.bit, coding.width, start_of(lines), ahead)
+                _insert(given, count, place.bit, coding.width, start_of(lines))
         if count > 0:
             _write_rows(lines, count, records + (start - first) * size, size, start < begun)
     return -1

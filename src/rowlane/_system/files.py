@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import re
@@ -142,6 +143,12 @@ def remove_dead_drafts(folder: Path) -> None:
                         continue
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 draft.unlink()
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Spares a local disk the bookkeeping of each write. `posix_fallocate` might write zeros."""
+    if flushing.is_on_local_disk(descriptor):
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:

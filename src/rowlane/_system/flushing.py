@@ -16,9 +16,14 @@ LEAST_BYTES = 1 << 20
 _MARK = "user.rowlane.unflushed"
 
 
+def is_on_local_disk(descriptor: int) -> bool:
+    """False where that is not known. Network and memory file systems have no block device."""
+    return sys.platform == "linux" and os.major(os.fstat(descriptor).st_dev) != 0
+
+
 def mark(descriptor: int) -> None:
     """Only on a local disk, where every reader sees what has been written."""
-    if sys.platform == "linux" and os.major(os.fstat(descriptor).st_dev):
+    if sys.platform == "linux" and is_on_local_disk(descriptor):
         with contextlib.suppress(OSError):
             os.setxattr(descriptor, _MARK, b"")
 

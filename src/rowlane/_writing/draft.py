@@ -17,7 +17,7 @@ from rowlane._queue import Steps, WorkerPool
 from rowlane._queue.ranks import ALONE, Ranks
 from rowlane._records.container import BLOCK_BYTES, LENGTH_BYTES, block_count, checksum
 from rowlane._system import flushing
-from rowlane._system.files import write_at
+from rowlane._system.files import reserve, write_at
 from rowlane._system.memory import HUGE_PAGE, Array
 from rowlane._system.recycling import pooled
 from rowlane.trace._spans import stage
@@ -65,6 +65,7 @@ class Draft:
         if disk.f_blocks and disk.f_bfree * disk.f_frsize < size:
             raise OSError(errno.ENOSPC, f"it needs {size:,} bytes, and the disk has fewer")
         os.ftruncate(descriptor, size)
+        reserve(descriptor, size)
         self._sums: dict[int, int] = {}
         """Of the blocks that one write covered, by their offsets."""
         self._pages: dict[int, _Page] = {}

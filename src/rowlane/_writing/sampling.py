@@ -23,7 +23,7 @@ from rowlane._writing.columns import NarrowChunk, PackedLeaf
 SAMPLED_PARTS = 4
 SAMPLE_VALUES = 1 << 14
 """For each field: from the first rows of the sampled parts, or in runs from a held table."""
-RUN_ROWS = 16
+RUN_ROWS = 32
 MOST_VALUES = 1 << 20
 """Of one leaf, in each sampled part."""
 
@@ -65,7 +65,8 @@ def held_sample(
 
     The chunks hold the rows in `own`, and come with their parts' first rows.
     """
-    runs = max(1, min(SAMPLE_VALUES, SAMPLED_PARTS * MOST_VALUES // max(width, 1)) // RUN_ROWS)
+    wanted = min(SAMPLE_VALUES, max(SAMPLE_VALUES // 4, rows // 64))
+    runs = max(1, min(wanted, SAMPLED_PARTS * MOST_VALUES // max(width, 1)) // RUN_ROWS)
     period = max(RUN_ROWS, -(-rows // runs))
     origin = own.start - own.start % period
     start, stop = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
@@ -15,19 +16,22 @@ from rowlane._queue.parallel import map_parts
 from rowlane._records import layout
 from rowlane._records.layout import RECORDS
 from rowlane._records.pack import Encoder, MisfitError
-from rowlane._system.memory import Array
+from rowlane._system.memory import HUGE_PAGE, Array
 from rowlane._writing.columns import ColumnReader, NarrowChunk
 from rowlane._writing.draft import Draft, syncing
 from rowlane._writing.held import HeldChunk
 from rowlane._writing.plan import PackInput, PackPlan
 from rowlane.trace._spans import stage
 
-WRITE_BYTES = 8 << 20
+WRITE_BYTES = 3 * HUGE_PAGE
 """Records stay in the cache until they are checksummed and written."""
 
 
 class Destination(Protocol):
     """Where records go."""
+
+    def start_of(self, section: str) -> int:
+        """Writes are fastest if they begin and end on huge pages, counted from this offset."""
 
     def write(self, section: str, offset: int, data: Array) -> None:
         """Flat bytes, in any order and from any thread. It keeps no reference to them."""
@@ -149,8 +153,8 @@ class _RecordWriter:
             self._put(leaf.section, part, items, chunk.pieces[leaf.section], {})
             for tiles, _ in chunk.pieces[RECORDS]:
                 is_start = tiles["column"] == leaf.list_columns.start
-                tiles["low"][is_start] += first
-                tiles["high"][is_start] += first
+                for name in "low", "high", "base":
+                    tiles[name][is_start] += first
         return chunk
 
     def _put(
@@ -162,14 +166,19 @@ class _RecordWriter:
         copied: Mapping[str, Array],
     ) -> int:
         size, first = self._plan.sections[section].size, self._plan.firsts[section][part]
-        step = max(1, WRITE_BYTES // max(size, 1))
+        start, stop = (first + rows.start) * size, (first + rows.stop) * size
+        aligned = start + -(self._destination.start_of(section) + start) % HUGE_PAGE
 
-        def write_records(start: int) -> None:
-            own = rows[start : start + step]
-            with stage("encode", lambda: {"rows": len(own)}):
-                cut = {name: values[start : start + step] for name, values in copied.items()}
-                records = self._encoders[section].encode(pieces, own, cut)
-            self._destination.write(section, (first + own.start) * size, records.reshape(-1))
+        def write_records(span: tuple[int, int]) -> None:
+            """A record that lies across a cut is encoded twice, so that no page is copied."""
+            cut = slice((span[0] - start) // size, -((start - span[1]) // size))
+            with stage("encode", lambda: {"rows": len(rows[cut])}):
+                own = {name: values[cut] for name, values in copied.items()}
+                records = self._encoders[section].encode(pieces, rows[cut], own).reshape(-1)
+            self._destination.write(
+                section, span[0], records[span[0] % size :][: span[1] - span[0]]
+            )
 
-        map_parts(write_records, range(0, len(rows), step))
+        cuts = [start, *range(aligned + WRITE_BYTES, stop, WRITE_BYTES), stop]
+        map_parts(write_records, list(itertools.pairwise(cuts)) if start < stop else [])
         return len(rows)

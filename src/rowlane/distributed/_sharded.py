@@ -73,6 +73,9 @@ def _check_memory(team: Team, plan: PackPlan) -> None:
 
 
 class _Sections(dict[str, Shards]):
+    def start_of(self, section: str) -> int:
+        return 0
+
     def write(self, section: str, offset: int, data: Array) -> None:
         self[section].write(offset, data)
 
