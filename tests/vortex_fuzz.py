@@ -49,6 +49,9 @@ def seeds():
             options = getattr(vortex.io.VortexWriteOptions, writer)()
             options.write(pa.table({name: columns[name]}), f"{folder}/a")
             yield Path(folder, "a").read_bytes()
+        older = vortex.io.VortexWriteOptions.default().with_edition("core2025.10.0")
+        older.write(pa.table({"s": columns["s"]}), f"{folder}/a")  # as FSST
+        yield Path(folder, "a").read_bytes()
 
 
 def limit_memory():

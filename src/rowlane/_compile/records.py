@@ -5,7 +5,9 @@ A record is only its address. Whoever made it keeps the memory alive, and nothin
 
 from __future__ import annotations
 
+import array
 import ctypes
+import functools
 import operator
 import sys
 from collections.abc import Sequence
@@ -46,16 +48,15 @@ class Record:
         _define_constructor(cls)
 
     @classmethod
-    def new(cls, **fields: int | Record) -> Self:
+    def new(cls, **fields: int) -> Self:
         """In Python, one that owns its memory. Other fields are 0."""
-        memory = (ctypes.c_int64 * len(cls.__annotations__))()
-        record = cls(ctypes.addressof(memory))
-        record._memory = memory, fields
-        for name, value in fields.items():
-            setattr(record, name, value)
+        memory = array.array("q", [fields.get(name, 0) for name in cls.__annotations__])
+        record = cls(memory.buffer_info()[0])
+        record._memory = memory
         return record
 
 
+@functools.cache
 def _class_named(annotation: str, owner: type) -> type:
     """Looked up on use, since records refer to those after them."""
     return {"int": int, "bool": bool}.get(annotation) or vars(sys.modules[owner.__module__])[
@@ -70,10 +71,10 @@ def _property(owner: type, offset: int, annotation: str) -> property:
     def other(record: Record) -> object:
         return _class_named(annotation, owner)(_word_at(record.address + offset).value)
 
-    def assign(record: Record, value: int | Record) -> None:
-        _word_at(record.address + offset).value = getattr(value, "address", value)  # type: ignore[arg-type]
+    def assign(record: Record, value: int) -> None:
+        _word_at(record.address + offset).value = value
 
-    return property(number if annotation == "int" else other, assign)
+    return property(number, assign) if annotation == "int" else property(other)
 
 
 class _RecordType(types.Type):  # type: ignore[misc]

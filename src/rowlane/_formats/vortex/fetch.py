@@ -46,15 +46,13 @@ class Share(NamedTuple):
 
 
 @contextlib.contextmanager
-def fetching(
-    file: SourceFile, chunks: Array, is_kept: Array, smallest_share: int = SMALLEST_SHARE
-) -> Iterator[list[Share]]:
+def fetching(file: SourceFile, chunks: Array, is_kept: Array) -> Iterator[list[Share]]:
     if file.is_local:
         with open(file.path, "rb", buffering=0) as stream:
             yield [
                 Share(functools.partial(_read_locally, stream.fileno(), share), keeps)
                 for some, keeps in _kept_and_others(chunks, is_kept)
-                for share in _shares(some, smallest_share)
+                for share in _shares(some)
             ]
         return
     order = chunks["offset"].argsort()
@@ -80,12 +78,12 @@ def _kept_and_others(chunks: Array, is_kept: Array) -> list[tuple[Array, bool]]:
     return [(chunks.compress(is_kept), True), (chunks.compress(~is_kept), False)]
 
 
-def _shares(chunks: Array, smallest: int) -> list[Array]:
+def _shares(chunks: Array) -> list[Array]:
     """Of about equal size."""
     if not (helpers := idle_threads()):
         return [chunks]
     ends = chunks["size"].cumsum()
-    count = min(int(ends[-1]) // smallest, SHARES_A_THREAD * (1 + helpers))
+    count = min(int(ends[-1]) // SMALLEST_SHARE, SHARES_A_THREAD * (1 + helpers))
     cuts = ends.searchsorted([ends[-1] * share // count for share in range(1, count)]).tolist()
     return [chunks[a:b] for a, b in itertools.pairwise([0, *cuts, len(chunks)]) if a < b]
 

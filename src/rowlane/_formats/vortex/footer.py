@@ -80,8 +80,8 @@ def _locate(locator: FlatTable, file_size: int) -> Segment:
 def _ids(lists: bytes, field: int) -> tuple[str, ...]:
     ids, allowance = [], Allowance(lists)
     for entry in FlatTable(lists).tables(field):
-        allowance.spend(len(entry.raw(0)))
-        ids.append(entry.raw(0).decode())
+        allowance.spend(len(name := entry.raw(0)))
+        ids.append(name.decode())
     return tuple(ids)
 
 

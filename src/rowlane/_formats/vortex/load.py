@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from rowlane._formats.vortex.cpu.layouts import NO_DICTIONARY
-from rowlane._formats.vortex.fetch import SMALLEST_SHARE, Share, fetching
+from rowlane._formats.vortex.fetch import Share, fetching
 from rowlane._formats.vortex.plan_cache import Claim, PlanCache, Planning, Shelf, plannings
 from rowlane._formats.vortex.planner import ChunkGroup, Source
 from rowlane._queue.parallel import map_parts
@@ -75,7 +75,7 @@ class ChunkLoader:
             if share.is_kept:
                 cache.keep(cache.shelf(self._key), group)
 
-        with fetching(self._source.file, chunks, keeping(chunks), SMALLEST_SHARE) as shares:
+        with fetching(self._source.file, chunks, keeping(chunks)) as shares:
             map_parts(plan_chunks, shares)
         return found
 

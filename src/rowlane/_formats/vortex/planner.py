@@ -119,7 +119,7 @@ class ChunkGroup:
             memory = np.empty(size, np.uint8)
             arena = Arena.new(free=address(memory), end=address(memory) + size)
             walk = Walk.new(
-                arena=arena,
+                arena=arena.address,
                 basic_kinds=address(BASIC_KINDS),
                 rules=address(source.rules),
                 id_count=len(source.ids),
