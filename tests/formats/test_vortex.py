@@ -219,6 +219,13 @@ def test_a_file_of_many_chunks_on_every_path(tmp_path, monkeypatch, writer, thre
     assert_same(dataset.pack(fresh(FEATURES)).take(range(len(twin))), expected)
 
 
+def test_the_parts_of_a_small_file_do_not_depend_on_the_threads(tmp_path, monkeypatch):
+    path = written(tmp_path / "a", {"x": np.arange(300_000)})
+    for threads in "1", "7":
+        monkeypatch.setenv("ROWLANE_THREADS", threads)
+        assert rl.open(path)._union.readers[0].part_rows == [131_072, 131_072, 37_856]
+
+
 def test_files_with_other_types_or_columns_unite(tmp_path):
     written(tmp_path / "a", {"x": pa.array([1, 2], pa.int8()), "s": ["p", "q"]})
     (tmp_path / "day=3").mkdir()

@@ -1,5 +1,7 @@
 """One suite for every encoding. vortex-data reads each file too, which checks the encoders."""
 
+import struct
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -8,7 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vortex_cases import CASES, made
 from vortex_checks import assert_reads_as, by_vortex_data, exact
-from vortex_files import Layout, bit_packed, bools, file_bytes, flat, message, one_column, primitive
+from vortex_files import (
+    Layout,
+    Node,
+    bit_packed,
+    bools,
+    constant,
+    file_bytes,
+    flat,
+    message,
+    one_column,
+    primitive,
+)
 
 import rowlane as rl
 from rowlane._formats.vortex.cpu.nodes import RULES
@@ -118,6 +131,20 @@ def test_a_dictionary_that_chunks_share(tmp_path, inner):
     column = Layout("vortex.dict", 3000, children, message(1, True))
     (tmp_path / "a").write_bytes(one_column(values.type, column))
     check(tmp_path / "a", values.take(pa.array(codes, mask=~present)))
+
+
+def test_views_that_share_their_bytes_get_the_room_that_they_need(tmp_path):
+    text = b"a long string " * 500
+    view = struct.pack("<I4sII", len(text), text[:4], 0, 0)
+    node = Node("vortex.varbinview", b"", (text, view * 300))
+    (tmp_path / "a").write_bytes(one_column(pa.string(), node, 300))
+    check(tmp_path / "a", pa.array([text.decode()] * 300))
+
+
+def test_a_constant_list_gets_the_room_that_its_plans_need(tmp_path):
+    kind, items = pa.list_(pa.int32()), list(range(300))
+    (tmp_path / "a").write_bytes(one_column(kind, constant(items, kind), 3))
+    assert rl.open(tmp_path / "a").to_arrow()["x"].to_pylist() == [items] * 3
 
 
 def test_a_layout_that_we_lack_goes_to_vortex_data(tmp_path):

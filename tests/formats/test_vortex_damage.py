@@ -61,6 +61,13 @@ def fsst(codes, symbol_length=1):
     return Node("vortex.fsst", b"", (bytes(24), bytes([symbol_length]), codes), children)
 
 
+def onpair(bounds, code):
+    """Each row has the same code, and there is one token."""
+    starts = primitive(np.arange(11, dtype="u1"))
+    children = primitive(np.array(bounds, "u1")), constant(code, U8), starts, ZERO
+    return Node("vortex.onpair", message(0, None, 1, 10), (bytes(20),), children)
+
+
 def views(size, buffer, offset, rows=10):
     described = struct.pack("<4I", size, 0, buffer, offset) * rows
     return Node("vortex.varbinview", b"", (bytes(20), described))
@@ -119,6 +126,9 @@ LIES = [
     ("a string lies outside its data", pa.string(), varbin(range(11), bytes(9))),
     ("a string lies outside its data", pa.string(), varbin([0, 2, *range(1, 10)], bytes(10))),
     ("a string lies outside its data", pa.string(), views(13, 0, 8)),
+    ("a string lies outside its data", pa.string(), onpair([0, 17], 1)),
+    ("a token is too long", pa.string(), onpair([0, 17], 0)),
+    ("a token is too long, or lies outside", pa.string(), onpair([19, 21], 0)),
     ("a string lies outside its data", pa.string(), views(13, 1, 0)),
     ("fewer views than rows", pa.string(), views(0, 0, 0, rows=9)),
     ("symbol that is too long", pa.string(), fsst(bytes(10), symbol_length=9)),
@@ -143,6 +153,13 @@ def test_a_lie_is_refused_with_its_file_column_and_cause(tmp_path, cause, kind, 
             action()
 
 
+def test_codes_are_not_taken_for_strings_if_their_dictionarys_encoding_has_no_name(tmp_path):
+    column = Layout("vortex.dict", 10, (flat(Node(""), 10), flat(primitive(TEN), 10)))
+    (tmp_path / "lie").write_bytes(one_column(pa.string(), column))
+    with refused(OSError, "column 'x' of '.*lie'"):
+        rl.open(tmp_path / "lie").to_arrow()
+
+
 def test_nesting_within_the_limit_is_read(tmp_path):
     (tmp_path / "a").write_bytes(one_column(U8, nested(30), 2))
     assert rl.open(tmp_path / "a").read(["x"])["x"].tolist() == [30, 30]
@@ -156,6 +173,7 @@ FILES = {
         [("x", U8)], Layout("vortex.struct", 9, (flat(ZERO, 10),))
     ),
     "do not add up": one_column(U8, Layout("vortex.chunked", 9, (flat(ZERO, 10),))),
+    "a scale of 39": one_column(pa.decimal128(9, 39), ZERO, 1),
     "16777217 items each": one_column(pa.list_(U8, 2**24 + 1), ZERO, 1),
 }
 

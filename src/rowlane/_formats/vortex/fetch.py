@@ -28,6 +28,7 @@ LARGEST_REQUEST = 16 << 20
 REQUESTS_IN_FLIGHT = 16
 SHARES_A_THREAD = 4
 SMALLEST_SHARE = 1 << 20  # in bytes; less is read and planned before another thread wakes
+LARGEST_SHARE = 48 << 20  # Ctrl-C waits for its read, and a cache drops it whole
 
 _BYTE = np.dtype(np.uint8)
 
@@ -80,11 +81,12 @@ def _kept_and_others(chunks: Array, is_kept: Array) -> list[tuple[Array, bool]]:
 
 def _shares(chunks: Array) -> list[Array]:
     """Of about equal size."""
-    if not (helpers := idle_threads()):
+    ends, helpers = chunks["size"].cumsum(), idle_threads()
+    size, wanted = int(ends[-1]), SHARES_A_THREAD * (1 + helpers) if helpers else 1
+    count = max(min(wanted, size // SMALLEST_SHARE), -(-size // LARGEST_SHARE))
+    if count < 2:
         return [chunks]
-    ends = chunks["size"].cumsum()
-    count = min(int(ends[-1]) // SMALLEST_SHARE, SHARES_A_THREAD * (1 + helpers))
-    cuts = ends.searchsorted([ends[-1] * share // count for share in range(1, count)]).tolist()
+    cuts = ends.searchsorted([size * share // count for share in range(1, count)]).tolist()
     return [chunks[a:b] for a, b in itertools.pairwise([0, *cuts, len(chunks)]) if a < b]
 
 

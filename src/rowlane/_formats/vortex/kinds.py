@@ -116,9 +116,10 @@ def _parse(dtype: FlatTable, allowance: Allowance, depth: int) -> VortexType | N
         return VortexType(text, types.TEXT, nullable=bool(body.number(0, U8)))
     if tag == DECIMAL:
         precision, scale = body.number(0, U8), body.number(1, I8)
-        if not 1 <= precision <= 76:
-            raise DamagedError(f"a decimal has {precision} digits")
-        decimal = (pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale)
+        most = 38 if precision <= 38 else 76
+        if not 1 <= precision <= most or abs(scale) > most:
+            raise DamagedError(f"a decimal has {precision} digits and a scale of {scale}")
+        decimal = (pa.decimal128 if most == 38 else pa.decimal256)(precision, scale)
         traits, nullable = types.DECIMAL | types.SIGNED, bool(body.number(2, U8))
         return VortexType(decimal, traits, np.dtype(np.int64), (), nullable)
     if tag == STRUCT:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -20,6 +21,11 @@ from rowlane._lock import Lock
 from rowlane._system.memory import Array, address
 
 TYPICAL_COMPRESSION = 4
+
+_listing = Lock()
+os.register_at_fork(
+    before=_listing.acquire, after_in_parent=_listing.release, after_in_child=_listing.release
+)
 
 
 class StructLayout(NamedTuple):
@@ -74,7 +80,7 @@ def _fields_of(layout: ColumnLayout) -> list[int]:
 
 class Layouts:
     def __init__(self, file: SourceFile, footer: Footer) -> None:
-        self._file, self._footer, self._lock = file, footer, Lock()
+        self._file, self._footer = file, footer
         self.rows = footer.rows
         self.fields: list[Field] = []
         self.leaves: dict[int, tuple[int, ...]] = {}
@@ -110,7 +116,7 @@ class Layouts:
     def projection(self, columns: Iterable[str]) -> Projection:
         names = tuple(columns)
         if (found := self._projections.get(names)) is None:
-            with self._lock:
+            with _listing:
                 self._list([name for name in dict.fromkeys(names) if name not in self._known])
             known = {name: self._known[name] for name in names if name not in self.unsupported}
             found = Projection(self, known)

@@ -42,6 +42,8 @@ class Source:
     def __init__(self, file: SourceFile, ids: tuple[str, ...], fields: list[Field]) -> None:
         self.file, self.ids, self.fields = file, ids, fields
         self.rules = np.frombuffer(rule_numbers(ids), np.uint8)
+        self.stored_bytes = self.planned_bytes = 0
+        """Of the chunks that were planned so far, as they were read and with their plans."""
 
 
 class ChunkGroup:
@@ -71,6 +73,8 @@ class ChunkGroup:
             while not self._decompress_all():  # so that no table needs what was left out
                 arena = self._plan()
             self._finish(arena)
+        source.stored_bytes += fetched.size
+        source.planned_bytes += self.size
         self.handles: list[int] = self._jobs["handle"].tolist()
         """For each chunk, the address of its `Piece` or `Text`, or 0 if it holds neither."""
 
@@ -109,7 +113,7 @@ class ChunkGroup:
         wanted = self._chunks["dictionary"].tolist()
         self._jobs["dictionary"] = list(map(outlines.__getitem__, wanted))
         for values, group in dictionaries.items():
-            if reason := group.unsupported.get(values):
+            if (reason := group.unsupported.get(values)) is not None:
                 for place in np.flatnonzero(self._chunks["dictionary"] == values).tolist():
                     self._leave_out(place, reason)
 

@@ -27,7 +27,6 @@ FEWEST_PART_ROWS, CHUNK_BYTES = 1 << 13, 1 << 20  # as writers cut their chunks,
 LOCAL_PART, REMOTE_PART = (1 << 19, 48 << 20), (1 << 20, 96 << 20)  # the most rows and bytes
 PARTS_TO_SHARE, SHARED_PART_ROWS = 4, 1 << 17  # fewer rows would cut chunks of 64-bit numbers
 MOST_DECODED_BYTES = 384 << 20
-FULLEST = 0.75  # of a cache, with chunks; their plans and tables take the rest
 
 
 class VortexReader(FileReader):
@@ -79,7 +78,12 @@ class VortexReader(FileReader):
     def _at_once(self, rows: Array, projection: Projection, cache: PlanCache) -> list[Array]:
         """Runs of rows whose chunks fit the cache, or lie in one part. That bounds memory."""
         first, last = int(rows[0]) // self._step, int(rows[-1]) // self._step
-        if first == last or projection.stored_bytes(rows) <= cache.capacity * FULLEST:
+        if first == last:
+            return [rows]
+        if not self.source.stored_bytes:  # one row's chunks show how much plans add to them
+            self._columns(rows[:1], projection, cache)
+        growth = self.source.planned_bytes / max(self.source.stored_bytes, 1)
+        if projection.stored_bytes(rows) * growth <= cache.capacity:
             return [rows]
         halves = np.split(rows, [rows.searchsorted((first + last + 1) // 2 * self._step)])
         return [some for half in halves for some in self._at_once(half, projection, cache)]
