@@ -1,7 +1,6 @@
 """From a file that was never packed to the end of one shuffled epoch."""
 
 import collections
-import os
 import tempfile
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import vortex
 import rowlane as rl
 from benchmarks import data
 from benchmarks.results import duration, fastest, ratio
-from benchmarks.suites.packing import assert_same, polars_matrices
+from benchmarks.suites.packing import assert_same, discard, polars_matrices
 from benchmarks.suites.vortex_scan import tables, then
 from rowlane._bench.clicks import FEATURES, clicks
 from rowlane._bench.shuffle import check_epoch, numpy_epoch, shuffled_batches
@@ -57,19 +56,11 @@ def contest(name, path, features, columns, matrices, rounds):
         numpy_epoch(arrays, batches, thread_count())()
 
     with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
-        made = []
+        target = Path(folder, "rows")
 
         def ours():
-            made.append(Path(folder, str(len(made))))
-            rows = rl.open(path).pack(features(), path=made[-1])
+            rows = rl.open(path).pack(features(), path=target)
             collections.deque(rl.Loader(rows, BATCH_SIZE), maxlen=1)
-
-        def clear():
-            for one in made:
-                with one.open() as file:
-                    os.fsync(file.fileno())
-                one.unlink()
-            made.clear()
 
         peers = {
             way: lambda frame=frame: peer(frame) for way, frame in frames(path, columns).items()
@@ -80,7 +71,9 @@ def contest(name, path, features, columns, matrices, rounds):
         for frame in frames(path, columns).values():
             assert_alike(decoded, matrices(frame()))
         del decoded
-        seconds = take_turns({"rowlane": ours, **peers}, rounds, warm_each_turn=True, tidy=clear)
+        seconds = take_turns(
+            {"rowlane": ours, **peers}, rounds, warm_each_turn=True, tidy=lambda: discard(target)
+        )
     yield ratio(f"first_epoch.{name}.speedup", fastest(seconds, peers), seconds["rowlane"])
     yield duration(f"first_epoch.{name}.rowlane", seconds["rowlane"])
     yield duration(f"first_epoch.{name}.peer", fastest(seconds, peers))
