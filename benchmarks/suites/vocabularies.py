@@ -100,48 +100,60 @@ def frame_of(path: Path) -> pl.DataFrame:
     return pl.from_arrow(vortex.open(str(path)).scan().read_all().to_arrow_table(), rechunk=False)
 
 
-def joined_ids(frame: pl.DataFrame, name: str) -> pl.LazyFrame:
-    column = frame.lazy().select(name)
-    ranked = column.group_by(name).len().sort(["len", name], descending=[True, False])
-    ids = ranked.select(name).with_row_index("id", offset=2)
-    return column.join(ids, name, "left", maintain_order="left").select(pl.col("id").alias(name))
+def ranked(column: pl.LazyFrame, name: str) -> pl.LazyFrame:
+    counted = column.group_by(name).len().sort(["len", name], descending=[True, False])
+    return counted.select(name).with_row_index("id", offset=2)
 
 
-def polars_ids(path: Path, engine: str, together: bool) -> pl.DataFrame:
-    """It ends at a frame of ids in memory, and so does less than a pack."""
+def by_joining(frame: pl.DataFrame) -> list[pl.Series]:
+    def query(name):
+        column = frame.lazy().select(name)
+        return column.join(ranked(column, name), name, "left", maintain_order="left").select("id")
+
+    return [query(name).collect(engine="streaming").to_series().alias(name) for name in IDS]
+
+
+def by_replacing(frame: pl.DataFrame) -> list[pl.Series]:
+    tables = [ranked(frame.lazy(), name).collect(engine="streaming") for name in IDS]
+    pairs = zip(IDS, tables, strict=True)
+    return frame.select(
+        pl.col(n).replace_strict(ids[n], ids["id"]) for n, ids in pairs
+    ).get_columns()
+
+
+def polars_ids(path: Path, number) -> pl.DataFrame:
+    """It ends at a frame of 32-bit ids in memory, and so does less than a pack."""
     frame = frame_of(path)
-    queries = [joined_ids(frame, name) for name in IDS]
-    if together:
-        columns = pl.collect_all(queries, engine=engine)
-    else:
-        columns = [query.collect(engine=engine) for query in queries]
-    dense = pl.col("^i.*$").cast(pl.Float32).fill_null(0)
-    return frame.select(dense, "label", *(column.to_series() for column in columns))
+    return frame.select(pl.col("^i.*$").cast(pl.Float32).fill_null(0), "label", *number(frame))
 
 
-PEERS = {
-    f"polars_{engine}{'_together' * together}": functools.partial(
-        polars_ids, engine=engine, together=together
-    )
-    for engine in ("in-memory", "streaming")
-    for together in (False, True)
-}
+PEERS = {"join": by_joining, "replace": by_replacing}
 
 
-def time_packing(name, source, target, rounds):
+def time_packing(name, source, folder, rounds):
+    made = []
+
     def pack():
-        target.unlink(missing_ok=True)
-        return rl.open(source).pack(features(), path=target)
+        made.append(Path(folder, str(len(made))))
+        with rl.open(source).pack(features(), path=made[-1]) as rows:
+            return len(rows)
 
-    peers = {peer: functools.partial(run, source) for peer, run in PEERS.items()}
-    with pack() as rows:
-        ids = rows.take(np.arange(len(rows)))["ids"]
-    for peer, run in peers.items():
-        assert np.array_equal(ids, run().select(IDS).to_numpy()), peer
-    seconds = take_turns({"rowlane": pack, **peers}, rounds, warm_each_turn=True)
-    yield ratio(f"{name}.speedup", fastest(seconds, peers), seconds["rowlane"])
+    def clear():
+        for one in made:
+            one.unlink(missing_ok=True)
+
+    runs = {peer: functools.partial(polars_ids, source, number) for peer, number in PEERS.items()}
+    seconds = take_turns({"rowlane": pack, **runs}, rounds, warm_each_turn=True, tidy=clear)
+    yield ratio(f"{name}.speedup", fastest(seconds, runs), seconds["rowlane"])
     yield duration(f"{name}.rowlane", seconds["rowlane"])
-    yield duration(f"{name}.polars", fastest(seconds, peers))
+    yield duration(f"{name}.polars", fastest(seconds, runs))
+
+
+def check(source, folder):
+    with rl.open(source).pack(features(), path=Path(folder, source.name)) as rows:
+        ids = rows.take(np.arange(len(rows)))["ids"]
+    for peer, number in PEERS.items():
+        assert np.array_equal(ids, polars_ids(source, number).select(IDS).to_numpy()), peer
 
 
 def bytes_a_key(verb: str, count: int) -> float:
@@ -156,7 +168,8 @@ def run(preset):
         for kind, rows in ("hex", preset.rows), ("long", preset.rows // 2):
             for form, source in sources(kind, rows).items():
                 name = f"vocabularies.{kind}.{form}"
-                yield from time_packing(name, source, Path(folder, "rows"), min(preset.rounds, 3))
+                check(source, folder)
+                yield from time_packing(name, source, folder, min(preset.rounds, 3))
     if preset.large_rows and sys.platform == "linux":
         for verb in "fit", "pack":
             peak = bytes_a_key(verb, preset.large_rows)

@@ -116,8 +116,8 @@ def _has_dictionary(piece: Planned) -> bool:
 def _indices(codes: ChunkPlan, rows: RowNumbers, entries: int) -> pa.Array | None:
     """As narrow as they can be. None if one lies beyond the entries."""
     (step, *more), narrow = codes.values.steps, np.min_scalar_type(entries)
-    is_plain = step.op == plan.PLAIN and not (more or step.a) and isinstance(step.data, pa.Buffer)
-    if is_plain and codes.valid is None and isinstance(rows, range):
+    is_plain = step.op == plan.PLAIN and not (more or step.a or codes.valid)
+    if is_plain and isinstance(step.data, pa.Buffer) and isinstance(rows, range):
         first = (step.start + rows.start - codes.start) * step.size
         stored = np.frombuffer(step.data, f"u{step.size}", len(rows), first)
         # A copy, which does not keep the other columns' memory.

@@ -25,7 +25,8 @@ from rowlane._features.vocabulary.cpu_words import (
 from rowlane._system.memory import Array
 
 FEW = 24
-AHEAD = 16
+AHEAD = 24
+TILE = 256
 MOST_BITS = 13
 SPAN = np.dtype([("start", np.uint32), ("stop", np.uint32), ("depth", np.uint32), ("is_new", bool)])
 """Places that are still to sort by the digit at `depth`, which must be loaded if it is new."""
@@ -61,10 +62,13 @@ def _digit(counted: Counted, row: np.uint64, depth: int) -> tuple[np.uint64, int
 @inline
 def _load(counted: Counted, line: Lineup, start: np.uint64, stop: np.uint64, depth: int) -> None:
     keys, longest = counted.keys, 0
+    source = int64(keys.words.ctypes.data if depth else counted.counts.ctypes.data)
+    size = WORD_BYTES if depth else counted.counts.itemsize
     for at in range(start, stop):
+        later = line.rows[min(at + uint64(AHEAD), stop - ONE)]
+        prefetch(source + size * later)
         if depth and len(keys.offsets):
-            later = uint64(line.rows[min(at + uint64(AHEAD), stop - ONE)])
-            prefetch(text_of(keys, later)[0] + WORD_BYTES * (depth - 1))
+            prefetch(text_of(keys, uint64(later))[0] + WORD_BYTES * (depth - 1))
         line.digits[at], length = _digit(counted, uint64(line.rows[at]), depth)
         longest = max(longest, length)
     if depth > 1 and longest <= WORD_BYTES * (depth - 1):  # they differ only in trailing zeros
@@ -150,13 +154,18 @@ def sort_rows(counted: Counted, line: Lineup, spare: Lineup, spans: Array, ends:
 
 
 @inline
-def _follows(keys: Keys, row: np.uint64, other: np.uint64) -> bool:
-    """Of two texts with the same first digit, whether that of `row` is no earlier."""
+def _ties(digits: Array, at: int, bounds: Array, fence: int) -> bool:
+    return digits[0, at] == bounds[0, fence] and digits[1, at] == bounds[1, fence]
+
+
+@inline
+def _precedes(keys: Keys, row: np.uint64, other: np.uint64) -> bool:
+    """Of two texts with the same first digit, whether that of `row` comes first."""
     if not (is_long(keys, keys.words[row]) and is_long(keys, keys.words[other])):
-        return not is_long(keys, keys.words[other])
+        return is_long(keys, keys.words[other])
     (text, length), (other_text, other_length) = text_of(keys, row), text_of(keys, other)
     order = compare_bytes(text, other_text, min(length, other_length))
-    return order > 0 or (order == 0 and length >= other_length)
+    return order < 0 or (order == 0 and length < other_length)
 
 
 @kernel
@@ -165,18 +174,33 @@ def pick_buckets(counted: Counted, fences: Array, least: int, first: int, picks:
 
     There is one fence fewer than a power of two. A count below `least` picks that power.
     """
-    digits = np.empty((len(fences), 2), np.uint64)
-    for fence in range(len(fences)):
+    bounds, digits = np.empty((2, len(fences)), np.uint64), np.empty((2, TILE), np.uint64)
+    for depth in range(2):
+        for fence in range(len(fences)):
+            bounds[depth, fence] = _digit(counted, uint64(fences[fence]), depth)[0]
+    for start in range(0, len(picks), TILE):
+        own, row, step = picks[start : start + TILE], uint64(first + start), len(fences) + 1 >> 1
         for depth in range(2):
-            digits[fence, depth] = _digit(counted, uint64(fences[fence]), depth)[0]
-    for at in range(len(picks)):
-        row, bucket, step = uint64(first + at), uint64(0), uint64(len(fences) + 1 >> 1)
-        count, value = _digit(counted, row, int64(0))[0], _digit(counted, row, int64(1))[0]
-        while step:
-            middle = bucket + step - ONE
-            ties = count == digits[middle, 0]
-            follows = (count > digits[middle, 0]) | (ties & (value > digits[middle, 1]))
-            if ties & (value == digits[middle, 1]):
-                follows = _follows(counted.keys, row, uint64(fences[middle]))
-            bucket, step = bucket + step * uint64(follows), step >> ONE
-        picks[at] = bucket if counted.counts[row] >= least else uint64(len(fences) + 1)
+            for at in range(uint64(len(own))):
+                digits[depth, at], own[at] = _digit(counted, row + at, depth)[0], 0
+        while step:  # a step of many searches at a time, which need not wait for one another
+            for at in range(uint64(len(own))):
+                middle = uint64((2 * own[at] + 1) * step - 1)
+                count, value = digits[0, at], digits[1, at]
+                follows = count + uint64(value >= bounds[1, middle]) > bounds[0, middle]
+                own[at] = 2 * own[at] + follows
+            for at in range(uint64(len(own) if len(counted.keys.offsets) else 0)):
+                middle = uint64(own[at] * step - 1)  # a long text may have passed it on a tie
+                if own[at] & 1 and _ties(digits, at, bounds, middle):
+                    own[at] -= _precedes(counted.keys, row + at, uint64(fences[middle]))
+            step >>= 1
+        for at in range(uint64(len(own))):
+            if counted.counts[row + at] < least:
+                own[at] = len(fences) + 1
+
+
+@kernel
+def replace_with_words(words: Array, rows: Array) -> None:
+    for at in range(len(rows)):
+        prefetch(int64(words.ctypes.data) + WORD_BYTES * rows[min(at + AHEAD, len(rows) - 1)])
+        rows[at] = words[uint64(rows[at])]

@@ -235,6 +235,10 @@ def count_keys(
         else:
             for at in range(count):
                 tile.doubts[at] = at
+        for doubt in range(doubted):  # where a home line is full, the search goes on in the next
+            home = tile.homes[tile.doubts[doubt]]
+            is_full = table.slots[home + _LINE - ONE] != 0
+            _prefetch_item(table.slots, home + _LINE * uint64(is_full), SLOT_BYTES)
         for doubt in range(doubted):
             place = tile.doubts[doubt]
             is_known, found = _search(table, keys, tile, place)

@@ -39,7 +39,7 @@ def ranked(
             places[own] = np.arange(start, start + len(own), dtype=places.dtype)
         if arrow.is_text(kind):
             return texts_at(counted.keys, own)
-        own[:] = counted.keys.words.view(np.int64).take(own)  # in place, to save their memory
+        cpu_sort.replace_with_words(counted.keys.words, own)  # in place, to save their memory
         return None
 
     spans = [span for span in itertools.pairwise(bounds) if span[0] < kept]
