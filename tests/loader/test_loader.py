@@ -13,7 +13,7 @@ from support import assert_same, numbered, refused, run_python
 
 import rowlane as rl
 from rowlane._features.output import slice_rows
-from rowlane._loader import cpu, passes, ring
+from rowlane._loader import cpu, passes, ring, transforms
 from rowlane._loader.orders import given
 from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._stores.cpu import DONE
@@ -177,6 +177,24 @@ def test_a_transforms_error_comes_at_its_batch(rows, error):
     with pytest.raises((ZeroDivisionError, RuntimeError)):
         seen.extend(batch["i"][0] for batch in loader)
     assert (seen, loader.state_dict()["position"]) == ([0, 5, 10, 15, 20], 25)
+
+
+@pytest.mark.parametrize("brief", [0, 60], ids=["on threads", "in the loop"])
+def test_a_transform_gives_the_same_wherever_it_runs(brief, monkeypatch):
+    monkeypatch.setattr(transforms, "BRIEF_SECONDS", brief)
+
+    def transform(batch, rng):
+        if batch["i"][0] == 290:
+            raise ZeroDivisionError
+        return int(batch["i"][0]), rng.random(), threading.get_ident()
+
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(rl.Loader(numbered(300), 1, shuffle=False, seed=5, transform=transform))
+    keys = (np.array([5, 0, step, 0], "<u8").view("<u4") for step in range(290))
+    expected = list(enumerate(np.random.default_rng(key).random() for key in keys))
+    assert [one[:2] for one in seen] == expected
+    assert not brief or {one[2] for one in seen[200:]} == {threading.get_ident()}
 
 
 def test_batches_are_made_while_the_caller_is_busy(rows):

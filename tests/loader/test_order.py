@@ -190,9 +190,8 @@ def test_ranks_share_out_every_step(start, left, batch_size, world_size, drop_la
         assert ranks[0].position(step + 1) == start + len(taken)
     for rank, first, count in itertools.product(ranks, range(steps), (1, 3)):
         some = range(steps)[first : first + count]
-        each, (shares, sizes) = [range(*rank.share(step)) for step in some], rank.shares(some)
-        assert sizes == list(map(len, each))
-        assert [at for one in shares for at in range(*one)] == [at for one in each for at in one]
+        assert list(map(tuple, rank.shares(some).tolist())) == list(map(rank.share, some))
+        assert rank.ends(some) == [rank.position(step + 1) for step in some]
     assert taken == list(
         range(start, start + (steps * batch_size * world_size if drop_last else left))
     )

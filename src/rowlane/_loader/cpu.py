@@ -26,8 +26,8 @@ from rowlane._system.memory import Array
 # The ring's control words. Each slot's state follows: one of these two, or a take's status.
 STOPPED, HURRIED, TRACED, OLDEST, FIRST_STATE = 0, 1, 2, 3, 8
 POSTED, CLAIMED = -1, -2
-PLAN = words("order", "order_context", "share_count")
-"""The (first, stop) positions of each share follow it."""
+PLAN = words("order", "order_context", "shares", "share_count")
+"""A share is the (first, stop) of a batch's positions."""
 JOB = words(
     *("plan", "indices", "take", "store", "outputs", "writer"),
     *("rows", "maker", "claimed", "ordered", "fetching", "made"),
@@ -36,10 +36,9 @@ JOB = words(
 
 Then, while tracing, which thread made the run and when.
 """
-PLAN_BYTES = PLAN.itemsize
 AS_WORKER = -1
 SPINS = 1 << 13  # some 30 microseconds, about the cost of sleeping and waking
-HURRIED_YIELDS = 1 << 12  # while the caller outruns the ring, a sleep would be lost time
+HURRIED_YIELDS = 1 << 10  # while the caller outruns the ring, a sleep would be lost time
 PATIENT_RUNS = 8  # the hurry is over when this many runs in a row were ready in time
 MAX_SLEEP_MICROSECONDS, IDLE_MICROSECONDS = 2_000, 100_000
 
@@ -47,14 +46,15 @@ MAX_SLEEP_MICROSECONDS, IDLE_MICROSECONDS = 2_000, 100_000
 @inline
 def _make(job: np.void, thread: int) -> int:
     """`thread` is 0 unless tracing is on."""
-    plan, shares = record_at(job["plan"], 0, PLAN), words_at(job["plan"] + PLAN_BYTES)
-    rows, claimed = 0, clock() if thread else 0
-    for share in range(plan["share_count"]):
-        first, count = shares[2 * share], shares[2 * share + 1] - shares[2 * share]
-        call_program(
-            plan["order"], (plan["order_context"], first, count, job["indices"] + 8 * rows)
-        )
-        rows += count
+    plan, claimed = record_at(job["plan"], 0, PLAN), clock() if thread else 0
+    shares, last = words_at(plan["shares"]), plan["share_count"] - 1
+    rows, first = 0, shares[0]
+    for share in range(last + 1):
+        stop, following = shares[2 * share + 1], shares[2 * share + 2] if share < last else -1
+        if following != stop:  # adjacent shares make one call
+            out = job["indices"] + 8 * rows
+            call_program(plan["order"], (plan["order_context"], first, stop - first, out))
+            rows, first = rows + stop - first, following
     ordered, fetching, status = clock() if thread else 0, on_stack((0,)), DONE
     if job["take"]:
         where = job["indices"], rows, job["outputs"], fetching if thread else 0

@@ -36,7 +36,7 @@ class GpuStage:
             memory = torch.cuda.get_device_properties(device).total_memory
             self.run_bytes = min(self.run_bytes, memory // RUNS_IN_MEMORY)
 
-    def batches(self, rows: Array, shares: list[tuple[int, int]], sizes: list[int]) -> list[Batch]:
+    def batches(self, rows: Array, shares: Array, sizes: list[int]) -> list[Batch]:
         """The host's `rows` count only if the device does not compute them from `shares`."""
         with self._side.running():
             if self.to_rows is not None:
@@ -47,10 +47,11 @@ class GpuStage:
         self._side.hand_over(*(column[0] for column in columns))
         return [dict(zip(tensors, batch, strict=True)) for batch in zip(*columns, strict=True)]
 
-    def _positions(self, shares: list[tuple[int, int]], total: int) -> Tensor:
-        if len(shares) == 1:
-            return torch.arange(*shares[0], device=self._device)
-        firsts, stops = to_device(np.array(shares), "int64", self._device).unbind(1)
+    def _positions(self, shares: Array, total: int) -> Tensor:
+        first, stop = int(shares[0, 0]), int(shares[-1, 1])
+        if stop - first == total:
+            return torch.arange(first, stop, device=self._device)
+        firsts, stops = to_device(shares, "int64", self._device).unbind(1)
         return expanded(firsts, stops - firsts, total)
 
 

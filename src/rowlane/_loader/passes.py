@@ -1,7 +1,8 @@
 """One pass over an epoch: the ring makes runs of batches, and a stage may finish them.
 
-The stage is what needs Python: a transform, a device, or a store that waits. Its commands take the
-GIL a few times for each run, and make their own run in the ring, which then needs no workers.
+The stage is for a device, or a store that waits. Its commands take the GIL a few times for each
+run, and make their own run in the ring, which then needs no workers. A transform joins the stage,
+or else follows the ring.
 """
 
 from __future__ import annotations
@@ -11,25 +12,22 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeAlias
-
-import numpy as np
 
 from rowlane._errors import CancelledError
 from rowlane._features.output import Batch, deliver, slice_rows
 from rowlane._features.ragged import Ragged
 from rowlane._loader.orders.order import Order
-from rowlane._loader.plans import Plan, plans_of
-from rowlane._loader.read_ahead import ReadAhead, fits_in_memory
+from rowlane._loader.plans import plans_of
+from rowlane._loader.read_ahead import ReadAhead, gains_by_it
 from rowlane._loader.ring import Ring, Slot
 from rowlane._loader.schedule import Schedule
+from rowlane._loader.transforms import Run, Transform, Transformer
 from rowlane._queue import Event, WorkerPool
 from rowlane._stores.store import DeviceStore, Store
 from rowlane._system.threads import thread_count
 from rowlane._types import TorchDevice
 from rowlane.trace import _recorder
 from rowlane.trace._events import now
-from rowlane.trace._spans import stage
 
 MAX_WORKERS = 15  # the caller's own Python cannot take batches any faster
 RUN_BYTES, MAX_RUN_BATCHES = 1 << 20, 128
@@ -37,10 +35,6 @@ STAGE_RUN_BYTES, MAX_STAGE_BATCHES = 4 << 20, 256  # a command may wait 5 ms for
 MAX_TRANSFORMED_BATCHES = 4
 MAX_REMOTE_RUN_BYTES = 64 << 20
 MAX_BYTES_AHEAD = 1 << 30
-
-Transform: TypeAlias = Callable[[Batch, np.random.Generator], object]
-Run: TypeAlias = tuple[list[Batch] | list[object], Plan, Exception | None]
-"""Batches, their plan, and what the transform raised for the batch after them."""
 
 _forks: list[None] = []  # cheaper to look at than the process's id
 os.register_at_fork(after_in_child=lambda: _forks.append(None))
@@ -57,11 +51,12 @@ class Pass:
         transform: Transform | None,
     ) -> None:
         self._store, self._order, self._schedule = store, order, schedule
-        self._device, self._transform, self._gpu = device, transform, None
+        self._device, self._gpu = device, None
+        self._transformer = None if transform is None else Transformer(transform, order, schedule)
         self._forks = len(_forks)
         self._take = store.native if device_store is None else None
         self._on_callers_stream: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._has_stage = transform is not None or self._take is None
+        self._has_stage = self._take is None
         if device_store is not None or (device is not None and device.type != "cpu"):
             from rowlane._loader.device import GpuStage, current_stream
 
@@ -72,37 +67,50 @@ class Pass:
         most_workers = self._gpu.most_workers if self._gpu else MAX_WORKERS
         self._workers = max(1, min(thread_count() - 1, most_workers))
         self._batches = self._batches_a_run()
-        rows = self._batches * schedule.batch_size
         # Without a stage, so many that no worker waits for a post while the caller makes a run.
-        depth = self._workers + 3 if self._has_stage else 2 * (self._workers + 2)
-        depth = max(2, min(depth, MAX_BYTES_AHEAD // (rows * store.row_bytes)))
-        rows = min(rows, order.length) if self._is_ordered_here else 0
+        wanted = self._workers + 3 if self._has_stage else 2 * (self._workers + 2)
+        depth = self._depth(wanted, self._batches)
+        rows = (
+            min(self._batches * schedule.batch_size, order.length) if self._is_ordered_here else 0
+        )
         # One more slot rests, while the caller still holds its last batch.
         self._ring = Ring(store, self._take, depth + 1, rows)
 
+    def _batches_of(self, size: int, at_most: int) -> int:
+        batch_bytes = self._schedule.batch_size * self._store.row_bytes
+        return max(1, min(at_most, round(size / batch_bytes)))
+
     def _batches_a_run(self) -> int:
-        batch_size = self._schedule.batch_size
-
-        def taking(size: int, at_most: int) -> int:
-            return max(1, min(at_most, round(size / (batch_size * self._store.row_bytes))))
-
         if not self._has_stage:
-            return taking(RUN_BYTES, MAX_RUN_BATCHES)
-        most = MAX_STAGE_BATCHES if self._transform is None else MAX_TRANSFORMED_BATCHES
-        least = taking(MAX_REMOTE_RUN_BYTES, self._store.least_take_rows // batch_size)
-        return max(least, taking(self._gpu.run_bytes if self._gpu else STAGE_RUN_BYTES, most))
+            most = MAX_RUN_BATCHES if self._transformer is None else MAX_TRANSFORMED_BATCHES
+            return self._batches_of(RUN_BYTES, most)
+        most = MAX_STAGE_BATCHES if self._transformer is None else MAX_TRANSFORMED_BATCHES
+        least = self._store.least_take_rows // self._schedule.batch_size
+        size = self._gpu.run_bytes if self._gpu else STAGE_RUN_BYTES
+        return max(self._batches_of(MAX_REMOTE_RUN_BYTES, least), self._batches_of(size, most))
+
+    def _depth(self, wanted: int, batches: int) -> int:
+        """How many runs of so many batches may be ahead."""
+        size = batches * self._schedule.batch_size * self._store.row_bytes
+        shares = 1 if self._has_stage or self._transformer is None else 2
+        return max(2 // shares, min(wanted, MAX_BYTES_AHEAD // shares // size))
 
     def runs(self) -> Generator[Run, None, None]:
         store, order, ring = self._store, self._order, self._ring
         queue, reader = WorkerPool("loader", workers=self._workers), None
         try:
             is_read_here = self._gpu is None or not self._gpu.store.is_resident
-            if order.windows is not None and is_read_here and fits_in_memory(store, type(order)):
+            if order.windows is not None and is_read_here and gains_by_it(store, type(order)):
                 reader = ReadAhead(store, type(order), order.windows, self._schedule.position(0))
             if self._gpu is None:
                 store.expect(self._schedule.steps * self._schedule.batch_size)
             with store.reading():
-                yield from self._in_turn(queue, reader)
+                runs = self._in_turn(queue, reader)
+                if self._transformer is not None and not self._has_stage:
+                    batches = self._batches_of(STAGE_RUN_BYTES, MAX_TRANSFORMED_BATCHES)
+                    pace = self._depth(self._workers + 3, batches), max(1, batches // self._batches)
+                    runs = self._transformer.in_turn(runs, self._workers, *pace)
+                yield from runs
         finally:
             ring.stop()
             queue.close_later()
@@ -115,14 +123,24 @@ class Pass:
         """This runs for every batch, in a cold cache, so it calls as little as it can."""
         ring, log, slots, schedule = self._ring, self._ring.log, self._ring.slots, self._schedule
         order = self._order if self._is_ordered_here else None
-        plans = plans_of(order, schedule, range(schedule.steps), self._batches)
+        plans = plans_of(order, schedule, self._batches)
         count, prepared, checked = -(-schedule.steps // self._batches), 0, 0
+        half = len(slots) // 2 - 1
         events, thread = collections.deque[Event[Run]](), log.this_thread()
         for number, slot in zip(range(count), itertools.cycle(slots)):
             if self._forks != len(_forks):
                 raise CancelledError("this pass belongs to the parent process. Begin another.")
             if (recorder := _recorder.active) is not log.recorder:
                 ring.follow(recorder)
+            if (
+                checked & slot.bit
+                and prepared - number > half
+                and not (recorder or ring.is_hurried())
+            ):
+                # The workers are well ahead, so several posts can share one visit to the ring.
+                checked ^= slot.bit
+                yield self._on_host(slot), slot.plan, None
+                continue
             posted, left = 0, count - number - 1
             while prepared < count and prepared < number + len(slots) - 1:
                 later, plan = slots[prepared % len(slots)], next(plans)
@@ -157,21 +175,24 @@ class Pass:
         """The stage."""
         if self._is_ordered_here:
             self._ring.make(slot, slot.bit, self._ring.log.this_thread())
-        indices = slot.indices[: slot.plan.rows]
+        indices = slot.indices[: sum(slot.plan.sizes)]
         with self._on_callers_stream():
             if self._gpu is not None:
-                batches = self._gpu.batches(indices, slot.plan.shares, slot.plan.sizes)
+                shares = self._schedule.shares(slot.plan.steps)
+                batches = self._gpu.batches(indices, shares, slot.plan.sizes)
             else:
                 if self._take is None:
-                    slot.outputs.renew(len(indices))
+                    slot.outputs.allocate(len(indices))
                     self._store.fill(indices, slot.outputs)
                 batches = self._on_host(slot)
             self._store.check()
-            return self._transformed(batches, slot.plan)
+            run = batches, slot.plan, None
+            return run if self._transformer is None else self._transformer.apply(run)
 
     def _on_host(self, slot: Slot) -> list[Batch]:
         """The batches of a run that the host has made, moved to the device."""
-        batches = [arrays := slot.outputs.share()]
+        outputs = slot.outputs
+        batches = [arrays := outputs.collect() if self._take is None else outputs.share()]
         if len(sizes := slot.plan.sizes) > 1:
             bounds = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
             batches = [{} for _ in bounds]
@@ -185,17 +206,3 @@ class Pass:
             for batch, one in itertools.product(batches, self._store.values):
                 batch[one.feature] = deliver(batch[one.feature], one.dtype, self._device)
         return batches
-
-    def _transformed(self, batches: list[Batch], plan: Plan) -> Run:
-        if self._transform is None:
-            return batches, plan, None
-        results, order, schedule = list[object](), self._order, self._schedule
-        for batch, step in zip(batches, plan.steps, strict=True):
-            words = [order.seed % 2**64, order.epoch, schedule.position(step), schedule.rank]
-            rng = np.random.default_rng(np.array(words, "<u8").view("<u4"))
-            try:
-                with stage("transform"):
-                    results.append(self._transform(batch, rng))
-            except Exception as error:
-                return results, plan, error
-        return results, plan, None

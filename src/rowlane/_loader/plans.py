@@ -12,47 +12,42 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowlane._loader import cpu
 from rowlane._loader.orders.order import Order
 from rowlane._loader.schedule import Schedule
 from rowlane._system.memory import address
 
-FIRST_RUNS, PLANNED_BATCHES = 8, 64
+PLANNED_BATCHES = 128
 
 
 class Plan(NamedTuple):
     steps: range
-    shares: list[tuple[int, int]]
-    """This rank's ranges of positions in them."""
     sizes: list[int]
-    rows: int
     ends: list[int]
     """The position after each step."""
     address: int
-    """Of a `cpu.PLAN`, and then the shares. It is 0 if the host does not order the rows."""
+    """Of its `cpu.PLAN`."""
     kept: object
 
 
-def plans_of(order: Order | None, schedule: Schedule, steps: range, batches: int) -> Iterator[Plan]:
-    """For runs of so many `batches`."""
-    runs = max(1, PLANNED_BATCHES // batches)
-    firsts = range(min(runs, FIRST_RUNS) * batches, len(steps), runs * batches)
-    stretches = (steps[a:b] for a, b in itertools.pairwise([0, *firsts, len(steps)]))
-    return itertools.chain.from_iterable(_plans(order, schedule, one, batches) for one in stretches)
+def plans_of(order: Order | None, schedule: Schedule, batches: int) -> Iterator[Plan]:
+    """For runs of so many `batches`. Without an order, the host does not find their rows."""
+    steps, count = range(schedule.steps), max(1, PLANNED_BATCHES // batches) * batches
+    each = (
+        _plans(order, schedule, steps[first : first + count], batches) for first in steps[::count]
+    )
+    return itertools.chain.from_iterable(each)
 
 
 def _plans(order: Order | None, schedule: Schedule, steps: range, batches: int) -> list[Plan]:
-    runs = [steps[first : first + batches] for first in range(0, len(steps), batches)]
-    shared_out, words, places, natives = list(map(schedule.shares, runs)), list[int](), [], []
-    for shares, _ in shared_out:
-        if order is None:
-            break
-        natives.append(native := order.native(shares[0][0], shares[-1][1]))
-        places.append(8 * len(words))
-        words += native.function, native.context, len(shares), *itertools.chain(*shares)
-    table = np.array(words, np.int64)
-    origin, kept = address(table), (table, natives)
-    addresses = [origin + place for place in places] or [0] * len(runs)
-    return [
-        Plan(run, shares, sizes, sum(sizes), schedule.ends(run), at, kept)
-        for run, (shares, sizes), at in zip(runs, shared_out, addresses, strict=True)
-    ]
+    shares, ends = schedule.shares(steps), schedule.ends(steps)
+    sizes, firsts = (shares[:, 1] - shares[:, 0]).tolist(), np.arange(0, len(steps), batches)
+    table, native = np.zeros(len(firsts), cpu.PLAN), None
+    if order is not None:
+        native = order.native(int(shares[0, 0]), int(shares[-1, 1]))
+        table["order"], table["order_context"] = native.function, native.context
+    table["shares"] = address(shares) + firsts * shares.strides[0]
+    table["share_count"] = np.minimum(batches, len(steps) - firsts)
+    places, kept = itertools.count(address(table), table.itemsize), (table, shares, native)
+    runs = map(slice, firsts.tolist(), (firsts + batches).tolist())
+    return [Plan(steps[run], sizes[run], ends[run], next(places), kept) for run in runs]

@@ -54,6 +54,12 @@ def warn_if_too_large(store: Store, kind: type[Order]) -> None:
     )
 
 
+def gains_by_it(store: Store, kind: type[Order]) -> bool:
+    """Whether to read ahead. Files that were all read, and have ample room, are still in memory."""
+    is_in_memory = store.is_verified and sum(map(len, store.mappings)) < memory_limit() // 2
+    return not is_in_memory and fits_in_memory(store, kind)
+
+
 def fits_in_memory(store: Store, kind: type[Order]) -> bool:
     return _two_windows(store, kind) <= MEMORY_SHARE * memory_limit()
 
@@ -78,7 +84,9 @@ class ReadAhead:
         self._store, self._windows = store, windows
         self._evicts = sum(map(len, store.mappings)) > MEMORY_SHARE * memory_limit()
         ahead = 2 * BYTES_AHEAD // max(_two_windows(store, kind), 1)
-        self._ahead = max(1, min(MAX_WINDOWS_AHEAD, ahead))
+        # With only one ahead, the disk would rest while the oldest window is given up.
+        least = 2 if 2 * _two_windows(store, kind) <= MEMORY_SHARE * memory_limit() else 1
+        self._ahead = max(least, min(MAX_WINDOWS_AHEAD, ahead))
         self._planned: dict[int, Event[_Held]] = {}
         self._oldest = self._loaded = self._next = windows.number_at(start)
         # Only the planner's commands use these three, one command at a time.

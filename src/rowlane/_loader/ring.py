@@ -54,7 +54,7 @@ class Ring:
     def prepare(self, slot: Slot, plan: Plan) -> None:
         slot.plan, slot.job[_PLAN] = plan, plan.address
         if self._take is not None:
-            slot.outputs.renew(plan.rows)
+            slot.outputs.renew(sum(plan.sizes))
 
     def make(self, slot: Slot, posted: int, thread: int) -> int:
         """Posts the slots whose bits are set, and helps until this one is made. See `cpu.serve`."""
@@ -65,6 +65,10 @@ class Ring:
             if self._workers:  # then no other thread waits for a slot
                 posted |= sum(1 << at for at, state in enumerate(states) if state == UNCHECKED)
         return made
+
+    def is_hurried(self) -> bool:
+        """Whether the caller has lately had to wait."""
+        return self._control.item(cpu.HURRIED) > 0
 
     def start_workers(self, queue: WorkerPool, count: int) -> None:
         self.has_lost_a_worker = False

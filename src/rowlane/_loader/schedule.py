@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from rowlane._system.memory import Array
+
 
 class Schedule:
     """The steps from position `start` to position `length`."""
@@ -26,10 +30,10 @@ class Schedule:
 
     def ends(self, steps: range) -> list[int]:
         """The position after each of some steps."""
-        if steps.stop > self._plain_steps:
-            return [self.position(step + 1) for step in steps]
-        first = self.position(steps.start + 1)
-        return list(range(first, first + len(steps) * self._step, self._step))
+        plain = range(steps.start, min(steps.stop, self._plain_steps))
+        first = self._start + (steps.start + 1) * self._step
+        others = (self.position(step + 1) for step in steps[len(plain) :])
+        return [*range(first, first + len(plain) * self._step, self._step), *others]
 
     def share(self, step: int) -> tuple[int, int]:
         """This rank's range of positions in a step."""
@@ -41,13 +45,11 @@ class Schedule:
         first += self.rank * each + min(self.rank, extra)
         return first, first + each + (self.rank < extra)
 
-    def shares(self, steps: range) -> tuple[list[tuple[int, int]], list[int]]:
-        """This rank's ranges of positions in several steps, and the size of each batch."""
-        if steps.stop > self._plain_steps:
-            shares = list(map(self.share, steps))
-            return shares, [stop - first for first, stop in shares]
-        size, step, count = self.batch_size, self._step, len(steps)
-        start = self._start + steps.start * step + self.rank * size
-        if count == 1 or size == step:
-            return [(start, start + count * size)], [size] * count
-        return [(at, at + size) for at in range(start, start + count * step, step)], [size] * count
+    def shares(self, steps: range) -> Array:
+        """This rank's (first, stop) positions in each of some steps."""
+        shares = np.empty((len(steps), 2), np.int64)
+        if plain := len(range(steps.start, min(steps.stop, self._plain_steps))):
+            shares[:plain] = self.share(steps.start) + np.arange(plain)[:, None] * self._step
+        for at in range(plain, len(steps)):
+            shares[at] = self.share(steps[at])
+        return shares

@@ -173,6 +173,10 @@ class Container:
             own = sums[first : (first := first + block_count(data.size))]
             self.sections[name] = Section(name, data, own, self.origin, is_fresh)
 
+    @property
+    def mapped(self) -> MappedFile:
+        return self._file
+
     def verify(self) -> None:
         """Checks every byte now."""
         verify(self.sections.values())

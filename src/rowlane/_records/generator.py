@@ -112,6 +112,8 @@ class Generator:
         found = code.scratch(FOUND_ROWS * 16)
         whole = _Tile(records, tables, indices, outputs, code.integer(0), count, fetched, found)
         stopwatch = Stopwatch(code, timed)
+        with code.when(count.exceeds(0)):
+            self._search(code, whole, whole.first, ahead)
         with code.loop(0, ahead.at_most(count)) as row:
             self._prefetch(code, whole, row, size)
         with code.loop(0, count, tile_rows) as first:
@@ -228,29 +230,42 @@ class Generator:
         record, block = code.load(noted), code.load(noted + 8)
         return RecordReader(code, record, self._tables, tile.tables, self._packs, block)
 
-    def _prefetch(self, code: Program, whole: _Tile, row: Value, size: int) -> None:
-        """Among several packs, a row is searched for once: while the fetch waits for memory."""
-        index = code.load(whole.indices + row.at_most(whole.stop - 1) * 8)
-        reader = self._find(code, whole.records, whole.tables, index)
+    def _search(self, code: Program, whole: _Tile, first: Value, stop: Value) -> None:
+        """Among several packs, notes where some rows lie."""
         if self._packs is not None:
-            noted = whole.found + (row & FOUND_ROWS - 1) * 16
-            code.store(noted, reader.record)
-            code.store(noted + 8, reader.block)
-        code.prefetch(reader.record, min(size, PREFETCH_BYTES))
+            with code.loop(first, stop) as row:
+                index = code.load(whole.indices + row.at_most(whole.stop - 1) * 8)
+                reader = self._find(code, whole.records, whole.tables, index)
+                noted = whole.found + (row & FOUND_ROWS - 1) * 16
+                code.store(noted, reader.record)
+                code.store(noted + 8, reader.block)
+
+    def _prefetch(self, code: Program, whole: _Tile, row: Value, size: int) -> None:
+        row = row.at_most(whole.stop - 1) if self._packs is None else row
+        code.prefetch(self._found(code, whole, row).record, min(size, PREFETCH_BYTES))
 
     def _fetch(self, code: Program, whole: _Tile, tile: _Tile, ahead: Value, size: int) -> None:
-        """This loop does little else, so that the most cache misses are in flight at once."""
+        """Each loop does little else than miss the cache, so that the most misses are in flight."""
         outputs = {at: code.load(tile.outputs + 8 * at) for at in self._copied_in_fetch}
+        self._search(code, whole, tile.first + ahead, tile.stop + ahead)
         with code.loop(tile.first, tile.stop) as row:
             self._prefetch(code, whole, row + ahead, size)
             reader = self._found(code, tile, row)
-            for variants in self._cold_lanes()[:MAX_COLD_TABLES]:
-                code.prefetch(reader.entry_address(variants, reader.code_of(variants)), level=1)
             if self._fetched_stride:
                 self._copy_record(reader, tile.fetched + (row - tile.first) * self._fetched_stride)
             for at, output in outputs.items():
                 size = self._groups[at].row_bytes
                 reader.copy(self._lanes([at])[0], size, output + row * size)
+        if cold_lanes := self._cold_lanes()[:MAX_COLD_TABLES]:
+            with code.loop(tile.first, tile.stop) as row:
+                reader = self._fetched(self._found(code, tile, row), tile, row)
+                for variants in cold_lanes:
+                    code.prefetch(reader.entry_address(variants, reader.code_of(variants)), level=1)
+
+    def _fetched(self, reader: RecordReader, tile: _Tile, row: Value) -> RecordReader:
+        """For the record's copy, if it has one."""
+        stride = self._fetched_stride
+        return reader.at(tile.fetched + (row - tile.first) * stride) if stride else reader
 
     def _cold_lanes(self) -> list[Variants]:
         """Values from tables that differ between packs, and together outgrow the cache."""
@@ -284,9 +299,8 @@ class Generator:
             numbers = [number, *(code.integer(stretch.groups[0]) for stretch in loop[1:])]
             outputs = [code.load(tile.outputs + one * 8) for one in numbers]
             with code.loop(tile.first, tile.stop) as row:
-                reader = copy = dataclasses.replace(self._found(code, tile, row), turn=turn)
-                if self._fetched_stride:
-                    copy = reader.at(tile.fetched + (row - tile.first) * self._fetched_stride)
+                reader = dataclasses.replace(self._found(code, tile, row), turn=turn)
+                copy = self._fetched(reader, tile, row)
                 for ((at, *_), first, lanes, _), output in zip(loop, outputs, strict=True):
                     group = self._groups[at]
                     target = output + row * group.row_bytes + first * group.item_size

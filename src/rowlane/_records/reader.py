@@ -150,7 +150,7 @@ class RecordReader(FieldReader):
 
         by_pack = by_variant.reshape(self.packs.count if self.packs else 1, -1)
         if self.packs and (by_pack != by_pack[0]).any():
-            return load_turn(self.block + self.packs.hold(by_pack))
+            return load_turn(self.packs.hold(self.code, self.block, by_pack))
         with self.code.before_loop():
             return load_turn(self.code.constant(by_pack[0].tobytes()))
 

@@ -144,8 +144,8 @@ class _StepReader(FieldReader):
 
             return find, lane_size
 
-        starts = [self.record + self.fact(lanes[at], lambda _, bit: bit // 8) for at in (0, half)]
-        words = self.code.pick_bytes(*starts, self._loaded(list(map(picks, range(len(lanes))))))
+        low, high = (self.record + self.fact(one, lambda _, bit: bit // 8) for one in lanes[::half])
+        words = self.code.pick_bytes(low, high, self._loaded(list(map(picks, range(len(lanes))))))
         return words >> self.facts(lanes, lambda _, bit: bit % 8, lane_size)
 
     def entry(self, lane: Variants, index: Value) -> Value:

@@ -67,7 +67,7 @@ def plan_for(record: Record) -> tuple[Array, object]:
 
 
 def _stretches(group: FieldGroup, starts: list[int]) -> list[tuple[int, list[PlacedField], int]]:
-    """The first column, the fields and the repeats: of a stack, or of an array's period and rest."""
+    """The first column, fields and repeats of a stack, or of an array's period and its rest."""
     if group.count == 1:
         return [(0, list(map(PlacedField, group.fields, starts)), 1)]
     (field,), (bit,), periods = group.fields, starts, group.count // PERIOD

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Iterable, Sequence
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, FileError
 from rowlane._features.fitted import covering
+from rowlane._lazy import cached_property
 from rowlane._stores.pack import MEMBER_SHIFT, FileStore, PackStore
 from rowlane._stores.rows import Rows
+from rowlane._system.watch import Watch
 
 MAX_MEMBERS = 2 ** (62 - MEMBER_SHIFT)
 FEW_FILES = 8
-SECONDS_A_FILE = 200e-6  # asking the system about one takes a hundredth of this
+SECONDS_A_FILE = 200e-6  # asking the system about one takes a 200th of this
 
 
 def concat(packs: Iterable[Rows]) -> Rows:
@@ -56,25 +57,29 @@ class ConcatStore(FileStore):
         self._members = members
         super().__init__(members, covering([one.features for one in members]))
         self._files = list(dict.fromkeys(one.container for one in members))
-        self._canaries = [one.canary for one in self._files]
-        self._expected = b"".join(one.expected_canary for one in self._files)
-        self._turns, self._checked_at = itertools.cycle(self._files), 0.0
+        self._checked_at, self._has_failed = 0.0, False
 
     @property
     def members(self) -> Sequence[PackStore]:
         return self._members
 
+    @cached_property
+    def _watch(self) -> Watch:
+        canaries = [(one.canary, one.expected_canary) for one in self._files]
+        return Watch([one.mapped for one in self._files], canaries)
+
     def check(self) -> None:
         """Reads every pack's canary, and asks about as many files as there is time for."""
         now = time.monotonic()
         due, self._checked_at = int((now - self._checked_at) / SECONDS_A_FILE), now
-        asks_all = len(self._files) <= max(due, FEW_FILES)
-        asks_all = asks_all or b"".join(self._canaries) != self._expected
+        files = self._files
+        if len(files) > FEW_FILES and not self._has_failed:
+            files = [files[at] for at in self._watch.doubted(max(1, min(due, len(files))))]
         try:
-            for file in self._files if asks_all else itertools.islice(self._turns, due or 1):
+            for file in files:
                 file.check_unchanged()
         except FileError:
-            self._expected = b""  # so every later check asks about all
+            self._has_failed = True  # so every later check asks about all
             raise
 
     def __reduce__(self) -> tuple[type[ConcatStore], tuple[object, ...]]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from rowlane._compile.addresses import words_at
 from rowlane._compile.intrinsics import call_program, clock
-from rowlane._compile.kernel import inline
+from rowlane._compile.kernel import inline, spliced
 from rowlane._compile.native import NativeFunction, keep_alive, record_at, words
 from rowlane._records.container import BLOCK, BLOCK_BYTES
 from rowlane._records.pace import NO_TRIAL, TUNING, next_pace, note_trial
@@ -54,11 +54,26 @@ def examine(context: int, spans: int, count: int, are_lists: int) -> int:
     return status
 
 
+@spliced
+def _are_checked(section: np.void, indices: int, count: int) -> bool:
+    """A short cut past `examine`, for the rows of one pack. It may miss that they are."""
+    part = record_at(section["parts"], 0, PART)
+    size = part["record_size"]
+    are_checked = section["part_count"] == 1 and 0 < size <= BLOCK_BYTES
+    for row in range(count if are_checked else 0):
+        first = words_at(indices)[row] * size
+        are_checked &= record_at(part["blocks"], first // BLOCK_BYTES, BLOCK)["is_checked"]
+        are_checked &= record_at(part["blocks"], (first + size - 1) // BLOCK_BYTES, BLOCK)[
+            "is_checked"
+        ]
+    return are_checked
+
+
 @NativeFunction
 def take_records(context: int, indices: int, count: int, outputs: int, fetch_time: int) -> int:
     """A ragged feature comes as (start, length) rows."""
     section = record_at(context, 0, SECTION)
-    if not section["is_verified"]:
+    if not section["is_verified"] and not _are_checked(section, indices, count):
         status = call_program(section["examine"], (context, indices, count, 0))
         if status != DONE:
             return status

@@ -35,7 +35,7 @@ class Outputs:
         self._lists = {name: np.zeros(1, cpu.LISTS) for name in store.heaps}
         self._rows, self._lenders = -1, dict[str, Lender]()
         self._references = -1
-        """To all of `arrays`, while they have no views."""
+        """To all arrays, while they have no views."""
         self.arrays: dict[str, Array] = {}
         self.offsets: dict[str, Array] = {}
         """A ragged feature has these too, and room for its items in `arrays`."""
@@ -56,18 +56,23 @@ class Outputs:
                 self.arrays[name], self._cells[number] = lender.lend()
 
     def renew(self, rows: int) -> None:
-        """As `allocate`, but it keeps arrays of which no view is left."""
-        arrays = self.arrays
-        if rows != self._rows or sum(map(sys.getrefcount, arrays.values())) != self._references:
-            arrays.clear()
+        """As `allocate`, but it keeps the arrays if no view of any is left."""
+        if rows != self._rows or self._count_references() != self._references:
+            self.arrays, self.offsets = {}, {}
             self.allocate(rows)
-            self._references = sum(map(sys.getrefcount, arrays.values()))
+            self._references = self._count_references()
 
     def share(self) -> Batch:
         """As `collect`, but it gives views, so that `renew` may use the arrays again."""
-        if self._lists:
-            return self.collect()
-        return {name: array.view() for name, array in self.arrays.items()}
+        batch: Batch = {name: array.view() for name, array in self.arrays.items()}
+        for name, offsets in self.offsets.items():
+            if (items := offsets.item(-1)) < len(batch[name]) // 4:
+                return self.collect()
+            batch[name] = Ragged(batch[name][:items], offsets.view())
+        return batch
+
+    def _count_references(self) -> int:
+        return sum(map(sys.getrefcount, [*self.arrays.values(), *self.offsets.values()]))
 
     def grow(self) -> None:
         for name, lists in self._lists.items():

@@ -84,6 +84,10 @@ class FileStore(Store):
             section.note_verified()
 
     @property
+    def is_verified(self) -> bool:
+        return all(one.is_verified for own in self.sections.values() for one in own.unverified)
+
+    @property
     def mappings(self) -> list[Array]:
         return [one.container.bytes for one in dict.fromkeys(self.members)]
 

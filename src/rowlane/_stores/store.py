@@ -117,6 +117,11 @@ class Store:
             child.verify_wanted()
 
     @property
+    def is_verified(self) -> bool:
+        """Whether this process has read every block."""
+        return all(child.is_verified for child in self.children)
+
+    @property
     def mappings(self) -> list[Array]:
         """The files that a shuffle needs in this host's page cache, once each."""
         return list({id(one): one for child in self.children for one in child.mappings}.values())
