@@ -95,7 +95,8 @@ def _duckdb(version):
         with duckdb.connect() as connection:
             # pyarrow cannot read its deltas where they take 33 bits.
             halved = {
-                name: pc.shift_right(table[name], pa.scalar(1, name)) for name in ("i4", "u4")
+                name: pc.shift_right(table[name], pa.scalar(1, name))
+                for name in {"i4", "u4"} & {*table.column_names}
             }
             connection.register(
                 "written",

@@ -11,6 +11,7 @@ from parquet_cases import SMALL_PAGES, WRITERS
 from support import assert_same, fresh, write_parquet
 
 import rowlane as rl
+from rowlane._features.kinds.hashed import Hashed
 from rowlane._formats.parquet import memory, parts, reader
 from rowlane._formats.reader import Request
 from rowlane._system import zstd
@@ -202,3 +203,20 @@ def test_a_large_row_group_is_cut_unless_its_pages_are_large_too(tmp_path, monke
             [400_000],
         )
         assert_same(rl.open(cut).read(["a", "b"]), columns)
+
+
+def test_row_groups_without_rows_lie_among_others(tmp_path, table, left_to_pyarrow):
+    with pq.ParquetWriter(tmp_path / "a", table.schema) as writer:
+        for rows in table[:0], table[:50], table[:0], table[50:99], table[:0]:
+            writer.write_table(rows)
+    assert_equal(rl.open(tmp_path / "a").to_arrow(), pq.read_table(tmp_path / "a"))
+    assert left_to_pyarrow == set()
+
+
+def test_the_parts_of_a_row_group_hash_its_dictionary_once(tmp_path, small_parts, monkeypatch):
+    sizes, real = [], Hashed.convert
+    monkeypatch.setattr(Hashed, "convert", lambda *both: sizes.append(len(both[1])) or real(*both))
+    cities = pa.array(["Oslo", "Lima", None] * 3000, pa.large_string())
+    dataset = rl.open(write_parquet(tmp_path / "a", {"x": cities}))
+    ids = dataset.read({"x": rl.hashed("x", 1000)})["x"]
+    assert (len(dataset._union.pieces), sizes, len(set(ids.tolist()))) == (8, [2], 3)

@@ -11,7 +11,7 @@ from rowlane._decode import plan
 from rowlane._decode.columns import Coded, Decoded, Dictionary, Numbers, Planned, bitmap
 from rowlane._decode.nested import FixedLists, Struct, VariableLists
 from rowlane._decode.plan import PLAIN, DamagedError, DecodePlan, DecodeStep, Extent
-from rowlane._formats.parquet.cpu.records import INTEGERS, TEXT
+from rowlane._formats.parquet.cpu.records import FLOATS, INTEGERS, TEXT
 from rowlane._formats.parquet.cursors import Output
 from rowlane._formats.parquet.shapes import Leaf, Shape
 
@@ -82,6 +82,16 @@ def flat_column(shape: Shape, output: Output, entries: Entries) -> Planned:
         return Numbers(leaf.kind, leaf.dtype, plan.looked_up(codes, entries), valid)
     assert entries is not None
     return Coded(Numbers(*_CODES[output.size], codes, valid), entries)
+
+
+def arrow_column(shape: Shape, output: Output) -> Planned:
+    """As `flat_column`, without codes. Numbers that lie as Arrow has them are not copied."""
+    (leaf,), count = shape.leaves, output.items
+    if leaf.form not in (INTEGERS, FLOATS) or leaf.kind.byte_width != output.size:
+        return flat_column(shape, output, None)
+    present = bitmap(output.view(output.valid, count, _BOOL)) if output.nulls else None
+    values = output.block.slice(output.values - output.block.address, count * output.size)
+    return Decoded(pa.Array.from_buffers(leaf.kind, count, [present, values]))
 
 
 def _plain(output: Output, place: int, size: int, sign: int = 0) -> DecodePlan:

@@ -63,11 +63,14 @@ class Cursors:
         self._blocks: list[pa.Buffer] = []
         self._texts: list[pa.Buffer | None] = []
 
-    def decode(self, rows: range, *, codes_text: bool) -> list[Output]:
-        """Of each leaf. Cursors that are in dictionaries decode all of those instead."""
+    def decode(self, rows: range, *, gives_codes: bool) -> list[Output]:
+        """Of each leaf. Cursors that are in dictionaries decode all of those instead.
+
+        Without codes the caller may keep the memory, so it gets no huge page that it cannot fill.
+        """
         count, outputs = len(self._leaves), self._outputs
-        Native(layout.guess_outputs, self._cursors)(count, rows.start, rows.stop, codes_text)
-        self._blocks, self._texts = [_new_block(self._cursors)] * count, [None] * count
+        Native(layout.guess_outputs, self._cursors)(count, rows.start, rows.stop, gives_codes)
+        self._blocks, self._texts = [_new_block(self._cursors, gives_codes)] * count, [None] * count
         for number in outputs["text_room"].nonzero()[0].tolist():
             self._new_text(number, int(outputs["text_room"][number]))
         costs = (
@@ -78,16 +81,14 @@ class Cursors:
         map_parts(self._decode_leaves, share_out(costs, calls))
         filled = zip(outputs.tolist(), self._blocks, self._texts, strict=True)
         self._blocks, self._texts = [], []
-        return [Output(*record, block, text) for record, block, text in filled]
+        return [Output._make((*record, block, text)) for record, block, text in filled]
 
     def _decode_leaves(self, share: slice) -> None:
         with calling(self._source, self._most_stored) as worker:
             decode = Native(loop.decode, worker)
             while status := decode(address(self._cursors), share.start, share.stop):
                 number = int(worker["cursor"][0])
-                old = Output(
-                    *self._outputs[number].item(), self._blocks[number], self._texts[number]
-                )
+                old = self._output(number)
                 with self._source.file.reading(self._leaves[number].column):
                     if status == records.NEEDS_ITEM_ROOM:
                         self._grow_items(number, old)
@@ -96,15 +97,17 @@ class Cursors:
                     else:
                         raise failure(status)
 
+    def _output(self, number: int) -> Output:
+        return Output._make(
+            (*self._outputs[number].item(), self._blocks[number], self._texts[number])
+        )
+
     def _grow_items(self, number: int, old: Output) -> None:
         if old.room >= MOST_OFFSET:
             raise DamagedError("its lists hold more items than one batch can")
         self._outputs["room"][number] = min(2 * old.room + records.PIECE, MOST_OFFSET)
-        self._blocks[number] = _new_block(self._cursors[number : number + 1])
-        new, rows = (
-            Output(*self._outputs[number].item(), self._blocks[number], None),
-            old.stop - old.start,
-        )
+        self._blocks[number] = _new_block(self._cursors[number : number + 1], False)
+        new, rows = self._output(number), old.stop - old.start
         for source, target, size in (
             (old.values - 8, new.values - 8, 8 + old.items * old.size),
             (old.valid, new.valid, old.items),
@@ -118,7 +121,7 @@ class Cursors:
             raise DamagedError("the strings of one batch exceed 2 GiB")
         room = 2 * old.text_room + records.PIECE
         text = self._new_text(number, min(room, MOST_OFFSET) if old.size == 4 else room)
-        text[: old.text_size] = np.frombuffer(old.text_block, np.uint8, old.text_size)
+        text[: old.text_size] = np.frombuffer(old.text_block or b"", np.uint8, old.text_size)
 
     def _new_text(self, number: int, room: int) -> Array:
         """Memory of its own, since the caller may keep it."""
@@ -128,8 +131,8 @@ class Cursors:
         return text
 
 
-def _new_block(cursors: Array) -> pa.Buffer:
+def _new_block(cursors: Array, in_huge_pages: bool) -> pa.Buffer:
     place = Native(layout.place_outputs, cursors)
-    block = allocate(place(len(cursors), 0), in_huge_pages=True)
+    block = allocate(place(len(cursors), 0), in_huge_pages=in_huge_pages)
     place(len(cursors), address(block))
     return pa.py_buffer(block)

@@ -49,7 +49,7 @@ class RowGroups:
         ]
 
         outputs = Cursors(source, leaves, cursors, in_dictionaries=True).decode(
-            range(0), codes_text=False
+            range(0), gives_codes=True
         )
         index["dictionary"] = [output.values for output in outputs]
         index["dictionary_text"] = [output.text for output in outputs]

@@ -91,9 +91,7 @@ class NativeColumns:
         self._cursors = Cursors(source, leaves, cursors, in_dictionaries=False)
 
         index, leaf = cursors["index"], cursors["leaf"]
-        is_coded = (index["coded_rows"] >= part.rows.stop) & (
-            encoded | (leaf["form"] != records.TEXT)
-        )
+        is_coded = (index["coded_rows"] >= part.rows.stop) & encoded
         slots = index["slots"] / part.group_rows
         values = slots * leaf["size"] + index["text_bytes"] / part.group_rows * ~is_coded
         self.row_bytes = float(values.sum())
@@ -102,14 +100,16 @@ class NativeColumns:
 
     def decode(self, rows: range) -> dict[str, Planned]:
         """Rows that follow all those that were asked for before."""
-        outputs = self._cursors.decode(rows, codes_text=self._encoded)
+        outputs = self._cursors.decode(rows, gives_codes=self._encoded)
         entries, columns, first = self._entries, {}, 0
         for name, shape in self.shapes.items():
             if shape.children:
                 own = slice(first, first + len(shape.leaves))
                 with self._file.reading(name):
                     columns[name] = assemble.column(shape, outputs[own], entries[own])
-            else:
+            elif self._encoded:
                 columns[name] = assemble.flat_column(shape, outputs[first], entries[first])
+            else:
+                columns[name] = assemble.arrow_column(shape, outputs[first])
             first += len(shape.leaves)
         return columns

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from rowlane._decode.batch import AnyBatch, PlannedBatch
-from rowlane._decode.columns import Planned
 from rowlane._formats.parquet import native, parts
 from rowlane._formats.parquet.footer import Footer
 from rowlane._formats.parquet.foreign import ForeignColumns
@@ -91,7 +90,8 @@ class ParquetReader(FileReader):
         own, footer = self._parts[part], self._footer
         with contextlib.ExitStack() as stack:
             ours, theirs = None, None
-            if shapes := self._shapes(request.columns, own.groups, request.encoded):
+            shapes: Mapping[str, Shape] = self._shapes(request.columns, own.groups, request.encoded)
+            if shapes:
                 opening = native.opened(self.file, footer, own, shapes, request.encoded)
                 ours = stack.enter_context(opening)
                 shapes = ours.shapes
@@ -104,11 +104,12 @@ class ParquetReader(FileReader):
             assert ours is not None
             start = own.rows.start
             for count, arrays in _foreign_batches(theirs, len(own.rows), step):
-                columns: dict[str, Planned | pa.Array] = ours.decode(
-                    range(start, start := start + count)
-                )
-                batch = PlannedBatch(columns | arrays, range(count), self.file.reading)
-                yield from [batch] if request.encoded else batch.to_arrow()
+                rows, columns = range(count), ours.decode(range(start, start := start + count))
+                if request.encoded:
+                    yield PlannedBatch(columns | arrays, rows, self.file.reading)
+                else:
+                    decoded = {name: one.to_arrow(rows) for name, one in columns.items()} | arrays
+                    yield pa.RecordBatch.from_arrays([*decoded.values()], [*decoded])
 
 
 def _batch_rows(

@@ -12,7 +12,7 @@ LARGEST_GUESS = 256 << 20  # more room has to be earned by values that fill it
 
 
 @NativeFunction
-def guess_outputs(cursors: int, count: int, start: int, stop: int, codes_text: int) -> int:
+def guess_outputs(cursors: int, count: int, start: int, stop: int, gives_codes: int) -> int:
     """For some rows, or else for the whole dictionary of a cursor that reads those."""
     for number in range(count):
         cursor = record_at(cursors, number, CURSOR)
@@ -29,9 +29,7 @@ def guess_outputs(cursors: int, count: int, start: int, stop: int, codes_text: i
         if leaf.item_level:
             items = float(output.room * leaf.list_size) if leaf.list_size else index.slots * share
             output.room = min(items, float(LARGEST_GUESS // leaf.size))
-        output.is_coded = (
-            index.entries > 0 and stop <= index.coded_rows and (codes_text > 0 or not is_text)
-        )
+        output.is_coded = gives_codes > 0 and index.entries > 0 and stop <= index.coded_rows
         output.size, output.text_room = leaf.size, 0
         if output.is_coded:
             output.size = 1 if index.entries <= 1 << 8 else 2 if index.entries <= 1 << 16 else 4

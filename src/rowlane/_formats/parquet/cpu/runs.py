@@ -44,7 +44,7 @@ def _next_run(runs: Record) -> bool:
     if header & 1:
         runs.left, runs.packed, runs.taken = (header >> 1) * LANES, at, 0
         size = (header >> 1) * width
-        if size > room:  # some writers leave out the padding of the last run
+        if size - width < room < size:  # some writers leave out the padding of the last group
             runs.left, size = 8 * room // width, room
     else:
         size = (width + 7) >> 3
