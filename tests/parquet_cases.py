@@ -110,15 +110,16 @@ def _duckdb(version):
 
 
 SMALL_PAGES = {"data_page_size": 700, "write_batch_size": 77}
+_V1 = {"data_page_version": "1.0"}
 _DELTAS = {"INT32": "DELTA_BINARY_PACKED", "INT64": "DELTA_BINARY_PACKED"}
 _SPLIT = dict.fromkeys(["INT32", "INT64", "FLOAT", "DOUBLE"], "BYTE_STREAM_SPLIT")
 WRITERS = {
     "default": _pyarrow(),
     "v2_zstd": _pyarrow(data_page_version="2.0", compression="zstd", **SMALL_PAGES),
-    "plain": _pyarrow(use_dictionary=False, compression=None, write_page_checksum=True),
-    "dictionary_overflows": _pyarrow(dictionary_pagesize_limit=900, **SMALL_PAGES),
+    "plain": _pyarrow(**_V1, use_dictionary=False, compression=None, write_page_checksum=True),
+    "dictionary_overflows": _pyarrow(dictionary_pagesize_limit=900, **_V1, **SMALL_PAGES),
     "small_groups": _pyarrow(row_group_size=777, write_page_checksum=True),
-    "deltas": _encoded(_DELTAS | {"BYTE_ARRAY": "DELTA_BYTE_ARRAY", "BOOLEAN": "RLE"}),
+    "deltas": _encoded(_DELTAS | {"BYTE_ARRAY": "DELTA_BYTE_ARRAY", "BOOLEAN": "RLE"}, **_V1),
     "split": _encoded(_SPLIT | {"BYTE_ARRAY": "DELTA_LENGTH_BYTE_ARRAY"}, data_page_version="2.0"),
     "polars": _polars,
     "duckdb": _duckdb("v1"),

@@ -17,10 +17,10 @@ def by_pyarrow(**options):
 
 
 WRITERS = {
-    "snappy": by_pyarrow(),
+    "snappy": by_pyarrow(data_page_version="2.0"),
     "zstd": by_pyarrow(compression="zstd"),
     "one_group": by_pyarrow(row_group_size=1 << 26),
-    "v2": by_pyarrow(data_page_version="2.0"),
+    "v1_pages": by_pyarrow(data_page_version="1.0"),
     "polars": lambda table, path: pl.from_arrow(table).write_parquet(path),
     "duckdb": lambda table, path: duckdb.from_arrow(table).write_parquet(str(path)),
 }

@@ -14,7 +14,12 @@ import rowlane as rl
 from rowlane._formats.parquet.cpu import crc, records, snappy
 from rowlane._system.memory import address
 
-RAW = {"compression": None, "write_statistics": False, "store_schema": False}
+RAW = {
+    "data_page_version": "1.0",
+    "compression": None,
+    "write_statistics": False,
+    "store_schema": False,
+}
 
 
 def padded(data):

@@ -11,7 +11,6 @@ import numpy as np
 from rowlane._decode.columns import Planned
 from rowlane._formats.parquet import assemble, fetch
 from rowlane._formats.parquet.calls import Source
-from rowlane._formats.parquet.cpu import records
 from rowlane._formats.parquet.cursors import Cursors
 from rowlane._formats.parquet.footer import Footer
 from rowlane._formats.parquet.groups import RowGroups
