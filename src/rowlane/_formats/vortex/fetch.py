@@ -27,7 +27,7 @@ LARGEST_GAP = 1 << 16  # between neighbours in one request; it costs less than a
 LARGEST_REQUEST = 16 << 20
 REQUESTS_IN_FLIGHT = 16
 SHARES_A_THREAD = 4
-SMALLEST_SHARE = 1 << 20  # in bytes; less is read and planned before another thread wakes
+SMALLEST_SHARE = 4 << 20  # in planned bytes; with less, a share's Python outweighs its work
 LARGEST_SHARE = 48 << 20  # Ctrl-C waits for its read, and a cache drops it whole
 
 _BYTE = np.dtype(np.uint8)
@@ -47,13 +47,16 @@ class Share(NamedTuple):
 
 
 @contextlib.contextmanager
-def fetching(file: SourceFile, chunks: Array, is_kept: Array) -> Iterator[list[Share]]:
+def fetching(
+    file: SourceFile, chunks: Array, is_kept: Array, growth: float
+) -> Iterator[list[Share]]:
+    """Chunks with their plans are expected to take `growth` times their stored bytes."""
     if file.is_local:
         with open(file.path, "rb", buffering=0) as stream:
             yield [
                 Share(functools.partial(_read_locally, stream.fileno(), share), keeps)
                 for some, keeps in _kept_and_others(chunks, is_kept)
-                for share in _shares(some)
+                for share in _shares(some, growth)
             ]
         return
     order = chunks["offset"].argsort()
@@ -79,11 +82,11 @@ def _kept_and_others(chunks: Array, is_kept: Array) -> list[tuple[Array, bool]]:
     return [(chunks.compress(is_kept), True), (chunks.compress(~is_kept), False)]
 
 
-def _shares(chunks: Array) -> list[Array]:
+def _shares(chunks: Array, growth: float) -> list[Array]:
     """Of about equal size."""
     ends, helpers = chunks["size"].cumsum(), idle_threads()
     size, wanted = int(ends[-1]), SHARES_A_THREAD * (1 + helpers) if helpers else 1
-    count = max(min(wanted, size // SMALLEST_SHARE), -(-size // LARGEST_SHARE))
+    count = max(min(wanted, int(size * growth / SMALLEST_SHARE)), -(-size // LARGEST_SHARE))
     if count < 2:
         return [chunks]
     cuts = ends.searchsorted([size * share // count for share in range(1, count)]).tolist()

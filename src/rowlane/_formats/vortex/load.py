@@ -75,7 +75,7 @@ class ChunkLoader:
             if share.is_kept:
                 cache.keep(cache.shelf(self._key), group)
 
-        with fetching(self._source.file, chunks, keeping(chunks)) as shares:
+        with fetching(self._source.file, chunks, keeping(chunks), self._source.growth) as shares:
             map_parts(plan_chunks, shares)
         return found
 

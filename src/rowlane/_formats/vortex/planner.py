@@ -45,6 +45,10 @@ class Source:
         self.stored_bytes = self.planned_bytes = 0
         """Of the chunks that were planned so far, as they were read and with their plans."""
 
+    @property
+    def growth(self) -> float:
+        return self.planned_bytes / self.stored_bytes if self.stored_bytes else 1.0
+
 
 class ChunkGroup:
     """Chunks that were planned together, and share their memory."""
@@ -73,8 +77,8 @@ class ChunkGroup:
             while not self._decompress_all():  # so that no table needs what was left out
                 arena = self._plan()
             self._finish(arena)
-        source.stored_bytes += fetched.size
         source.planned_bytes += self.size
+        source.stored_bytes += fetched.size
         self.handles: list[int] = self._jobs["handle"].tolist()
         """For each chunk, the address of its `Piece` or `Text`, or 0 if it holds neither."""
 

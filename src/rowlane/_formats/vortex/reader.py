@@ -82,8 +82,7 @@ class VortexReader(FileReader):
             return [rows]
         if not self.source.stored_bytes:  # one row's chunks show how much plans add to them
             self._columns(rows[:1], projection, cache)
-        growth = self.source.planned_bytes / max(self.source.stored_bytes, 1)
-        if projection.stored_bytes(rows) * growth <= cache.capacity:
+        if projection.stored_bytes(rows) * self.source.growth <= cache.capacity:
             return [rows]
         halves = np.split(rows, [rows.searchsorted((first + last + 1) // 2 * self._step)])
         return [some for half in halves for some in self._at_once(half, projection, cache)]
