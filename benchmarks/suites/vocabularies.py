@@ -55,7 +55,7 @@ def hex_ids(ids: pa.ChunkedArray, column: int) -> pa.Array:
 
 
 def long_ids(ids: pa.ChunkedArray, column: int) -> pa.Array:
-    """Of 14 to 45 bytes, with a common beginning."""
+    """Of 15 to 48 bytes, with a common beginning."""
     repeats = pa.array(ids.to_numpy() % 4)
     tails = pc.binary_repeat(hex_ids(ids, column), repeats)
     return pc.binary_join_element_wise("shop/product", ids.cast(pa.string()), tails, "/")
