@@ -44,7 +44,7 @@ def be_strict():
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     memory.allocate = cursors.allocate = calls.allocate = _fenced
     calls.USUAL_PAGE_BYTES = 0
-    parts.BATCH_ROWS, parts.MOST_WASTE, parts.PARTS_A_FILE = 100, 100, 2
+    parts.SMALLEST_PART, parts.MOST_WASTE, parts.PARTS_A_FILE = 100, 100, 2
 
 
 def seeds(writers):

@@ -57,6 +57,7 @@ def left_to_pyarrow(monkeypatch):
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(parts, "BATCH_ROWS", 1000)
+    monkeypatch.setattr(parts, "SMALLEST_PART", 1000)
     monkeypatch.setattr(parts, "MOST_WASTE", 100)
 
 
@@ -191,7 +192,7 @@ def test_a_file_system_other_than_the_local_one(written):
 
 
 def test_a_large_row_group_is_cut_unless_its_pages_are_large_too(tmp_path, monkeypatch):
-    columns = {name: np.arange(400_000) % 999 for name in "ab"}
+    columns = {name: np.arange(800_000) % 999 for name in "ab"}
     cut = write_parquet(tmp_path / "cut", columns, data_page_size=20_000)
     foreign = write_parquet(tmp_path / "foreign", columns, compression="lz4")
     for threads in "1", "5":
@@ -199,8 +200,8 @@ def test_a_large_row_group_is_cut_unless_its_pages_are_large_too(tmp_path, monke
         (ours, theirs) = rl.open([cut, foreign])._union.readers
         assert (len(ours.part_rows), sum(ours.part_rows), theirs.part_rows) == (
             6,
-            400_000,
-            [400_000],
+            800_000,
+            [800_000],
         )
         assert_same(rl.open(cut).read(["a", "b"]), columns)
 

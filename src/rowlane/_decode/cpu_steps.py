@@ -35,7 +35,6 @@ PACKED_ROW = BLOCK // 8  # in bytes. Its words are neighbouring rows, all with t
 SLACK = PACKED_ROW + LANES
 LEAP = 4 * LANES
 FLOAT32_INFINITY, FLOAT64_INFINITY = 0xFF << 23, 0x7FF << 52
-_SIGN = -(2**63)
 # AVX2 cannot convert 64-bit lanes. But a small integer added to the bits of this double lands in
 # its mantissa, so that subtracting the double leaves the integer as a float.
 _CARRIER, _CARRIER_BITS, _CARRIED = 1.5 * 2**52, 0x4338 << 48, 2**51 - 1
@@ -245,14 +244,13 @@ def _lookup(step: Step, count: int, tile: int) -> bool:
 
 @inline
 def within(low: int, high: int, count: int, tile: int) -> bool:
-    """It also sets the rest of the last vector to `low`."""
+    """The bounds are less than 2**63 apart. It also sets the rest of the last vector to `low`."""
     store(tile + count * WORD, WORD, repeat(low))
-    # With the sign flipped, a signed comparison orders the distances from `low` as unsigned.
-    flipped_low, is_outside = repeat(low) ^ _SIGN, repeat(0) == 1
-    flipped_span = repeat(high) - flipped_low
+    distances = repeat(0)  # to the bounds, of which one is negative for a value outside them
     for at in range(tile, tile + count * WORD, VECTOR):
-        is_outside = is_outside | (load(at, WORD) - flipped_low > flipped_span)
-    return low <= high and count_lanes(is_outside) == 0
+        values = load(at, WORD)
+        distances = distances | (values - low) | (repeat(high) - values)
+    return count_lanes(distances < 0) == 0
 
 
 @inline

@@ -11,7 +11,7 @@ from rowlane._formats.reader import BATCH_BYTES, BATCH_ROWS, runs
 from rowlane._system.memory import Array
 
 PARTS_A_FILE = 8
-LARGEST_PART = 8 * BATCH_ROWS
+SMALLEST_PART, LARGEST_PART = 2 * BATCH_ROWS, 8 * BATCH_ROWS
 MOST_WASTE = 0.25
 """The share of a row group that its parts may decode again, as they begin within pages."""
 
@@ -31,7 +31,7 @@ def cut(footer: Footer, waste_of_a_cut: Callable[[], Array] | None) -> list[Part
         max(rows, size * BATCH_ROWS // BATCH_BYTES)
         for rows, size in zip(counts, footer.group_bytes, strict=True)
     ]
-    wanted, parts = min(max(sum(weights) // PARTS_A_FILE, BATCH_ROWS), LARGEST_PART), []
+    wanted, parts = min(max(sum(weights) // PARTS_A_FILE, SMALLEST_PART), LARGEST_PART), []
     for groups in _stretches(weights, wanted):
         rows, pieces = sum(counts[groups.start : groups.stop]), 1
         if waste_of_a_cut is not None and weights[groups[0]] >= 1.5 * wanted:
