@@ -113,8 +113,8 @@ def test_unpacking_lists(shape, seed):
     record = Record(
         [group := FieldGroup("x", dtype.name, (count,), count, (random_field(rng, dtype),))]
     )
-    records = random_records(rng, record, 20)
-    spans = rng.integers(0, 11, (30, 2))
+    records = random_records(rng, record, 40)
+    spans = rng.integers(0, 21, (30, 2))
     offsets = np.cumsum([0, *spans[:, 1]])
     out, _ = guarded(group, offsets[-1])
     Unpacker(record, lists=True, shape=shape).take_lists(address(records.base), spans, offsets, out)

@@ -34,20 +34,23 @@ class Transformer:
         """Rises with each brief call, and falls with each other."""
         self._seeded: dict[int, np.random.Generator] = {}
 
-    def _rng(self, step: int) -> np.random.Generator:
-        words = *self._key, self._schedule.position(step), self._schedule.rank
-        return np.random.default_rng(np.array(words, "<u8").view("<u4"))
+    def _generators(self, steps: range) -> dict[int, np.random.Generator]:
+        schedule = self._schedule
+        words = [(*self._key, schedule.position(step), schedule.rank) for step in steps]
+        seeded = map(np.random.PCG64, np.array(words, "<u8").view("<u4"))
+        return dict(zip(steps, map(np.random.Generator, seeded), strict=True))
 
     def _seed_from(self, steps: range) -> None:
         """Many at once take a third of the time of each in a cold cache."""
         if steps[-1] not in self._seeded:
             stop = min(steps.stop + SEEDED_AHEAD, self._schedule.steps)
-            self._seeded = {step: self._rng(step) for step in range(steps.start, stop)}
+            self._seeded = self._generators(range(steps.start, stop))
 
     def apply(self, run: Run) -> Run:
         (batches, plan, _), results = run, list[object]()
+        seeded = self._seeded if plan.steps[-1] in self._seeded else self._generators(plan.steps)
         for batch, step in zip(batches, plan.steps, strict=True):
-            rng = self._seeded.pop(step, None) or self._rng(step)
+            rng = seeded.pop(step)
             try:
                 with stage("transform"):
                     start = time.perf_counter()

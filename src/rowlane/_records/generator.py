@@ -34,6 +34,7 @@ MAX_FETCHED_BYTES = 512  # a longer record streams well enough from where it lie
 FOUND_ROWS = 1 << (MAX_TILE_ROWS + MAX_AHEAD).bit_length()
 LISTS_AHEAD = 16
 OUTPUT_AHEAD_BYTES = 4 << 10
+HEAD_BYTES = 1 << 10
 SHORT_TILE_ROWS = 16
 WARM_TABLE_BYTES = 64 << 10
 MAX_COLD_TABLES = 64
@@ -80,7 +81,7 @@ class Generator:
     ) -> None:
         self._layouts, self._tables, self._packs, self._shape = layouts, tables, packs, shape
         self._stride = 1 if by_address else layouts[0].size
-        self._groups = layouts[0].groups
+        self._groups, self._size = layouts[0].groups, max(1, *(one.size for one in layouts))
         self._bulk = {
             at for at in range(len(self._groups)) if all(one.groups[at].is_bulk for one in layouts)
         }
@@ -105,8 +106,9 @@ class Generator:
 
         code = Program(8, self._shape)
         records, tables, indices, count, outputs, timed, tile_rows, ahead = code.arguments
-        size = max(1, *(layout.size for layout in self._layouts))
+        size = self._size
         most_rows = max(MIN_TILE_ROWS, min(MAX_TILE_ROWS, TILE_BYTES // size))
+        is_long = tile_rows.exceeds(SHORT_TILE_ROWS)
         tile_rows, ahead = tile_rows.at_most(most_rows), ahead.at_most(PREFETCH_BYTES // size or 1)
         fetched = code.scratch(most_rows * self._fetched_stride + OVERREAD)
         found = code.scratch(FOUND_ROWS * 16)
@@ -115,11 +117,11 @@ class Generator:
         with code.when(count.exceeds(0)):
             self._search(code, whole, whole.first, ahead)
         with code.loop(0, ahead.at_most(count)) as row:
-            self._prefetch(code, whole, row, size)
+            self._prefetch(code, whole, row, is_long)
         with code.loop(0, count, tile_rows) as first:
             tile = whole._replace(first=first, stop=(first + tile_rows).at_most(count))
             with stopwatch.running(first, tile.stop):
-                self._fetch(code, whole, tile, ahead, size)
+                self._fetch(code, whole, tile, ahead, is_long)
             for loop in own_loops:
                 self._unpack(code, tile, loop)
             if called:
@@ -133,7 +135,7 @@ class Generator:
         (group,), lanes = self._groups, self._lanes([0])
         with code.loop(0, count) as row:
             later = spans + (row + LISTS_AHEAD).at_most(count - 1) * 16
-            code.prefetch(self._find(code, records, tables, code.load(later)).record, 128)
+            code.prefetch(self._find(code, records, tables, code.load(later)).record, 192)
             reader = self._find(code, records, tables, code.load(spans + row * 16))
             size = reader.number([layout.size for layout in self._layouts])
             target = out + code.load(offsets + row * 8) * group.row_bytes
@@ -141,10 +143,28 @@ class Generator:
             if all(field.is_verbatim for variants in lanes for field, _ in variants):
                 code.copy(target, reader.record, length * size)
             else:
-                with code.loop(0, length) as item:
+                done = code.integer(0)
+                if group.count == len(lanes) == 1:
+                    self._unpack_periods(reader, lanes[0], done := length & -PERIOD, target)
+                with code.loop(done, length) as item:
                     own = reader.at(reader.record + item * size)
                     _unpack_row(own, group, lanes, target + item * group.row_bytes)
         yield code.compile()
+
+    def _unpack_periods(
+        self, reader: RecordReader, lane: Variants, count: Value, target: Value
+    ) -> None:
+        """Adjacent items of one value each, a PERIOD at a time."""
+        sizes, item_size = [layout.size for layout in self._layouts], self._groups[0].item_size
+        each = list(zip(lane, sizes, strict=True))
+        items = [
+            tuple(PlacedField(field, bit + 8 * size * at) for (field, bit), size in each)
+            for at in range(PERIOD)
+        ]
+        size = reader.number(sizes)
+        with reader.code.loop(0, count, PERIOD) as first:
+            own = reader.at(reader.record + first * size)
+            own.unpack(items, item_size, target + first * item_size)
 
     def _lanes(self, groups: Sequence[int]) -> list[Variants]:
         """One for each field of some groups that are alike."""
@@ -240,16 +260,23 @@ class Generator:
                 code.store(noted, reader.record)
                 code.store(noted + 8, reader.block)
 
-    def _prefetch(self, code: Program, whole: _Tile, row: Value, size: int) -> None:
+    def _prefetch(self, code: Program, whole: _Tile, row: Value, is_long: Value) -> None:
+        """At a short pace, all but the head of a long record is left to the hardware."""
         row = row.at_most(whole.stop - 1) if self._packs is None else row
-        code.prefetch(self._found(code, whole, row).record, min(size, PREFETCH_BYTES))
+        record, size = self._found(code, whole, row).record, min(self._size, PREFETCH_BYTES)
+        code.prefetch(record, min(size, HEAD_BYTES))
+        if size > HEAD_BYTES:
+            with code.when(is_long):
+                code.prefetch(record + HEAD_BYTES, size - HEAD_BYTES)
 
-    def _fetch(self, code: Program, whole: _Tile, tile: _Tile, ahead: Value, size: int) -> None:
+    def _fetch(
+        self, code: Program, whole: _Tile, tile: _Tile, ahead: Value, is_long: Value
+    ) -> None:
         """Each loop does little else than miss the cache, so that the most misses are in flight."""
         outputs = {at: code.load(tile.outputs + 8 * at) for at in self._copied_in_fetch}
         self._search(code, whole, tile.first + ahead, tile.stop + ahead)
         with code.loop(tile.first, tile.stop) as row:
-            self._prefetch(code, whole, row + ahead, size)
+            self._prefetch(code, whole, row + ahead, is_long)
             reader = self._found(code, tile, row)
             if self._fetched_stride:
                 self._copy_record(reader, tile.fetched + (row - tile.first) * self._fetched_stride)

@@ -14,7 +14,7 @@ from rowlane._system.watch import Watch
 
 MAX_MEMBERS = 2 ** (62 - MEMBER_SHIFT)
 FEW_FILES = 8
-SECONDS_A_FILE = 200e-6  # asking the system about one takes a 200th of this
+SECONDS_A_FILE = 200e-6  # asking the system about one takes a hundredth of this
 
 
 def concat(packs: Iterable[Rows]) -> Rows:
