@@ -1,4 +1,4 @@
-"""CPU kernels for features: XXH64, key look-up, and columns into a matrix."""
+"""CPU kernels for features: XXH64, and columns into a matrix."""
 
 from __future__ import annotations
 
@@ -18,10 +18,7 @@ PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
 PRIME_5 = np.uint64(0x27D4EB2F165667C5)
 ZERO, ONE = np.uint64(0), np.uint64(1)
 
-SLOT = np.dtype([("key", np.uint64), ("position", np.int64)])
-ABSENT = -1
 TILE_ROWS = 64
-KEYS_AHEAD = 16
 
 
 @inline
@@ -150,47 +147,6 @@ def hash_texts(
         state += np.uint64(stop - offsets[row])
         hashed = _avalanche(_absorb_rest(state, data, at, stop - at, most))
         out[row] = _remainder(hashed, buckets, inverse)
-
-
-@inline
-def _home(key: np.uint64, mask: np.uint64) -> np.uint64:
-    """The slot where the search for a key begins."""
-    return (((key ^ (key >> np.uint64(32))) * PRIME_1) >> np.uint64(32)) & mask
-
-
-@inline
-def _prefetch_slot(slots: Array, keys: Array, row: int) -> None:
-    later = keys[np.uint64(min(row + KEYS_AHEAD, len(keys) - 1))]
-    slot = np.int64(_home(later, np.uint64(len(slots) - 1)))
-    prefetch(np.int64(slots.ctypes.data) + slot * slots.itemsize)
-
-
-@kernel
-def insert_keys(slots: Array, keys: Array) -> None:
-    """Fills an open-addressing table, whose size is a power of two above the key count."""
-    mask = np.uint64(len(slots) - 1)
-    for position in range(len(keys)):
-        slot = _home(keys[position], mask)
-        while slots[slot]["position"] != ABSENT:
-            slot = (slot + np.uint64(1)) & mask
-        slots[slot]["key"], slots[slot]["position"] = keys[position], position
-
-
-@inline
-def find_integer(slots: Array, key: np.uint64) -> int:
-    """The key's position among those inserted, or ABSENT."""
-    mask = np.uint64(len(slots) - 1)
-    slot = _home(key, mask)
-    while slots[slot]["key"] != key and slots[slot]["position"] != ABSENT:
-        slot = (slot + np.uint64(1)) & mask
-    return slots[slot]["position"]
-
-
-@kernel
-def find_integers(slots: Array, keys: Array, out: Array) -> None:
-    for row in range(len(keys)):
-        _prefetch_slot(slots, keys, row)
-        out[row] = find_integer(slots, keys[row])
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Keys: the strings, integers and times that are hashed, counted and looked up."""
+"""Keys: the strings, integers and times that are hashed or given ids."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from rowlane._errors import DataError
 from rowlane._features import arrow, cpu
 from rowlane._system.memory import Array, frozen
 from rowlane._system.recycling import pooled
-
-ABSENT = cpu.ABSENT
 
 
 def key_family(kind: pa.DataType, column: str) -> str:
@@ -83,19 +81,3 @@ def readable_texts(keys: pa.Array) -> tuple[Array, Array]:
     if len(data) < 8:
         data = np.concatenate([data, np.zeros(8, np.uint8)])
     return frozen(offsets), frozen(data)
-
-
-class IntegerIndex:
-    """A hash table from distinct integers to their positions."""
-
-    def __init__(self, keys: Array) -> None:
-        # Small tables can afford to be sparse, and then a search seldom takes a second step.
-        spread = 8 if len(keys) < 2**13 else 2
-        self.slots = np.zeros(1 << (spread * len(keys)).bit_length(), cpu.SLOT)
-        self.slots["position"] = ABSENT
-        cpu.insert_keys(self.slots, as_words(keys))
-
-    def find(self, keys: Array) -> Array:
-        out = np.empty(len(keys), np.int64)
-        cpu.find_integers(self.slots, as_words(keys), out)
-        return out
