@@ -1,4 +1,4 @@
-"""Fuzzes the Vortex parser and planner, guided by coverage.
+"""Fuzzes the Vortex reader, guided by the coverage of its Python.
 
     pip install atheris
     python fuzz/vortex_file.py CORPUS_FOLDER -max_total_time=600
