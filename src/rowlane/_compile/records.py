@@ -57,11 +57,9 @@ class Record:
 
 
 @functools.cache
-def _class_named(annotation: str, owner: type) -> type:
+def _class_named(annotation: str, module: str) -> type:
     """Looked up on use, since records refer to those after them."""
-    return {"int": int, "bool": bool}.get(annotation) or vars(sys.modules[owner.__module__])[
-        annotation
-    ]
+    return {"int": int, "bool": bool}.get(annotation) or vars(sys.modules[module])[annotation]
 
 
 def _property(owner: type, offset: int, annotation: str) -> property:
@@ -69,7 +67,7 @@ def _property(owner: type, offset: int, annotation: str) -> property:
         return _word_at(record.address + offset).value
 
     def other(record: Record) -> object:
-        return _class_named(annotation, owner)(_word_at(record.address + offset).value)
+        return _class_named(annotation, owner.__module__)(_word_at(record.address + offset).value)
 
     def assign(record: Record, value: int) -> None:
         _word_at(record.address + offset).value = value
@@ -84,7 +82,9 @@ class _RecordType(types.Type):  # type: ignore[misc]
 
     def field_type(self, name: str) -> types.Type | None:
         annotation = {"address": "int", **self.record.__annotations__}.get(name)
-        return None if annotation is None else numba_type(_class_named(annotation, self.record))
+        if annotation is None:
+            return None
+        return numba_type(_class_named(annotation, self.record.__module__))
 
     def field_pointer(self, builder: ir.IRBuilder, record: ir.Value, name: str) -> ir.Value:
         offset = WORD * list(self.record.__annotations__).index(name)
