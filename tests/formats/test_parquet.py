@@ -56,7 +56,6 @@ def left_to_pyarrow(monkeypatch):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(parts, "BATCH_ROWS", 1000)
     monkeypatch.setattr(parts, "SMALLEST_PART", 1000)
     monkeypatch.setattr(parts, "MOST_WASTE", 100)
 

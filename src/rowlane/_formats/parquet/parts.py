@@ -46,7 +46,7 @@ def cut(footer: Footer, waste_of_a_cut: Callable[[], Array] | None) -> list[Part
 def _stretches(weights: list[int], large: int) -> list[range]:
     """As `runs`, but a large row group is never joined to the small ones before it."""
     stretches = []
-    for run in runs(weights, BATCH_ROWS):
+    for run in runs(weights, SMALLEST_PART * 3 // 4):
         is_parted = len(run) > 1 and weights[run[-1]] >= large
         stretches += [run[:-1], run[-1:]] if is_parted else [run]
     return stretches
