@@ -84,4 +84,6 @@ def cache(caches, monkeypatch):
     monkeypatch.delenv("ROWLANE_TRACE", raising=False)
     monkeypatch.delenv("ROWLANE_CACHE_SIZE", raising=False)
     monkeypatch.setenv("ROWLANE_THREADS", "2")
+    # Only the processes that tests start leave their small files to pyarrow.
+    monkeypatch.setattr("rowlane._formats.parquet.reader.FEWEST_BYTES", 0)
     return folder

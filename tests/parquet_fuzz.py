@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 import rowlane as rl
 from rowlane._features.guess import guess_features
-from rowlane._formats.parquet import calls, cursors, memory, parts
+from rowlane._formats.parquet import calls, cursors, memory, parts, reader
 from rowlane._formats.parquet.cpu.records import SLACK
 from rowlane._system.memory import address
 
@@ -98,6 +98,7 @@ def damaged(data, rng):
 
 
 if __name__ == "__main__":
+    reader.FEWEST_BYTES = 0
     path, rounds, rng = Path(sys.argv[1]), int(sys.argv[2]), random.Random(sys.argv[3])
     originals, outcomes = list(seeds(sys.argv[4:] or parquet_cases.WRITERS)), []
     be_strict()

@@ -19,6 +19,7 @@ def cases(path):
     dataset = rl.open(path)
     count, table = len(dataset), dataset.to_arrow()
     rows, indices = dataset.pack(FEATURES), np.random.default_rng(0).permutation(count)
+    rows._store.sections["records"].specialise()  # which a worker would do
     words = rl.open({"s": table["c19"].cast(pa.string())})
     keys = words.fit({"v": rl.vocab("s"), "h": rl.hashed("s", 2**20)})
     queue = rl.Queue()

@@ -280,7 +280,9 @@ def test_a_large_file_is_scanned_and_packed_a_few_row_groups_at_a_time(tmp_path)
             writer.write_table(group)
     code = """
         import re, sys, pathlib, rowlane as rl
-        features = {"m": rl.stack("c*")}
+        from rowlane._writing import held
+        features, held.MEMORY_BYTES = {"m": rl.stack("c*")}, 16 << 20
+        next(rl.open(sys.argv[1]).scan(features))  # compiling takes memory too
         rl.open({"c": [1, 2]}).pack({"m": rl.stack("c*")})
         def peak():
             status = pathlib.Path("/proc/self/status").read_text()
@@ -291,6 +293,16 @@ def test_a_large_file_is_scanned_and_packed_a_few_row_groups_at_a_time(tmp_path)
         print((peak() - before) // 1024)
     """
     assert int(run_python(code, tmp_path / "a")) < 250
+
+
+def test_fields_of_a_struct_that_share_a_name_are_refused():
+    inner = pa.StructArray.from_arrays([pa.array([3])], ["x"])
+    fields = [pa.array([1]), pa.array([2]), inner, inner, pa.array([4])]
+    dataset = rl.open(pa.table({"s": pa.StructArray.from_arrays(fields, list("aabbc"))}))
+    assert dataset.read(["s.c"])["s.c"].tolist() == [4]
+    for name in "s.a", "s.b.x":
+        with refused(ValueError, "share a name"):
+            dataset.read([name])
 
 
 def outside_files(pattern):

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from parquet_cases import SMALL_PAGES, WRITERS
-from support import assert_same, fresh, write_parquet
+from support import assert_same, fresh, run_python, write_parquet
 
 import rowlane as rl
 from rowlane._features.kinds.hashed import Hashed
@@ -220,3 +220,13 @@ def test_the_parts_of_a_row_group_hash_its_dictionary_once(tmp_path, small_parts
     dataset = rl.open(write_parquet(tmp_path / "a", {"x": cities}))
     ids = dataset.read({"x": rl.hashed("x", 1000)})["x"]
     assert (len(dataset._union.pieces), sizes, len(set(ids.tolist()))) == (8, [2], 3)
+
+
+def test_a_tiny_file_needs_none_of_the_decoders_kernels(tmp_path):
+    code = """
+        import sys, rowlane as rl
+        from rowlane._decode import cpu
+        rows = rl.open(sys.argv[1]).pack(["x"])
+        print(rows.take([2, 0])["x"].tolist(), cpu.decode.signatures)
+    """
+    assert run_python(code, write_parquet(tmp_path / "a", {"x": [4, 5, 6]})) == "[6, 4] []\n"

@@ -46,6 +46,11 @@ def operation(
         def lower(
             context: BaseContext, builder: ir.IRBuilder, used: Signature, values: Sequence[ir.Value]
         ) -> ir.Value:
+            # LLVM rewrites loops over raw addresses as offsets from null. Numba then optimises that
+            # code again within its caller, where such loads would count as undefined.
+            set.add(
+                builder.function.attributes, "null_pointer_is_valid"
+            )  # llvmlite may not list it
             return emit(Call(context, builder, used), *values)
 
         infer_global(emit, types.Function(Typing))

@@ -20,7 +20,14 @@ from rowlane._dataset.union import Union
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError, whole_number
 from rowlane._features.arrow import Columns
 from rowlane._features.chunks import Part
-from rowlane._features.fit import detached, fit_sizes, learn, note_fit, refuse_second_fit
+from rowlane._features.fit import (
+    detached,
+    fit_sizes,
+    learn,
+    learn_to_pack,
+    note_fit,
+    refuse_second_fit,
+)
 from rowlane._features.fitted import Features, describe
 from rowlane._features.kinds.base import Feature
 from rowlane._features.output import Batch, Outputs, output_device
@@ -335,6 +342,6 @@ class Dataset:
     ) -> tuple[dict[str, Feature], PackInput]:
         """What a writer takes."""
         parts = self._select(ranks).parts()
-        fitted = learn(resolved, parts, self._names, ranks)
+        fitted, parts = learn_to_pack(resolved, parts, self._names, ranks)
         refuse_second_fit(resolved, fitted)
         return fitted, PackInput(parts, self._names, ranks, spill_folder)

@@ -184,7 +184,7 @@ def _row_at(buffer: Lanes, chunk: Lanes, places: Lanes, span: Lanes) -> Lanes:
     return places + tl.load(chunk + SHIFT)
 
 
-@triton.jit(do_not_specialize=["steps", "chunks", "tiles", "stride", "size", "span"])
+@triton.jit(do_not_specialize=["out", "steps", "chunks", "tiles", "stride", "size", "span"])
 def decode(
     buffer: Lanes,
     tables: Lanes,

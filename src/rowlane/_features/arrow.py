@@ -113,9 +113,13 @@ class Columns:
         """No glob matches the `unmatched` columns."""
         self._unmatched = unmatched
         self._found: dict[str, tuple[tuple[str, ...], pa.DataType]] = {}
+        self._ambiguous: set[tuple[str, ...]] = set()
         for field in schema:
+            seen = set()
             for path, kind in _nested((field.name,), field.type):
                 name = ".".join(path)
+                self._ambiguous |= {path} & seen
+                seen.add(path)
                 if len(path) == 1 or name not in self._found:
                     self._found[name] = path, kind
 
@@ -133,7 +137,12 @@ class Columns:
     def path(self, name: str) -> tuple[str, ...]:
         if name not in self._found:
             raise unknown_name("column", name, self._found)
-        return self._found[name][0]
+        path = self._found[name][0]
+        if self._ambiguous and any(path[:stop] in self._ambiguous for stop in range(len(path) + 1)):
+            raise DataError(
+                f"{name!r} is ambiguous, since fields of a struct share a name. Rename one."
+            )
+        return path
 
     def type(self, name: str) -> pa.DataType:
         self.path(name)

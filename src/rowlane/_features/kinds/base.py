@@ -185,11 +185,6 @@ class Leaf(Feature):
         return None
 
     @property
-    def copied_column(self) -> str | None:
-        """A column whose integers it gives unchanged, so that the files' statistics hold."""
-        return None
-
-    @property
     def null_value(self) -> float | None:
         """What a null becomes, if that may lie far from the other values."""
         return None

@@ -132,10 +132,6 @@ class Column(Elementwise, kind="column"):
         return repr((self.column, self.shape, self.unit, self.zoned))
 
     @property
-    def copied_column(self) -> str | None:
-        return self.column if "int" in str(self.dtype) else None
-
-    @property
     def null_value(self) -> float | None:
         if isinstance(self.fill, int | float):
             return self.fill

@@ -19,6 +19,8 @@ from rowlane._lazy import cached_property
 from rowlane._system.memory import Array
 
 MOST_HELD_BYTES = 48 << 20
+FEWEST_BYTES = 1 << 16
+"""Uncompressed. A smaller file is not worth loading the kernels, let alone compiling them."""
 FOREIGN_COST = 2  # pyarrow's time for a byte, against ours
 
 
@@ -31,6 +33,11 @@ class ParquetReader(FileReader):
         self.schema = self._footer.schema
         self._known: dict[str, tuple[Shape, list[bool]] | None] = {}
         """Each column's shape, and in which row groups the page loop may try it."""
+        if (
+            self._footer.claims["size"].sum() < FEWEST_BYTES
+            and sum(self._footer.group_rows) < FEWEST_BYTES
+        ):
+            self._known = dict.fromkeys(self.schema.names)
         # Each part of a remote row group would download all of it.
         self._parts = parts.cut(self._footer, (lambda: self._waste) if file.is_local else None)
         self.part_rows = [len(part.rows) for part in self._parts]
