@@ -115,7 +115,7 @@ class Columns:
         self._found: dict[str, tuple[tuple[str, ...], pa.DataType]] = {}
         self._ambiguous: set[tuple[str, ...]] = set()
         for field in schema:
-            seen = set()
+            seen: set[tuple[str, ...]] = set()
             for path, kind in _nested((field.name,), field.type):
                 name = ".".join(path)
                 self._ambiguous |= {path} & seen
