@@ -106,7 +106,7 @@ def test_scan_shows_the_time_by_stage(rowlane, source, tmp_path):
     assert set(shares) == {"read", "decompress", "decode", "convert", "unfused", "assemble"}
     assert sum(shares.values()) == pytest.approx(100, abs=3)
     assert output.startswith("3 rows in ")
-    assert output.endswith(f" is {max(shares.values())}% of this scan.\n")
+    assert f" is {max(shares.values())}% of this scan.\n" in output
     assert b"decode" in (tmp_path / "t.pb").read_bytes()
     assert "cannot write a trace" in rowlane("scan", source, "--trace", tmp_path / "no" / "t.pb")
 

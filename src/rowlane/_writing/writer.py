@@ -166,6 +166,9 @@ class _RecordWriter:
         copied: Mapping[str, Array],
     ) -> int:
         size, first = self._plan.sections[section].size, self._plan.firsts[section][part]
+        if size == 0:  # there is nothing to write, but the values must still be the fields' own
+            self._encoders[section].encode(pieces, rows, copied)
+            return len(rows)
         start, stop = (first + rows.start) * size, (first + rows.stop) * size
         aligned = start + -(self._destination.start_of(section) + start) % HUGE_PAGE
 
