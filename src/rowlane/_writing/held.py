@@ -19,7 +19,7 @@ from rowlane._system.recycling import pooled
 from rowlane._writing.columns import NarrowChunk
 from rowlane.trace._spans import stage
 
-MEMORY_BYTES = 384 << 20
+MEMORY_BYTES = 192 << 20
 
 
 class HeldChunk(NamedTuple):
