@@ -91,4 +91,5 @@ def test_a_column_that_only_its_vocabulary_reads_is_read_once(dataset, monkeypat
 def test_beyond_a_bound_columns_are_read_again(dataset, monkeypatch, owner, limit, value):
     monkeypatch.setattr(feed, "SLICE_ROWS", 700)
     monkeypatch.setattr(owner, limit, value)
+    monkeypatch.setenv("ROWLANE_THREADS", "1")  # another thread may count its keys only at the end
     assert set() < columns_read_again(dataset, kept_features()) <= KEPT
