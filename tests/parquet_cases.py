@@ -26,8 +26,8 @@ def table(rows, seed=0):
     def strings(numbers, kind="string", mask=None):
         return pa.array([f"{'é/' * (n % 29)}{n}" * (n > 1) for n in numbers.tolist()], kind, mask)
 
-    def lists(make_items, longest=6, builder=pa.ListArray):
-        mask = nulls(0.1)
+    def lists(make_items, longest=6, builder=pa.ListArray, hidden=False):
+        mask = nulls(0.1) | hidden
         offsets = np.append(0, (rng.integers(0, longest, rows) * ~mask).cumsum())
         return builder.from_arrays(offsets, make_items(offsets[-1]), mask=pa.array(mask))
 
@@ -38,7 +38,9 @@ def table(rows, seed=0):
         )
 
     inner = pa.StructArray.from_arrays([few(9)], ["c"], mask=pa.array(nulls(0.2)))
-    fields = [pa.array(few(99), mask=nulls(0.2)), inner, lists(lambda n: few(9, n))]
+    no_struct = nulls(0.2)  # pyarrow 21 cannot write a list that has items under a null
+    own_lists = lists(lambda count: few(9, count), hidden=no_struct)
+    fields = [pa.array(few(99), mask=nulls(0.2)), inner, own_lists]
     columns = {
         **{name: pa.array(integers(name), mask=nulls(0.2)) for name in ("i1", "u1", "i2", "u2")},
         **{name: pa.array(integers(name)) for name in ("i4", "u4", "i8", "u8")},
@@ -59,7 +61,7 @@ def table(rows, seed=0):
         "seen": lists(lambda count: pa.array(few(10**5, count), mask=nulls(0.1, count))),
         "tags": lists(lambda count: strings(few(999, count)), 3, pa.LargeListArray),
         "vector": pa.FixedSizeListArray.from_arrays(rng.random(3 * rows, "float32"), 3),
-        "struct": pa.StructArray.from_arrays(fields, [*"abl"], mask=pa.array(nulls(0.2))),
+        "struct": pa.StructArray.from_arrays(fields, [*"abl"], mask=pa.array(no_struct)),
     }
     made = pa.table(columns)
     return made.cast(pa.schema(one.with_nullable(one.name != "required") for one in made.schema))
