@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from rowlane._compile.hashing import bit_length
 from rowlane._compile.kernel import inline, kernel
 from rowlane._compile.lanes import LANES
 from rowlane._records.codecs.field import Candidate, Field, Proposal
@@ -97,10 +98,7 @@ def _least(points: Array, counts: Array, flip: int, found: Array) -> None:
 
 @inline
 def _width(low: int, high: int, more_codes: int) -> int:
-    last, width = np.uint64(high) - np.uint64(low) + np.uint64(more_codes), 0
-    while last:
-        last, width = last >> np.uint64(1), width + 1
-    return width
+    return int(bit_length(np.uint64(high) - np.uint64(low) + np.uint64(more_codes)))
 
 
 @kernel
