@@ -6,13 +6,13 @@ import random
 import resource
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 
 import numpy as np
 import parquet_cases
 import pyarrow as pa
 import pyarrow.parquet as pq
+from fuzzing import is_a_bug
 
 import rowlane as rl
 from rowlane._features.guess import guess_features
@@ -56,12 +56,6 @@ def seeds(writers):
                 yield Path(folder, "a").read_bytes()
 
 
-def _is_a_bug(cause):
-    if not isinstance(cause, BUGS) or isinstance(cause, pa.ArrowException):
-        return False
-    return not traceback.extract_tb(cause.__traceback__)[-1].filename.endswith("foreign.py")
-
-
 def exercise(path):
     """Whether the file gave values, which are pyarrow's if that has any. Or else an `rl.Error`."""
     try:
@@ -73,7 +67,7 @@ def exercise(path):
         ours = dataset.to_arrow()
     except rl.Error as error:
         is_unnamed = isinstance(error, OSError) and path.name not in str(error)
-        if is_unnamed or _is_a_bug(error.__cause__):
+        if is_unnamed or is_a_bug(error.__cause__, BUGS):
             raise
         return False
     try:

@@ -5,12 +5,12 @@ import random
 import resource
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import vortex
+from fuzzing import is_a_bug
 from vortex_cases import CASES, made
 from vortex_files import one_column
 
@@ -58,12 +58,6 @@ def limit_memory():
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
 
 
-def _is_a_bug(cause):
-    if not isinstance(cause, BUGS) or isinstance(cause, pa.ArrowException):
-        return False
-    return not traceback.extract_tb(cause.__traceback__)[-1].filename.endswith("foreign.py")
-
-
 def exercise(path):
     """Whether the file gave values. It may also give an `rl.Error`, and nothing else."""
     try:
@@ -79,7 +73,7 @@ def exercise(path):
                 column.validate()
     except rl.Error as error:
         is_unnamed = isinstance(error, OSError) and path.name not in str(error)
-        if is_unnamed or _is_a_bug(error.__cause__):
+        if is_unnamed or is_a_bug(error.__cause__, BUGS):
             raise
         return False
     return True
