@@ -214,6 +214,8 @@ def test_row_groups_without_rows_lie_among_others(tmp_path, table, left_to_pyarr
 
 
 def test_the_parts_of_a_row_group_hash_its_dictionary_once(tmp_path, small_parts, monkeypatch):
+    # On two threads a part may begin after the last has ended, and decode the dictionary again.
+    monkeypatch.setenv("ROWLANE_THREADS", "1")
     sizes, real = [], Hashed.convert
     monkeypatch.setattr(Hashed, "convert", lambda *both: sizes.append(len(both[1])) or real(*both))
     cities = pa.array(["Oslo", "Lima", None] * 3000, pa.large_string())
