@@ -1,24 +1,30 @@
-"""What is assumed of CPython's, NumPy's and DLPack's memory, and the plain ways round."""
+"""What is assumed of CPython's, NumPy's, torch's and DLPack's memory, and the plain ways round."""
 
 import sys
 
 import numpy as np
 import pytest
 import torch
+from support import refused
+from torch.autograd import forward_ad
 
 import rowlane as rl
 from rowlane._compile import cpython, ndarray
 from rowlane._index.cpu import shortcut
 from rowlane._system import fork_join
 from rowlane._system.memory import address
-from rowlane._torch import exported, objects
+from rowlane._torch import fields, objects
 from rowlane._transfer.lists import cpu
+
+KNOWN_LAYOUT = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="an older torch lays tensors out otherwise"
+)
 
 
 @pytest.fixture
 def unlearnt(monkeypatch):
     """As in a new process, where the shortcut is shut and knows no type."""
-    for name in "_add", "copy":
+    for name in "add", "copy":
         monkeypatch.setattr(shortcut, name, shortcut._decline)
     known, tensor_types = objects._known.copy(), objects.tensor_types.copy()
     for name in "learn_arrays", "learn_tensors":
@@ -26,9 +32,9 @@ def unlearnt(monkeypatch):
     objects._known.fill(0)
     objects.tensor_types.clear()
     yield
-    if known.any():
-        objects._known[:] = known
-        objects.tensor_types.update(tensor_types)
+    objects._known[:] = known
+    objects.tensor_types.clear()
+    objects.tensor_types.update(tensor_types)
 
 
 def takes_the_shortcut(wrap):
@@ -110,20 +116,67 @@ def test_threads_are_our_own_where_torchs_library_is_not_found(monkeypatch):
     assert rl.gather(np.ones((2, 512)), np.arange(2048) % 2).all()
 
 
-@pytest.mark.parametrize("has_c_functions", [True, False])
-def test_signs_and_versions_are_seen_with_or_without_torchs_c_functions(
-    has_c_functions, unlearnt, monkeypatch
-):
-    if not has_c_functions:
-        monkeypatch.setattr(exported, "_IS_NEG", "absent")
+@KNOWN_LAYOUT
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_a_wrong_offset_in_a_tensor_is_noticed(shift, monkeypatch):
+    monkeypatch.setattr(fields, "_learnt", fields._learnt.copy())
+    names = "_IMPL _STORAGE _AUTOGRAD _VERSION _RANK _SHAPE _OFFSET _TYPE _KEYS _DATA _BYTES"
+    for name in (*names.split(), "_STORAGE_FLAGS", "_COUNT", "_INLINE_RANK"):
+        assert fields.learn(objects._type_words())
+        with monkeypatch.context() as patch:
+            patch.setattr(fields, name, getattr(fields, name) + shift)
+            assert not fields.learn(objects._type_words()), name
+
+
+@pytest.fixture(params=[pytest.param("fields", marks=KNOWN_LAYOUT), "dlpack"])
+def either_reader(request, unlearnt, monkeypatch):
+    if request.param == "dlpack":
+        monkeypatch.setattr(fields, "_is_as_assumed", lambda *probes: False)
     assert takes_the_shortcut(torch.from_numpy)
-    assert bool(objects._known[objects._C_IS_NEG]) == (has_c_functions and sys.platform == "linux")
+    assert bool(objects._known[objects._FIELDS]) == (request.param == "fields")
+
+
+def test_a_tensor_that_copies_on_write_keeps_its_twin_apart(either_reader):
+    table, first = torch.ones(3).double(), torch.tensor([0])
+    twins = [table._lazy_clone() for _ in range(2)]
+    rl.scatter_add(twins[0], first, table.new_ones(1))
+    rl.gather(table.new_zeros(1), first.repeat(3), out=twins[1])
+    assert [one.tolist() for one in (table, *twins)] == [[1, 1, 1], [2, 1, 1], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("rank", [1, 5, 6, 9])
+def test_views_of_any_rank_are_read_in_place(rank, either_reader):
+    table = torch.arange(6.0).double().view(-1, *[1] * (rank - 1))[2:]
+    indices, out = torch.tensor([9, 3, -4])[1:], torch.zeros_like(table)[2:]
+    assert shortcut.gather_into(table, indices, out)
+    assert out.flatten().tolist() == [5, 2]
+    assert not shortcut.gather_into(table[::2], indices * 0, out)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_tangent_is_not_dropped(either_reader):
+    plain, indices = torch.ones(3).double(), torch.tensor([2, 0, 1])
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(plain.clone(), plain)
+        with refused(ValueError, "table carries a tangent"):
+            rl.gather(dual, indices)
+        with refused(ValueError, "values carries a tangent"):
+            rl.scatter_add(plain, indices, dual)
+        assert rl.gather(dual.detach(), indices).tolist() == [1, 1, 1]
+
+
+def test_signs_gradients_and_versions_are_seen(either_reader):
     table, indices = torch.ones(3).double(), torch.tensor([2])
     assert rl.gather(table._neg_view(), indices).tolist() == [-1]
+    assert rl.gather(torch.arange(3).double(), indices._neg_view()).tolist() == [1]
+    view = torch.nn.Parameter(table)[:]
+    assert not shortcut.gather_into(view, indices, torch.zeros(1).double())
+    with torch.no_grad():
+        assert shortcut.gather_into(view, indices, torch.zeros(1).double())
     assert rl.gather(table, indices, out=torch.zeros(1).double())._version == 1
     with torch.inference_mode():
         unversioned = [torch.zeros(1).double(), torch.zeros(1).double()]
         assert shortcut.gather_into(table, indices, unversioned[0])
     unversioned[1].data = torch.zeros(1).double()
-    assert shortcut.gather_into(table, indices, unversioned[1])
+    rl.gather(table, indices, out=unversioned[1])
     assert torch.cat(unversioned).tolist() == [1, 1]

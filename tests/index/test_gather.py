@@ -156,3 +156,29 @@ def test_a_result_too_large_for_memory_says_what_to_pass(wrap):
         rl.scatter_add(table, endless, 1)
     with refused(MemoryError, "Pass fewer indices at a time"):
         rl.nn.index(torch.as_tensor(table), torch.zeros(2**20, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("count", [2, 300_000])
+def test_a_subclass_of_tensor_gives_its_own_kind(count):
+    class Own(torch.Tensor):
+        pass
+
+    got = rl.gather(torch.arange(3.0).as_subclass(Own), torch.full((count,), 2))
+    assert type(got) is Own
+    assert (got == 2).all()
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace the builtin")
+def test_a_compiled_function_makes_the_calls_between_its_graphs():
+    graphs = []
+
+    def step(table, indices):
+        table = table * 2
+        rl.scatter_add(table, indices, 0.5)
+        return rl.gather(table, indices) + 1
+
+    compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
+    for indices in [2, 0], torch.tensor([2, 0]), torch.tensor([2, 0]):
+        assert compiled(torch.arange(3.0), indices).tolist() == [5.5, 1.5]
+    nodes = [node for graph in graphs for node in graph.graph.nodes if node.op.startswith("call")]
+    assert {node.name for node in nodes} == {"table", "add"}

@@ -1,14 +1,17 @@
 """Threads, forks, and the memory of results."""
 
+import functools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from support import run_python
+from support import refused, run_python
 
 import rowlane as rl
+from rowlane._index.cpu import shortcut
 from rowlane._system import recycling
 
 
@@ -49,6 +52,25 @@ def test_indices_that_change_during_a_call_cannot_lead_outside_the_table(dtype):
     assert not memory[100:].any()
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("count", [3001, 20_001])
+def test_kernels_find_torchs_threads(count, threads, monkeypatch, request):
+    monkeypatch.delenv("ROWLANE_THREADS")
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    table, indices = torch.arange(99.0 * 32).view(99, 32), torch.arange(count) % 99
+    for _ in range(2):
+        rows = rl.gather(table, indices)
+        assert torch.equal(rows, table[indices])
+        expected = table.index_add(0, indices, rows.fill_(1))
+        rl.scatter_add(table, indices, rows)
+        assert torch.equal(table, expected)
+    assert shortcut.copy(table, indices, rows) is rows or sys.platform != "linux"
+    indices[-1] = 99
+    with refused(IndexError, "index 99"):
+        rl.gather(table, indices)
+
+
 def test_forked_children_work_whoever_used_threads_before():
     code = """
         import os, signal
@@ -66,6 +88,7 @@ def test_forked_children_work_whoever_used_threads_before():
                 os._exit(0 if work() else 1)
             return os.waitpid(child, 0)[1] == 0
 
+        del os.environ["ROWLANE_THREADS"]  # so that kernels look for torch's threads themselves
         torch.set_num_threads(2)
         torch.ones(1 << 20).sum()  # OpenMP now has a thread, which no child inherits
         print(in_child(), work(), in_child())
@@ -77,7 +100,7 @@ def test_forked_children_work_whoever_used_threads_before():
     assert run_python(code) == "True True True\nTrue 2\n"
 
 
-def test_kernels_load_on_first_use_and_arrays_need_no_torch():
+def test_kernels_load_on_first_use_and_only_nn_needs_torch():
     code = """
         import sys
         import numpy as np, rowlane as rl
@@ -86,8 +109,13 @@ def test_kernels_load_on_first_use_and_arrays_need_no_torch():
         for _ in range(2):
             rl.scatter_add(table, np.arange(100_000) % 2, np.ones((100_000, 16), "f4"))
         print(rl.gather(table, [1])[0, 0], "torch" in sys.modules)
+        sys.modules["torch"] = None
+        try:
+            rl.nn
+        except ImportError as error:
+            print(isinstance(error, rl.Error), error)
     """
-    assert run_python(code) == "100000.0 False\n"
+    assert run_python(code).startswith("100000.0 False\nTrue rowlane.nn needs PyTorch")
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])

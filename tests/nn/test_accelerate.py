@@ -136,3 +136,19 @@ def test_second_derivatives_pass_through():
     x = torch.rand(2, 4, dtype=torch.float64, requires_grad=True)
     with rl.nn.accelerate():
         assert torch.autograd.gradgradcheck(lambda x: x[:, IDS].square(), x)
+
+
+def test_operands_that_overlap_are_refused_as_torch_does():
+    x = torch.tensor([1, 0])
+    for indices, values in (x.clone(), x), (x, x.clone()):
+        with rl.nn.accelerate(), pytest.raises(RuntimeError, match="single memory location"):
+            x.index_put_((indices,), values, accumulate=True)
+
+
+def test_a_hook_gets_the_zeros_that_it_asks_for():
+    made, x = [], torch.ones(3, requires_grad=True)
+    with rl.nn.accelerate():
+        rows = x[torch.tensor([1])]
+        rows.register_hook(lambda gradient: made.append(gradient.new_zeros(2, device="meta")))
+        rows.backward()
+    assert made[0].is_meta

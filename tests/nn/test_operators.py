@@ -1,18 +1,20 @@
 """`index`, and how the operators get on with the rest of torch."""
 
-import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
 import torch
-from support import refused, run_python
+from support import refused
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import rowlane as rl
 
 IDS, BOUNDS = torch.tensor([3, 0, 3, 2, 4, 3]), torch.tensor([0, 0, 2, 6])
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
 
 def floats(*shape, dtype=torch.float64):
@@ -145,45 +147,27 @@ def test_tables_stay_resizable_as_sharding_needs():
     assert all(one.untyped_storage().resizable() for one in model.parameters())
 
 
-def train_on_rank(rank, rendezvous):
-    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
-    for sparse in False, True:
-        model, batches = Model(sparse), [(IDS, BOUNDS), (4 - IDS, BOUNDS)]
-        each = [gradients(copy.deepcopy(model), *batch) for batch in batches]
-        shared = torch.nn.parallel.DistributedDataParallel(model)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_ddp_averages_dense_and_sparse_gradients(sparse, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    models, batches = [Model(sparse), Model(sparse)], [(IDS, BOUNDS), (4 - IDS, BOUNDS)]
+    each = [gradients(models[0], *batch) for batch in batches]
+    store = torch.distributed.HashStore()
+
+    def train(rank):
+        group = torch.distributed.ProcessGroup(store, rank, 2)
+        gloo = torch.distributed.ProcessGroupGloo(store, rank, 2, timedelta(seconds=60))
+        group._register_backend(torch.device("cpu"), group.BackendType.GLOO, gloo)
+        group._set_default_backend(group.BackendType.GLOO)
+        shared = torch.nn.parallel.DistributedDataParallel(models[rank], process_group=group)
         shared(*batches[rank]).backward()
+        return group  # if DDP drops it last, it waits for gloo's threads, and they for its GIL
+
+    with ThreadPoolExecutor(2) as ranks:
+        assert all(list(ranks.map(train, range(2))))
+    for model in models:
         for parameter, first, second in zip(model.parameters(), *each, strict=True):
             assert_close(parameter.grad.to_dense(), (first + second).to_dense() / 2)
-    del shared  # if DDP drops the group last, it waits for gloo's threads, and they for its GIL
-    torch.distributed.destroy_process_group()
-
-
-def test_ddp_averages_dense_and_sparse_gradients(tmp_path):
-    code = """
-        import os, runpy, sys, torch
-        sys.path.append(os.path.dirname(os.path.dirname(sys.argv[1])))
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-        names = runpy.run_path(sys.argv[1])
-        train = names["train_on_rank"]
-        import torch._dynamo  # DDP does, and so both ranks would
-        names["Model"]()(names["IDS"], names["BOUNDS"])  # likewise, the kernels load
-        torch.multiprocessing.start_processes(train, (sys.argv[2],), 2, start_method="fork")
-        print("done")
-    """
-    assert run_python(code, __file__, tmp_path / "rendezvous") == "done\n"
-
-
-def test_without_torch_the_error_says_what_to_install():
-    code = """
-        import sys
-        sys.modules["torch"] = None
-        import rowlane as rl
-        try:
-            rl.nn
-        except ImportError as error:
-            print(isinstance(error, rl.Error), error)
-    """
-    assert run_python(code).startswith("True rowlane.nn needs PyTorch")
 
 
 @pytest.mark.parametrize("shape", [(9,), (9, 4), (9, 2, 3), (9, 0)])

@@ -57,3 +57,34 @@ def test_a_system_without_fcntl_is_told_which_systems_work():
             print(error)
     """
     assert run_python(code) == "rowlane runs on Linux and macOS. On Windows, use WSL.\n"
+
+
+def test_no_finalizer_can_hang_a_fork():
+    code = """
+        import faulthandler, gc, os, threading, time, rowlane as rl
+        from numba.core.compiler_lock import global_compiler_lock
+
+        def fork():
+            if os.fork() == 0:
+                with rl.Queue() as queue:
+                    os._exit(queue.submit(gc.isenabled).result() != True)
+            assert os.wait()[1] == 0 and gc.isenabled()
+
+        def close_a_queue_within_a_compile():
+            with global_compiler_lock:
+                compiling.set(), time.sleep(0.1), rl.Queue().close()
+
+        faulthandler.dump_traceback_later(30, exit=True)
+        for allocations in range(5, 60, 10):  # until a collection, which is to come in mid-fork
+            for _ in range(8):
+                threading.Thread(target=time.sleep, args=[99], daemon=True).start()
+            gc.collect(0), gc.set_threshold(10_000)
+            (garbage := [threading.local()]).append(garbage)
+            del garbage
+            gc.set_threshold(gc.get_count()[0] + allocations)
+            fork()
+        compiling = threading.Event()
+        threading.Thread(target=close_a_queue_within_a_compile).start(), compiling.wait(), fork()
+        print("forked")
+    """
+    assert run_python(code) == "forked\n"

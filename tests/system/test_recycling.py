@@ -44,3 +44,15 @@ def test_large_blocks_take_turns_though_together_they_exceed_the_limit(monkeypat
         assert not lender.is_zero
     held.clear()
     assert len(recycling._pool.ended[recycling.RECLAIMABLE]) == 1
+
+
+@pytest.mark.parametrize(("holds_on", "offers"), [(False, 3), (True, 1)])
+def test_the_system_may_take_back_a_large_block_unless_a_loop_holds_on(
+    holds_on, offers, monkeypatch
+):
+    advice = []
+    monkeypatch.setattr(recycling._Block, "madvise", lambda block, kind: advice.append(kind))
+    for _ in range(3):
+        recycling.Lender((recycling.RECLAIMABLE,), BYTE, holds_on=holds_on).lend()
+    assert advice.count(recycling.MADV_FREE) == offers
+    assert recycling._pool._size == recycling.RECLAIMABLE

@@ -8,9 +8,10 @@ objects in memory stands here. Unless `CAN_BORROW`, callers must do their work i
 from __future__ import annotations
 
 import ctypes
+import functools
 import sysconfig
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from llvmlite import ir
 from numba import types
@@ -18,6 +19,7 @@ from numba.extending import NativeValue, box, models, register_model, unbox
 
 from rowlane._compile.addresses import on_stack, words_at
 from rowlane._compile.kernel import gil_kernel, inline
+from rowlane._compile.native import NativeFunction
 from rowlane._compile.operation import Call, operation
 from rowlane._compile.records import Record
 
@@ -58,6 +60,8 @@ call_with = types.ExternalFunction("PyObject_CallOneArg", WORD(WORD, WORD))
 call_alone = types.ExternalFunction("PyObject_CallNoArgs", WORD(WORD))
 list_size = types.ExternalFunction("PyList_Size", WORD(WORD))
 list_item = types.ExternalFunction("PyList_GetItem", WORD(WORD, WORD))
+new_tuple = types.ExternalFunction("PyTuple_New", WORD(WORD))
+set_tuple_item = types.ExternalFunction("PyTuple_SetItem", types.int32(WORD, WORD, WORD))
 dict_size = types.ExternalFunction("PyDict_Size", WORD(WORD))
 new_dict = types.ExternalFunction("PyDict_New", WORD())
 dict_item = types.ExternalFunction("PyDict_GetItemWithError", WORD(WORD, WORD))
@@ -132,6 +136,36 @@ def integer_of(thing: int, int_type: int) -> tuple[bool, int]:
     overflow = on_stack((0,))
     value = _as_integer(thing, overflow)
     return words_at(overflow)[0] == 0, value
+
+
+class _Method(Record):
+    """A `PyMethodDef`."""
+
+    name: int
+    function: int
+    flags: int
+    doc: int
+
+
+_FASTCALL, _NAME = 0x80, ctypes.create_string_buffer(b"kernel")
+
+
+@functools.cache  # a builtin does not own its definition
+def _method(function: NativeFunction) -> _Method:
+    start = cast(int, function.compiled.address)
+    return _Method.new(name=ctypes.addressof(_NAME), function=start, flags=_FASTCALL)
+
+
+def as_builtin(function: NativeFunction, context: object) -> Callable[..., object]:
+    """Makes `function(context, arguments, count)` callable from Python, with the GIL held.
+
+    `arguments` is the address of `count` objects, and the result is a new reference. Such a call
+    makes no tuple and converts nothing, as one of Numba's would.
+    """
+    prototype = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_size_t, ctypes.py_object, ctypes.c_size_t
+    )
+    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(_method(function).address, context, 0)
 
 
 def compile_for_objects(

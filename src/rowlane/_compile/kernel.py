@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import re
 import zlib
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from numba.core.codegen import Codegen
 from numba.core.compiler import CompileResult
 from numba.core.typing import Signature
 
-from rowlane._compile.forks import after_fork, before_fork
 from rowlane._compile.helper import define_helper
 from rowlane._compile.pipeline import Pipeline
 
@@ -26,8 +24,6 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from rowlane\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
-
-os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=after_fork)
 
 
 class _KernelCache(FunctionCache):  # type: ignore[misc]

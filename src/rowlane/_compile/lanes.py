@@ -126,6 +126,16 @@ load, store = _memory_access(WORDS, _vector)
 load_one, store_one = _memory_access(int64, lambda element: element)
 
 
+@operation(lambda address, lanes: void(int64, lanes))
+def stream(call: Call, address: ir.Value, lanes: ir.Value) -> None:
+    """Stores them past the cache, at a multiple of their size. `fence` follows the last."""
+    size = LANES * call.signature.args[1].element.bitwidth // 8
+    stored = call.builder.store(
+        lanes, call.builder.inttoptr(address, lanes.type.as_pointer()), size
+    )
+    stored.set_metadata("nontemporal", call.builder.module.add_metadata([I32(1)]))
+
+
 @operation(WORDS(int64))
 def repeat(call: Call, word: ir.Value) -> ir.Value:
     return _in_every_lane(call.builder, word)

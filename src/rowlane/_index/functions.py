@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from rowlane._index import operands
 from rowlane._index.devices import is_for_gpu
 from rowlane._system.no_memory import if_no_memory
+from rowlane._torch.compiler import outside_compiler
 from rowlane._torch.tensors import is_tensor
 from rowlane._types import ArrayOrTensor, Tensor
 from rowlane.trace import _recorder
@@ -42,14 +43,13 @@ def gather(
         >>> rl.gather(np.array([10, 20, 30]), [2, 0, -1])
         array([30, 10, 30])
     """
+    work = 0
     if _shortcut is not None and _recorder.active is None:
-        settings = _shortcut.GATHER_ALONE if out is None else _shortcut.INTO_ALONE
-        result = _shortcut.copy(settings, table, indices, out)
+        result = _shortcut.copy(table, indices, out)
         if type(result) is not int:
             return result
-        if (result := _shortcut.gather_large(table, indices, out, result)) is not None:
-            return result
-    return _checked_gather(table, indices, out)
+        work = result
+    return _gather(table, indices, out, work)
 
 
 def scatter_add(table: ArrayOrTensor, indices: ArrayLike, values: ArrayLike) -> None:
@@ -68,15 +68,25 @@ def scatter_add(table: ArrayOrTensor, indices: ArrayLike, values: ArrayLike) -> 
         >>> table
         array([1.5, 0. , 3. ])
     """
-    if _shortcut is None or not _shortcut.scatter_add(table, indices, values):
-        _checked_scatter_add(table, indices, values)
+    work = 0
+    if _shortcut is not None and _recorder.active is None:
+        work = _shortcut.add(table, indices, values)
+        if not work:
+            return
+    _scatter_add(table, indices, values, work)
 
 
+@outside_compiler
 @if_no_memory("Pass fewer indices at a time, or an np.memmap as `out`.")
-def _checked_gather(
-    table: ArrayOrTensor, indices: ArrayLike, out: ArrayOrTensor | None
+def _gather(
+    table: ArrayOrTensor, indices: ArrayLike, out: ArrayOrTensor | None, work: int
 ) -> ArrayOrTensor:
+    """`work` is positive if the shortcut would do that much, once it has threads and memory."""
     global _shortcut
+    if _shortcut is not None and work > 0:
+        result: ArrayOrTensor | None = _shortcut.gather_large(table, indices, out, work)
+        if result is not None:
+            return result
     if is_tensor(table) and is_for_gpu(table):
         from rowlane._index.gpu import checked
 
@@ -91,9 +101,12 @@ def _checked_gather(
     return rows.gather(table, listed, out)
 
 
+@outside_compiler
 @if_no_memory("Pass fewer indices and values at a time.")
-def _checked_scatter_add(table: ArrayOrTensor, indices: ArrayLike, values: ArrayLike) -> None:
+def _scatter_add(table: ArrayOrTensor, indices: ArrayLike, values: ArrayLike, work: int) -> None:
     global _shortcut
+    if _shortcut is not None and work > 0 and _shortcut.add_large(table, indices, values, work):
+        return None
     if is_tensor(table) and is_for_gpu(table):
         from rowlane._index.gpu import checked
 

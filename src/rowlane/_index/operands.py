@@ -102,6 +102,11 @@ def _check_plain(name: str, operand: Tensor) -> None:
         )
     if operand.layout != torch.strided or operand.is_nested or operand.is_quantized:
         raise ArgumentTypeError(f"{name} must be a dense tensor, not sparse, nested or quantized")
+    if torch.autograd.forward_ad.unpack_dual(operand).tangent is not None:
+        raise ArgumentError(
+            f"{name} carries a tangent, which this call would not pass on. Use rl.nn.index, or "
+            "pass its detach()."
+        )
 
 
 def check_table(table: ArrayOrTensor, device: TorchDevice | None = None) -> None:

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Self, TypeVar, TypeVarTuple
 
+from rowlane._compile.forks import hold_during_forks
 from rowlane._errors import ArgumentError, ArgumentTypeError, CancelledError, DeviceError
 from rowlane._queue.event import (
     BLOCKED,
@@ -235,7 +236,6 @@ def _finish_at_exit() -> None:
 
 def _reset_in_child() -> None:
     """A forked child has none of the workers, and must not repeat the parent's commands."""
-    lock.release()
     failure = Failure(CancelledError("the command belongs to the parent process"), collected=True)
     for queue in queues:
         for event in queue._unfinished:
@@ -243,6 +243,5 @@ def _reset_in_child() -> None:
         queue._start(queue._workers.name, queue._workers.limit)
 
 
-os.register_at_fork(
-    before=lock.acquire, after_in_parent=lock.release, after_in_child=_reset_in_child
-)
+hold_during_forks(lock)
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from rowlane._queue.event import Dependency, Event
 from rowlane._queue.queue import MIN_WORKERS, NO_EVENTS, Arguments, Queue, Result, check_command
 from rowlane._queue.tracing import name_of
+from rowlane._torch.streams import used_here
 from rowlane._torch.tensors import resolve_device
 from rowlane._types import Device
 from rowlane.trace._device import device_span
@@ -43,11 +43,8 @@ class _StreamEvent(Event[Result]):
 
     def result(self) -> Result:
         """Waits like `wait()`. Tensors in the result may then be used on the current stream."""
-        result = super().result()
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, torch.Tensor) and leaf.is_cuda and leaf.layout == torch.strided:
-                # Or once freed, its memory could go to the next command while it is still in use.
-                leaf.record_stream(torch.cuda.current_stream(leaf.device))
+        # Or once freed, its memory could go to the next command while it is still in use.
+        used_here(result := super().result())
         return result
 
     def cancel(self) -> bool:

@@ -21,11 +21,12 @@ from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.compiler import CompileResult
 
-from rowlane._compile.addresses import stack_words, words_at
+from rowlane._compile.addresses import on_stack, stack_words, words_at
 from rowlane._compile.intrinsics import call_program
 from rowlane._compile.kernel import inline
-from rowlane._compile.operation import I64, Call, operation
-from rowlane._system.threads import thread_count
+from rowlane._compile.operation import I32, I64, Call, operation
+from rowlane._compile.records import Record, offset_of
+from rowlane._system.threads import VARIABLE, thread_count
 
 Arguments = TypeVar("Arguments")
 
@@ -39,10 +40,34 @@ _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a Linux process's flags
 _WORD = types.int64
 _start_thread = types.ExternalFunction("pthread_create", types.int32(_WORD, _WORD, _WORD, _WORD))
 _join_thread = types.ExternalFunction("pthread_join", types.int32(_WORD, _WORD))
+_get_variable = types.ExternalFunction("getenv", _WORD(_WORD))
 _importer = os.getpid()
+_STATE_OPENMP = 2  # the word of a call's state that says whether OpenMP's threads run it
+
+
+class _OpenMP(Record):
+    """The addresses of C functions, and of a name. Unless `launch` is set, none may be used."""
+
+    launch: int
+    thread_number: int
+    team_size: int
+    torch_count: int
+    variable: int
+
+
+_FUNCTIONS = {
+    "thread_number": "omp_get_thread_num",
+    "team_size": "omp_get_num_threads",
+    "torch_count": "torch_get_num_threads",
+    "launch": "GOMP_parallel",
+}
+_variable = ctypes.create_string_buffer(VARIABLE.encode())
+_functions = _OpenMP.new(variable=ctypes.addressof(_variable))
+OPENMP = _functions.address
+"""For `torch_threads`."""
 
 Threads = tuple[int, int]
-"""A number of threads, and the address of `GOMP_parallel` if they are torch's, or else 0."""
+"""A number of threads, and `OPENMP` if they are torch's, or else 0."""
 ALONE: Threads = 1, 0
 
 
@@ -55,6 +80,12 @@ def threads_for(work: int) -> Threads:
     return count, _openmp() if torch_count and torch_count() == count else 0
 
 
+def find_torch_threads() -> None:
+    """Lets `torch_threads` give them from now on, if torch is loaded."""
+    if hasattr(sys.modules.get("torch"), "get_num_threads"):
+        _openmp()
+
+
 @functools.cache
 def _openmp() -> int:
     """Gives 0 after a fork, where OpenMP would wait for threads that were left behind."""
@@ -64,13 +95,30 @@ def _openmp() -> int:
             return 0
         # A look-up in torch's library also searches those that it links.
         library = Path(sys.modules["torch"].__path__[0], "lib", "libtorch_cpu.so")
-        launch = ctypes.CDLL(str(library), os.RTLD_NOLOAD).GOMP_parallel
+        loaded = ctypes.CDLL(str(library), os.RTLD_NOLOAD)
+        for field, name in _FUNCTIONS.items():
+            setattr(_functions, field, ctypes.cast(loaded[name], ctypes.c_void_p).value)
     except (OSError, AttributeError):
         return 0
-    return ctypes.cast(launch, ctypes.c_void_p).value or 0
+    return OPENMP
 
 
-os.register_at_fork(after_in_child=_openmp.cache_clear)
+def _forget_openmp() -> None:
+    _functions.launch = 0
+    _openmp.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_openmp)
+
+
+@inline
+def torch_threads(openmp: int) -> Threads:
+    """As `threads_for`, in a kernel that holds the GIL. The count is 0 if Python must tell."""
+    functions, count = _OpenMP(openmp), on_stack((0,))
+    if functions.launch == 0 or _get_variable(functions.variable) != 0:
+        return 0, 0
+    call_program(functions.torch_count, (count,))
+    return words_at(count)[0], openmp
 
 
 @inline
@@ -88,7 +136,8 @@ def share_of(total: int, part: int, parts: int) -> tuple[int, int]:
 def _launch(entry: int, state: int, parts: int, threads: Threads) -> None:
     count, openmp = threads
     if openmp and parts > 1:
-        call_program(openmp, (entry, state, count, 0))
+        words_at(state)[_STATE_OPENMP] = openmp
+        call_program(_OpenMP(openmp).launch, (entry, state, count, 0))
         return
     handles, started = stack_words(MOST_THREADS), 0
     for _ in range(min(count, parts, MOST_THREADS) - 1):
@@ -104,7 +153,7 @@ def in_parts(
 ) -> Callable[[Arguments, int, Threads], int]:
     """Makes `function(given, part, parts)` into a kernel's `function(given, parts, threads)`.
 
-    Each thread takes the next part until none is left. The results are combined with `or`.
+    The results are combined with `or`.
     """
 
     @operation(lambda given, parts, threads: _WORD(given, _WORD, threads))
@@ -113,7 +162,7 @@ def in_parts(
         compiled = context.compile_subroutine(
             builder, function, _WORD(signature.args[0], _WORD, _WORD)
         )
-        fields = cgutils.make_anonymous_struct(builder, [I64(0), I64(0), parts, given])
+        fields = cgutils.make_anonymous_struct(builder, [I64(0), I64(0), I64(0), parts, given])
         state = cgutils.alloca_once_value(builder, fields)
         entry = _thread_entry(context, builder.module, compiled, state.type)
         addresses = [builder.ptrtoint(pointer, I64) for pointer in (entry, state)]
@@ -127,17 +176,18 @@ def in_parts(
 def _thread_entry(
     context: BaseContext, module: ir.Module, compiled: CompileResult, state: ir.Type
 ) -> ir.Function:
-    """The C function that each thread runs, on a pointer to (next part, result, parts, given)."""
+    """The C function that each thread runs, on (next part, result, OpenMP, parts, given)."""
     entry = ir.Function(module, ir.FunctionType(I64, [state]), module.get_unique_name("parts"))
     entry.linkage = "internal"
     start, claim, work, done = (entry.append_basic_block() for _ in range(4))
     builder = ir.IRBuilder(start)
-    fields = [cgutils.gep_inbounds(builder, entry.args[0], 0, field) for field in range(4)]
-    counter, result, parts, given = *fields[:2], *map(builder.load, fields[2:])
+    fields = [cgutils.gep_inbounds(builder, entry.args[0], 0, field) for field in range(5)]
+    counter, result, openmp, parts, given = *fields[:2], *map(builder.load, fields[2:])
+    counter, step = _turns(builder, openmp, counter)
     builder.branch(claim)
 
     builder.position_at_end(claim)
-    part = builder.atomic_rmw("add", counter, I64(1), "monotonic")
+    part = builder.atomic_rmw("add", counter, step, "monotonic")
     builder.cbranch(builder.icmp_signed("<", part, parts), work, done)
 
     builder.position_at_end(work)
@@ -150,3 +200,19 @@ def _thread_entry(
     builder.position_at_end(done)
     builder.ret(I64(0))
     return entry
+
+
+def _turns(builder: ir.IRBuilder, openmp: ir.Value, shared: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The counter from which a thread takes its parts, and its step.
+
+    Our own threads share one. Each of OpenMP's starts from its number, as in torch's operators, so
+    that it finds in its cache what it last worked on, and leaves there what it will next be given.
+    """
+    own, step = cgutils.alloca_once(builder, I64), cgutils.alloca_once_value(builder, I64(1))
+    is_openmp = builder.icmp_signed("!=", openmp, I64(0))
+    kind = ir.FunctionType(I32, []).as_pointer().as_pointer()
+    with builder.if_then(is_openmp):
+        for name, target in ("thread_number", own), ("team_size", step):
+            field = builder.inttoptr(builder.add(openmp, I64(offset_of(_OpenMP, name))), kind)
+            builder.store(builder.zext(builder.call(builder.load(field), []), I64), target)
+    return builder.select(is_openmp, own, shared), builder.load(step)

@@ -10,20 +10,22 @@ import collections
 import contextlib
 import math
 import mmap
-import os
 import sys
 import weakref
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
 
 from rowlane._errors import NoMemoryError
+from rowlane._system.cgroups import memory_limit
 from rowlane._system.memory import HUGE_PAGE, Array, address
 
 SMALLEST = 1 << 17
 RECLAIMABLE = 32 << 20
 """The system may take back an idle block of this size. For a smaller one, saying so is too slow."""
-MAX_BYTES = min(1 << 30, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 16)
+MAX_BYTES = min(1 << 30, memory_limit() // 16)
+MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # Linux's, which conda's Python was built without
 
 
 class _Block(mmap.mmap):
@@ -49,8 +51,8 @@ class _Pool:
         """Oldest first. A small block counts while it is lent too, so its return costs nothing."""
 
     def keep(self, block: _Block) -> None:
-        self.kept[block] = len(block)
-        self._size += len(block)
+        self.kept[block] = size = len(block)
+        self._size += size  # with no call in it, after which threads could switch
         while self._size > MAX_BYTES and self.kept:
             oldest, size = self.kept.popitem(last=False)
             self._size -= size
@@ -60,30 +62,39 @@ class _Pool:
                 self.ended[size].remove(cast(_Loan, loan))
 
     def release(self, block: _Block) -> None:
-        self._size -= self.kept.pop(block, 0)
+        size = self.kept.pop(block, 0)
+        self._size -= size
 
     def end_large(self, loan: _Loan) -> None:
-        with contextlib.suppress(OSError, AttributeError):
-            loan.block.madvise(mmap.MADV_FREE)
+        self.keep(loan.block)  # before another thread can take it, and release it
         self.ended[len(loan.block)].append(loan)
-        self.keep(loan.block)
+
+    def end_reclaimable(self, loan: _Loan) -> None:
+        with contextlib.suppress(OSError):
+            loan.block.madvise(MADV_FREE)
+        self.end_large(loan)
 
 
 _pool = _Pool()
 
 
 class Lender:
-    """Gives arrays of one shape and type."""
+    """Gives arrays of one shape and type.
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> None:
+    Filling a block that the system may take back is a fifth slower. With `holds_on`, it may not
+    take one that has been used twice, and so is likely to serve a loop.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype[np.generic], *, holds_on: bool = False
+    ) -> None:
+        self._holds_on = holds_on
         self._shape, self._dtype, self._size = shape, dtype, math.prod(shape) * dtype.itemsize
         self.is_zero = False
         """Whether the latest array is known to be."""
         if self._size >= SMALLEST:  # eight sizes to a doubling, so that near ones share blocks
             self._size += -self._size % (1 << self._size.bit_length() - 4)
             self._ended = _pool.ended[self._size]
-            # A callback in Python takes longer, and swallows a Ctrl-C that strikes within it.
-            self._on_end = self._ended.append if self._size < RECLAIMABLE else _pool.end_large
 
     def lend(self) -> tuple[Array, int]:
         """An uninitialised array, and its address."""
@@ -94,10 +105,14 @@ class Lender:
         except IndexError:
             block, self.is_zero = self._new_block(), True
         array = np.ndarray(self._shape, self._dtype, block)
+        # A callback in Python takes longer, and swallows a Ctrl-C that strikes within it.
+        on_end: Callable[[_Loan], None] = self._ended.append
         if self._size >= RECLAIMABLE:
             _pool.release(block)
+            is_held = self._holds_on and not self.is_zero
+            on_end = _pool.end_large if is_held else _pool.end_reclaimable
         if self._size <= MAX_BYTES:
-            block.loan = loan = _Loan(array, self._on_end)
+            block.loan = loan = _Loan(array, on_end)
             loan.block = block
         return array, block.address
 

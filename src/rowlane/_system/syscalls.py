@@ -19,6 +19,7 @@ MAX_PIECES = 1024
 WOULD_BLOCK, INTERRUPTED, END_OF_FILE = -errno.EAGAIN, -errno.EINTR, -errno.ENODATA
 NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
+_MORE_FOLLOWS = int(getattr(socket, "MSG_MORE", 0))
 _READABLE, _WRITABLE = select.POLLIN, select.POLLOUT
 _int, _word = types.int32, types.int64
 
@@ -38,12 +39,17 @@ def _or_errno(result: int) -> int:
 
 
 @inline
-def socket_io(descriptor: int, pieces: Array, first: int, stop: int, is_sending: bool) -> int:
-    """Sends or receives what it can of `pieces[first:stop]`, and returns how many bytes."""
+def socket_io(
+    descriptor: int, pieces: Array, first: int, stop: int, is_sending: bool, more_follows: bool
+) -> int:
+    """Sends or receives what it can of `pieces[first:stop]`, and returns how many bytes.
+
+    If `more_follows`, TCP keeps the last packet back for that to fill.
+    """
     vector = _word(pieces.ctypes.data) + first * pieces.strides[0]
     message = on_stack((0, 0, vector, stop - first, 0, 0, 0))  # a struct msghdr
     if is_sending:
-        return _or_errno(_sendmsg(descriptor, message, NO_SIGPIPE))
+        return _or_errno(_sendmsg(descriptor, message, NO_SIGPIPE | _MORE_FOLLOWS * more_follows))
     return _or_errno(_recvmsg(descriptor, message, 0))
 
 

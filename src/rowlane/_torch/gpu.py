@@ -7,17 +7,21 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rowlane._errors import DeviceError
+from rowlane._lock import Lock
 from rowlane._types import TorchDevice
 
 if TYPE_CHECKING:
     from triton import JITFunction
 
 _interpreter = threading.Lock()  # it keeps the running program's state in globals
+_turns: dict[Callable[..., object], Lock] = {}
+"""For each kernel. Triton has no lock, so all of a Loader's threads would compile it at once."""
 
 
 def runs_triton(device: TorchDevice | None) -> bool:
@@ -58,7 +62,7 @@ def launch(
     if 0 in grid:
         return
     if on.type == "cuda":
-        with sys.modules["torch"].cuda.device(on):
+        with _turns.setdefault(kernel.fn, Lock()), sys.modules["torch"].cuda.device(on):
             # Results are exact only if each product is rounded before it is added.
             kernel[grid](*values, enable_fp_fusion=False, **named)
     else:

@@ -1,7 +1,8 @@
 """Lets a kernel read the descriptions of arrays and tensors, and make new ones. It needs the GIL.
 
 Asking Python for a tensor's address, shape, strides, type and device takes longer than adding 64
-rows. Arrays are read as `_compile.ndarray` describes them, and tensors as DLPack's `DLTensor`.
+rows. Arrays are read as `_compile.ndarray` describes them, and tensors as `fields` does, or else as
+DLPack's `DLTensor`.
 """
 
 from __future__ import annotations
@@ -20,9 +21,9 @@ from rowlane._compile.cpython import add_reference, clear_error, type_of
 from rowlane._compile.intrinsics import call_program, item_at
 from rowlane._compile.kernel import inline
 from rowlane._system.memory import ALIGNMENT, address
-from rowlane._torch import exported
-from rowlane._torch.exported import HANDLE
+from rowlane._torch import fields
 from rowlane._torch.tensors import mark_written
+from rowlane._types import TorchType
 
 # DLPack's families of types. NumPy's kinds are translated to them.
 SIGNED, UNSIGNED, FLOAT, BFLOAT, COMPLEX, BOOL, UNKNOWN = 0, 1, 2, 4, 5, 6, 7
@@ -30,6 +31,7 @@ FAMILIES = {"i": SIGNED, "u": UNSIGNED, "f": FLOAT, "c": COMPLEX, "b": BOOL}
 _KINDS, _FAMILIES = tuple(map(ord, FAMILIES)), tuple(FAMILIES.values())
 
 _NATIVE_ORDERS = ord("="), ord("|")
+_PLAIN_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 
 # Version 1 of DLPack: byte offsets in a DLTensor and a DLManagedTensorVersioned, and their sizes.
 _DL_DEVICE, _DL_RANK, _DL_FAMILY, _DL_BITS, _DL_LANES = 8, 16, 20, 21, 22
@@ -40,9 +42,9 @@ _IMPORT_SLOT, _EXPORT_SLOT = 4, 5  # in its table of functions, which begins wit
 
 # The words at KNOWN_TYPES.
 _ARRAY, _TENSOR, _PARAMETER, _EXPORT, _IMPORT, _EMPTY, _MALLOC, _FREE, _LOWEST = range(9)
-_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE, _VERSION, _MARK_WRITTEN = range(9, 15)
-_C_IS_NEG, _C_IS_INFERENCE, _C_BUMP, _C_REQUIRES_GRAD = range(15, 19)
-_known = np.zeros(19, np.int64)
+_IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE, _MARK_WRITTEN = range(9, 14)
+_FORWARD_MODE, _DUAL_LEVEL, _NO_LEVEL, _FIELDS = range(14, 18)
+_known = np.zeros(18, np.int64)
 _kept: list[object] = []  # whose addresses are known
 KNOWN_TYPES = address(_known)
 """For `dense`. Addresses differ between processes, so a cached kernel cannot hold them."""
@@ -76,11 +78,19 @@ def learn_tensors() -> None:
     for slot, name in (_MALLOC, "malloc"), (_FREE, "free"):
         _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
     _kept[:] = torch.Tensor.is_neg, sys.intern("requires_grad"), torch.is_grad_enabled, False
-    _kept.extend([sys.intern("_version"), mark_written])
-    _known[_IS_NEG : _MARK_WRITTEN + 1] = list(map(id, _kept))
-    _known[_C_IS_NEG:] = exported.flag_functions()
+    _kept.extend([mark_written, torch.autograd.forward_ad, sys.intern("_current_level"), -1])
+    _known[_IS_NEG:_FIELDS] = list(map(id, _kept))
+    _known[_FIELDS] = fields.learn(_type_words())
     tensor_types.update((torch.Tensor, torch.nn.Parameter))
     _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
+
+
+def _type_words() -> dict[TorchType, int]:
+    torch = sys.modules["torch"]
+    kinds = {name: np.dtype(name).kind for name in _PLAIN_TYPES}
+    families = {getattr(torch, name): FAMILIES[kind] for name, kind in kinds.items()}
+    families[torch.bfloat16] = BFLOAT
+    return {dtype: family << 8 | dtype.itemsize for dtype, family in families.items()}
 
 
 def _describes_a_probe(export: int) -> bool:
@@ -119,22 +129,23 @@ def is_known_tensor(at: int, known_types: int) -> bool:
 
 @inline
 def is_special(at: int, known_types: int) -> bool:
-    """Whether it is a tensor that is lazily negated, or whose use autograd would record.
+    """Whether it is a tensor whose use autograd would record, or whose lazy sign `dense` misses.
 
-    DLPack tells neither. Asking can run Python code, so it must come before `dense`.
+    Asking can run Python code, so it must come before `dense`.
     """
     known = words_at(known_types)
     if not is_known_tensor(at, known_types):
         return False
-    if known[_C_IS_NEG]:
-        is_neg = call_program(known[_C_IS_NEG], (at + HANDLE,)) & 1 != 0
-        is_recorded = call_program(known[_C_REQUIRES_GRAD], (_word(at + HANDLE),)) & 1 != 0
-    else:
-        is_neg = _is_so(cpython.call_with(known[_IS_NEG], at), known[_FALSE])
-        is_recorded = _is_so(cpython.get_attribute(at, known[_REQUIRES_GRAD]), known[_FALSE])
-    return is_neg or (
-        is_recorded and _is_so(cpython.call_alone(known[_IS_GRAD_ENABLED]), known[_FALSE])
-    )
+    if known[_FIELDS]:  # then `dense` declines one that is negated
+        is_float = fields.type_word(at, known[_FIELDS]) >> 8 in (FLOAT, BFLOAT)
+        if not (is_float and fields.has_autograd(at)):
+            return False
+    elif _is_so(cpython.call_with(known[_IS_NEG], at), known[_FALSE]):
+        return True
+    if _is_so(cpython.get_attribute(known[_FORWARD_MODE], known[_DUAL_LEVEL]), known[_NO_LEVEL]):
+        return True  # it may carry a tangent
+    is_needed = _is_so(cpython.get_attribute(at, known[_REQUIRES_GRAD]), known[_FALSE])
+    return is_needed and _is_so(cpython.call_alone(known[_IS_GRAD_ENABLED]), known[_FALSE])
 
 
 @inline
@@ -143,24 +154,15 @@ def count_write(at: int, known_types: int) -> None:
     known = words_at(known_types)
     if type_of(at) == known[_ARRAY]:
         return
-    handle = at + HANDLE
-    if known[_C_BUMP] == 0:
-        _succeeded(cpython.call_with(known[_MARK_WRITTEN], at))
-    elif call_program(known[_C_IS_INFERENCE], (handle,)) & 1 == 0:
-        has_version = _succeeded(cpython.get_attribute(at, known[_VERSION]))
-        if has_version:  # or else C++ would throw
-            call_program(known[_C_BUMP], (handle,))
-
-
-@inline
-def _succeeded(answer: int) -> bool:
-    """Takes over a reference."""
-    return _is_so(answer, 0)
+    if known[_FIELDS]:
+        fields.bump_version(at)
+    else:
+        _is_so(cpython.call_with(known[_MARK_WRITTEN], at), 0)
 
 
 @inline
 def _is_so(answer: int, false: int) -> bool:
-    """Takes over a reference. A failure counts as yes."""
+    """Takes over a reference. Any object but `false` counts as yes, and so does a failure."""
     if answer == 0:
         clear_error()
     cpython.drop_reference(answer)
@@ -174,7 +176,9 @@ def dense(at: int, known_types: int) -> DenseView:
     kind = type_of(at)
     if kind == known[_ARRAY]:
         return _dense_array(at)
-    if kind == known[_TENSOR] or kind == known[_PARAMETER]:
+    if is_known_tensor(at, known_types):
+        if known[_FIELDS]:
+            return _dense_fields(at, known[_FIELDS])
         tensor = stack_words(_DL_WORDS)
         if np.int32(call_program(known[_EXPORT], (at, tensor))) != 0:
             clear_error()
@@ -264,13 +268,31 @@ def _dense_array(at: int) -> DenseView:
 
 
 @inline
+def _dense_fields(at: int, learnt: int) -> DenseView:
+    word = fields.type_word(at, learnt)
+    if word == 0:
+        return DenseView(0, 0, 0, 0, UNKNOWN, 0, 0)
+    (rank, shape, strides), item_size = fields.axes(at), word & 0xFF
+    (start, room), size = fields.memory(at, item_size), _count(rank, shape, strides) * item_size
+    return DenseView(start, size if size <= room else 0, rank, shape, word >> 8, item_size, 1)
+
+
+@inline
 def _dense_tensor(at: int) -> DenseView:
     rank, shape, strides = _int(at + _DL_RANK), _word(at + _DL_SHAPE), _word(at + _DL_STRIDES)
-    family, item_size, count = _byte(at + _DL_FAMILY), _byte(at + _DL_BITS) // 8, 1
+    family, item_size = _byte(at + _DL_FAMILY), _byte(at + _DL_BITS) // 8
+    # A complex tensor may be conjugated lazily, which DLPack does not show.
+    is_real = family < UNKNOWN and family != COMPLEX and _byte(at + _DL_LANES) == 1
+    is_plain = is_real and _int(at + _DL_DEVICE) == _DL_CPU
+    size = _count(rank, shape, strides) * item_size if is_plain else 0
+    return DenseView(_word(at) + _word(at + _DL_OFFSET), size, rank, shape, family, item_size, 1)
+
+
+@inline
+def _count(rank: int, shape: int, strides: int) -> int:
+    """A tensor's number of elements, or 0 unless it is contiguous."""
+    count = 1
     for axis in range(rank - 1, -1, -1):
         length = words_at(shape)[axis]
         count *= length if length == 1 or words_at(strides)[axis] == count else 0
-    # A complex tensor may be conjugated lazily, which DLPack does not show.
-    is_real = family < UNKNOWN and family != COMPLEX and _byte(at + _DL_LANES) == 1
-    size = count * item_size if is_real and _int(at + _DL_DEVICE) == _DL_CPU else 0
-    return DenseView(_word(at) + _word(at + _DL_OFFSET), size, rank, shape, family, item_size, 1)
+    return count

@@ -134,6 +134,13 @@ def mark_coalesced_later(leaf: Tensor, rows: Tensor) -> bool:
     return True
 
 
+def coo_arrays(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values. Only a coalesced one shows them in public, which takes a copy."""
+    if hasattr(tensor, "_indices") and hasattr(tensor, "_values"):
+        return tensor._indices(), tensor._values()
+    return (tensor := tensor.coalesce()).indices(), tensor.values()
+
+
 def may_be_intercepted() -> bool:
     """Whether a dispatch mode or `torch.jit.trace` is at work, or that cannot be told."""
     return _dispatch_modes is None or bool(_dispatch_modes()) or torch.jit.is_tracing()

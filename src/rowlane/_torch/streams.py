@@ -50,12 +50,14 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._callers = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._callers = self._own = None
+        if device.type == "cuda":  # looked up once, since threads that race may get different ones
+            self._callers, self._own = torch.cuda.current_stream(device), _side_stream(device)
 
     def follow_caller(self) -> None:
         """Call this before writing to memory that the caller's stream has allocated."""
-        if self._callers is not None:
-            _side_stream(self._device).wait_stream(self._callers)
+        if self._own is not None:
+            self._own.wait_stream(self._callers)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -63,7 +65,7 @@ class SideStream:
         if self._callers is None:
             yield
             return
-        with torch.cuda.device(self._device), torch.cuda.stream(_side_stream(self._device)):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._own):
             try:
                 yield
             finally:

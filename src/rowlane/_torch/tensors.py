@@ -143,8 +143,11 @@ def mark_written(tensor: Tensor) -> None:
 
 
 def on_host(values: Value) -> Value | Array:
-    """A tensor as an array, and anything else as it is."""
-    return cast(Tensor, values).detach().cpu().numpy() if is_tensor(values) else values
+    """A tensor as an array, with float32 for bfloat16, and anything else as it is."""
+    if not is_tensor(values):
+        return values
+    tensor = cast(Tensor, values).detach().cpu()
+    return (tensor.float() if dtype_name(tensor.dtype) == BFLOAT16 else tensor).numpy()
 
 
 def index_array(indices: object) -> Array:

@@ -116,6 +116,9 @@ def _index_put(
     listed = _lone_index(x, indices) if accumulate and values.dtype == x.dtype else None
     if listed is None or repeats_memory(x):
         return None
+    storage = x.untyped_storage()
+    if values.untyped_storage() is storage or listed.untyped_storage() is storage:
+        return None  # torch refuses operands that overlap
     kernels_for(x).scatter_add(x, listed, values, axis=len(indices) - 1)
     return x
 
@@ -133,7 +136,11 @@ def _index_put_on_gpu(
 def _new_zeros(like: Tensor, size: Sequence[int], **options: object) -> Tensor | None:
     """The backward pass of indexing starts from these, and their page faults can be most of it."""
     node = private.current_backward_node()
-    if node is None or node.name() != "IndexBackward0" or options.get("dtype") != like.dtype:
+    if node is None or node.name() != "IndexBackward0":
+        return None
+    # A hook of the user's runs within the node too, and may ask for any kind of tensor.
+    kind = [options.get(name) for name in ("dtype", "layout", "device")]
+    if kind != [like.dtype, like.layout, like.device] or options.get("pin_memory"):
         return None
     return kernels_for(like).allocate(like, size, is_zeroed=True)
 

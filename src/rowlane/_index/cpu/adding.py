@@ -150,6 +150,7 @@ def _list_own(
 def _add_parts(given: _AddArguments, part: int, parts: int) -> int:
     terms, layout, indices, strategy = given
     together, lists = planes_together(layout), stack_words(_LISTS)
+    is_large = int(terms.picks == 0 and indices.length * layout.batch_stride > CACHED_BATCH)
     (left, right), (low, high) = (0, layout.size), (0, layout.planes)
     if strategy == COLUMNS and layout.planes > 1 and together == 1:
         low, high = share_of(layout.planes, part, parts)
@@ -172,5 +173,5 @@ def _add_parts(given: _AddArguments, part: int, parts: int) -> int:
                 table = layout.table + left + plane * layout.table_plane
                 target = table, layout.table_stride, indices.rows, rows, count
                 source = batch + plane * layout.batch_plane, layout.batch_stride, right - left
-                call_program(terms.loop, (*target, *source, picks, scales))
+                call_program(terms.loop, (*target, *source, picks, scales, is_large))
     return 0

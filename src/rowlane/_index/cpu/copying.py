@@ -15,6 +15,8 @@ UNCACHED = 32 << 20
 """A result of this many bytes would not stay in the cache anyway."""
 ROW_COST = 32
 """Finding a row takes about as long as moving this many bytes."""
+TEAM_SHARE = 128 << 10
+"""A copy needs no plan, so it pays to use torch's threads as soon as each gets this much work."""
 
 
 class _CopyArguments(NamedTuple):
@@ -32,7 +34,8 @@ def work_of(count: int, size: int, planes: int) -> int:
 @kernel
 def copy_rows(loop: int, layout: Layout, indices: IndexList, threads: Threads) -> int:
     """Fills the batch from the table. Gives 1, with the batch unfinished, if an index is bad."""
-    parts = useful_threads(threads, work_of(indices.length, layout.size, layout.planes))
+    work, (count, openmp) = work_of(indices.length, layout.size, layout.planes), threads
+    parts = count if openmp and work >= count * TEAM_SHARE else useful_threads(threads, work)
     for attempt in without_negatives(indices), indices:
         if not _copy_parts(_CopyArguments(loop, layout, attempt), parts, threads):
             return 0

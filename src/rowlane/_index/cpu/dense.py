@@ -6,19 +6,19 @@ then runs the same code as the long way. Otherwise, or at a bad index, it declin
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from rowlane._compile import cpython
 from rowlane._compile.addresses import stack_words, words_at
-from rowlane._compile.cpython import address_of, new_integer
+from rowlane._compile.cpython import address_of, bytes_start, new_integer
 from rowlane._compile.intrinsics import call_program
 from rowlane._compile.kernel import inline
+from rowlane._compile.native import NativeFunction
+from rowlane._compile.records import Record
 from rowlane._index.cpu.adding import BAD_INDEX, Terms, add_rows
-from rowlane._index.cpu.copying import copy_rows, work_of
+from rowlane._index.cpu.copying import TEAM_SHARE, copy_rows, work_of
 from rowlane._index.cpu.indices import IndexList, are_in_range, check_parts
 from rowlane._index.cpu.layout import Layout
 from rowlane._index.cpu.loops import LONGEST_FIXED, fixed_size
-from rowlane._system.fork_join import THREADED_WORK, Threads, useful_threads
+from rowlane._system.fork_join import ALONE, THREADED_WORK, Threads, torch_threads, useful_threads
 from rowlane._torch.objects import (
     SIGNED,
     UNKNOWN,
@@ -32,96 +32,132 @@ from rowlane._torch.objects import (
 DONE, DECLINED = 0, -1
 """A kernel that has NO_THREADS may instead give how much work there is, to be called again."""
 NO_THREADS = 0
-NEW_OUT, FROM_END, CHECKS_FIRST = 1, 2, 4
-"""`copy`'s options. With the first it makes the result. The last is for a caller's own."""
+FROM_END, CALLERS_OUT = 1, 2
+"""Options. An `out` that is the caller's has its indices checked first, and its write counted."""
+RECYCLED_BYTES = 8 << 20
+"""For less, malloc usually has a warm block at hand, and finding one of ours takes too long."""
 MAX_RANK = 32
 ADD_LOOPS = UNKNOWN, 33, LONGEST_FIXED + 1
 """The shape of `add`'s loops: by family, item size and row size. `copy`'s go by row size alone."""
-BRIEF_WORK = 32 << 10
+BRIEF_WORK = 64 << 10
 """Less is done with the GIL held: getting it back from a busy thread takes far longer."""
 
 
-class Settings(NamedTuple):
-    """A kernel gets the address of these words, which is quicker to pass than each of them."""
+class Settings(Record):
+    """A kernel's context is a `bytes` of these words."""
 
     known: int
+    none: int
     loops: int
-    options: int = 0
-    threads: int = NO_THREADS
-    openmp: int = 0
+    options: int
+    threads: int
+    openmp: int
+
+
+@NativeFunction
+def add(context: int, arguments: int, count: int) -> int:
+    """Of (table, indices, values)."""
+    given = words_at(arguments)
+    return _integer(_add(Settings(bytes_start(context)), given[0], given[1], given[2]))
+
+
+@NativeFunction
+def copy(context: int, arguments: int, count: int) -> int:
+    """Of (table, indices, out or None). Once it is done, it gives the result."""
+    given = words_at(arguments)
+    return _copy(Settings(bytes_start(context)), given[0], given[1], given[2])
 
 
 @inline
-def _settings_at(address: int) -> Settings:
-    words = words_at(address)
-    return Settings(words[0], words[1], words[2], words[3], words[4])
-
-
-def add(settings: int, table: object, indices: object, values: object) -> int:
-    known, loops, _, threads, openmp = _settings_at(settings)
-    if is_special(address_of(table), known) or is_special(address_of(values), known):
+def _add(settings: Settings, table: int, indices: int, values: int) -> int:
+    known = settings.known
+    if _is_any_special((table, indices, values), known):
         return DECLINED
-    target, listed = dense(address_of(table), known), dense(address_of(indices), known)
-    batch, shape = dense(address_of(values), known), stack_words(MAX_RANK)
+    target, listed = dense(table, known), dense(indices, known)
+    batch, shape = dense(values, known), stack_words(MAX_RANK)
     rank = _batch_shape(target, listed, shape)
     if not (rank and _is_like(batch, target, rank, shape) and _can_write(target, listed, batch)):
         return DECLINED
     layout, rows = _describe(target, listed, batch.start, FROM_END)
-    loop = _loop(loops, target.family * ADD_LOOPS[1] + target.item_size, layout.size)
+    loop = _loop(settings.loops, target.family * ADD_LOOPS[1] + target.item_size, layout.size)
     if loop == 0:
         return DECLINED
     work = work_of(rows.length, layout.size, 1)
-    if threads == NO_THREADS and work >= THREADED_WORK:
+    threads = _threads(settings, work) if work >= THREADED_WORK else ALONE
+    if threads[0] == NO_THREADS:
         return work
     thread = cpython.release_gil() if work > BRIEF_WORK else 0
-    strategy = add_rows(Terms(loop, target.item_size, 0, 0), layout, rows, (threads, openmp))
+    strategy = add_rows(Terms(loop, target.item_size, 0, 0), layout, rows, threads)
     if thread:
         cpython.acquire_gil(thread)
     if strategy == BAD_INDEX:
         return DECLINED
-    count_write(address_of(table), known)
+    count_write(table, known)
     return DONE
 
 
-def copy(settings: int, table: object, indices: object, out: object) -> object:
-    known, loops, options, threads, openmp = _settings_at(settings)
-    if is_special(address_of(table), known) or is_special(address_of(out), known):
-        return new_integer(DECLINED)
-    source, listed = dense(address_of(table), known), dense(address_of(indices), known)
-    shape, made = stack_words(MAX_RANK), 0
+@inline
+def _copy(settings: Settings, table: int, indices: int, out: int) -> int:
+    known, is_new = settings.known, out == settings.none
+    if _is_any_special((table, indices, out), known):
+        return _integer(DECLINED)
+    source, listed, shape = dense(table, known), dense(indices, known), stack_words(MAX_RANK)
     rank = _batch_shape(source, listed, shape)
     if rank == 0:
-        return new_integer(DECLINED)
-    size = source.size // words_at(source.shape)[0]
-    loop, work = _loop(loops, 0, size), work_of(listed.size // listed.item_size, size, 1)
+        return _integer(DECLINED)
+    size, count = source.size // words_at(source.shape)[0], listed.size // listed.item_size
+    loop, work = _loop(settings.loops, 0, size), work_of(count, size, 1)
     if loop == 0:
-        return new_integer(DECLINED)
-    if threads == NO_THREADS and work >= THREADED_WORK:
-        return new_integer(work)
-    if options & NEW_OUT:
-        made, start = new_like(address_of(table), source, rank, shape, known)
+        return _integer(DECLINED)
+    threads = _threads(settings, work) if work >= 2 * TEAM_SHARE else ALONE
+    if threads[0] == NO_THREADS or (is_new and count * size >= RECYCLED_BYTES):
+        return _integer(work)
+    if is_new:
+        out, start = new_like(table, source, rank, shape, known)
     else:
-        batch = dense(address_of(out), known)
+        batch = dense(out, known)
         is_usable = _is_like(batch, source, rank, shape) and _can_write(batch, source, listed)
         start = batch.start if is_usable else 0
     if start == 0:
-        return new_integer(DECLINED)
+        return _integer(DECLINED)
+    if not is_new:
+        cpython.add_reference(out)
 
-    layout, rows = _describe(source, listed, start, options)
+    is_callers = settings.options & CALLERS_OUT != 0 and not is_new
+    layout, rows = _describe(source, listed, start, settings.options)
     thread = cpython.release_gil() if work > BRIEF_WORK else 0
-    is_bad = options & CHECKS_FIRST != 0 and not _are_good(rows, (threads, openmp))
-    is_bad = is_bad or not _copies(loop, layout, rows, work, (threads, openmp))
+    is_bad = is_callers and not _are_good(rows, threads)
+    is_bad = is_bad or not _copies(loop, layout, rows, threads)
     if thread:
         cpython.acquire_gil(thread)
     if is_bad:
-        cpython.drop_reference(made)
-        return new_integer(DECLINED)
-    if made:
-        return cpython.object_at(made)
-    if options & CHECKS_FIRST:
-        count_write(address_of(out), known)
-    cpython.add_reference(address_of(out))
+        cpython.drop_reference(out)
+        return _integer(DECLINED)
+    if is_callers:
+        count_write(out, known)
     return out
+
+
+@inline
+def _integer(value: int) -> int:
+    return address_of(new_integer(value))
+
+
+@inline
+def _is_any_special(operands: tuple[int, int, int], known: int) -> bool:
+    for operand in operands:  # noqa: SIM110, as a kernel has no generators
+        if is_special(operand, known):
+            return True
+    return False
+
+
+@inline
+def _threads(settings: Settings, work: int) -> Threads:
+    """NO_THREADS of them, if Python must choose and that is worth its time."""
+    if settings.threads != NO_THREADS:
+        return settings.threads, settings.openmp
+    threads = torch_threads(settings.openmp)
+    return ALONE if threads[0] == NO_THREADS and work < THREADED_WORK else threads
 
 
 @inline
@@ -132,8 +168,9 @@ def _are_good(rows: IndexList, threads: Threads) -> bool:
 
 
 @inline
-def _copies(loop: int, layout: Layout, rows: IndexList, work: int, threads: Threads) -> bool:
-    if work < THREADED_WORK and rows.item_size == 8:  # planning would take a tenth of a small call
+def _copies(loop: int, layout: Layout, rows: IndexList, threads: Threads) -> bool:
+    is_small = threads[0] == 1 and rows.length * layout.size < THREADED_WORK
+    if is_small and rows.item_size == 8:  # planning would take a tenth of a small call
         source, size = (layout.table, layout.size, rows.rows, rows.start, rows.length), layout.size
         if call_program(loop, (*source, layout.batch, size, size, 0)) == 0:
             return True

@@ -20,7 +20,9 @@ RUN = 16
 """This many equal indices in a row are added in registers, without a trip through memory each."""
 ROWS_AHEAD, BYTES_AHEAD = 32, 4 << 10
 TINY_ROW, NEAR_TABLE = 16, 2 << 20
-"""Rows of at most these bytes get unrolled loops, which prefetch only in a larger table."""
+"""Rows of at most these bytes are added in unrolled loops, which prefetch only a larger table."""
+NEAR_SOURCE = 4 << 20
+"""The same limit for copying rows of up to a cache line, where no row waits for an earlier one."""
 _programs: list[Compiled] = []  # owns the code, also if two threads race to compile it
 
 
@@ -69,9 +71,10 @@ def copy_loop(fixed: int) -> RowProgram:
         with code.loop(0, count) as at:
             row, target = source(at, stride), out + at * out_stride
             ahead = table + code.load(indices + (at + lead).at_most(count - 1) * 8) * stride
-            code.prefetch(ahead, fixed or LONGEST_FIXED)  # the processor follows a long row itself
             for offset, piece in code.pieces(fixed or size):
+                code.prefetch_lines(ahead + offset, piece)
                 copy(target + offset, row + offset, piece)
+            code.prefetch(ahead + (fixed or size) - 1)
 
     # A result that outgrows the cache is better written around it, which saves reading it first.
     for unit in (unit for unit in (CACHE_LINE, 16) if fixed % unit == 0):
@@ -79,8 +82,8 @@ def copy_loop(fixed: int) -> RowProgram:
         with code.case(is_large.exceeds(0) & is_aligned & out_stride.equals(size)):
             copy_rows(functools.partial(code.stream, unit=unit))
             code.fence()
-    if 0 < fixed <= TINY_ROW:
-        is_near = code.integer(NEAR_TABLE // fixed + 1).exceeds(rows)
+    if 0 < fixed <= CACHE_LINE:
+        is_near = code.integer(NEAR_SOURCE // fixed + 1).exceeds(rows)
         with code.case(stride.equals(fixed) & out_stride.equals(fixed) & is_near):
             for at in code.unrolled(count, 8):
                 code.copy(out + at * fixed, source(at, fixed), fixed)
@@ -91,8 +94,9 @@ def copy_loop(fixed: int) -> RowProgram:
 @_generated
 def add_loop(dtype: str, fixed: int, *, is_scaled: bool) -> RowProgram:
     """`table[indices[at]] += values[picks[at]] * scales[at]`, in order. `picks` may be 0."""
-    code = RowProgram(10, dtype)
-    table, stride, rows, indices, count, values, value_stride, size, picks, scales = code.arguments
+    code = RowProgram(11, dtype)
+    table, stride, rows, indices, count, values, value_stride, size, *rest = code.arguments
+    picks, scales, is_large = rest
     lead, last_row = _lead(code, size), rows - 1
 
     def target(at: Value, stride: Value | int = stride) -> Value:
@@ -104,11 +108,17 @@ def add_loop(dtype: str, fixed: int, *, is_scaled: bool) -> RowProgram:
         code.put(row, code.numbers(row, piece) + term)
 
     def add_rows(start: Value | int, stop: Value, is_picked: bool = False) -> None:
+        def source(at: Value) -> Value:
+            return values + (code.load(picks + at * 8) if is_picked else at) * value_stride
+
         with code.loop(start, stop) as at:
-            row, ahead = target(at), target((at + lead).at_most(count - 1))
-            value = values + (code.load(picks + at * 8) if is_picked else at) * value_stride
+            later = (at + lead).at_most(count - 1)
+            row, ahead, value, value_ahead = target(at), target(later), source(at), source(later)
             for offset, piece in code.pieces(fixed or size):
                 code.prefetch_lines(ahead + offset, piece)
+                if fixed == ANY_SIZE:  # short values, and those in the cache, come quickly enough
+                    with code.when(is_large.exceeds(0)):
+                        code.prefetch_lines(value_ahead + offset, piece)
                 add_piece(at, row + offset, value + offset, piece)
             code.prefetch(ahead + size - 1)
 

@@ -21,7 +21,7 @@ from rowlane._system.fork_join import (
     useful_threads,
 )
 from rowlane._torch.tensors import array_dtype
-from rowlane._types import Like
+from rowlane._types import ArrayOrTensor, Like
 
 SMALLEST_RECYCLED = 1 << 20
 
@@ -29,17 +29,18 @@ SMALLEST_RECYCLED = 1 << 20
 def allocate(like: Like, shape: Sequence[int], *, is_zeroed: bool = False) -> Like:
     """A contiguous array or CPU tensor, of the same kind and type as `like`."""
     size = math.prod(shape) * like.itemsize
-    if size < SMALLEST_RECYCLED:
+    if size >= SMALLEST_RECYCLED and not is_zeroed and size > memory_limit():
+        # The system may grant it, and kill who fills it.
+        raise MemoryError(f"a result of shape {tuple(shape)} takes {size:,} bytes")
+    if size < SMALLEST_RECYCLED or _is_subclass(like):
         if isinstance(like, np.ndarray):
             return (np.zeros if is_zeroed else np.empty)(shape, like.dtype)
         tensor = like.new_empty(*shape) if shape else like.new_empty(())  # a tuple parses slowly
         if is_zeroed and size:
             _clear(tensor.data_ptr(), size, ALONE)  # torch would wake its threads
         return tensor
-    if size > memory_limit() and not is_zeroed:  # the system may grant it, and kill who fills it
-        raise MemoryError(f"a result of shape {tuple(shape)} takes {size:,} bytes")
     dtype = like.dtype if isinstance(like, np.ndarray) else array_dtype(like.dtype)
-    lender = recycling.Lender(tuple(shape), dtype)
+    lender = recycling.Lender(tuple(shape), dtype, holds_on=True)
     memory, start = lender.lend()
     if is_zeroed and not lender.is_zero:
         _clear(start, size, threads_for(size))
@@ -47,6 +48,14 @@ def allocate(like: Like, shape: Sequence[int], *, is_zeroed: bool = False) -> Li
         return memory
     tensor = sys.modules["torch"].from_numpy(memory)
     return tensor if tensor.dtype is like.dtype else tensor.view(like.dtype)
+
+
+def _is_subclass(like: ArrayOrTensor) -> bool:
+    """Whether it is a tensor that makes results of a type of its own."""
+    if isinstance(like, np.ndarray):
+        return False
+    torch = sys.modules["torch"]
+    return type(like) not in (torch.Tensor, torch.nn.Parameter)
 
 
 @kernel

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from llvmlite import ir
+from llvmlite.binding import get_host_cpu_name
 from numba.core.codegen import get_host_cpu_features
 
 from rowlane._compile.vector import CACHE_LINE, Program, Value
@@ -15,6 +16,8 @@ from rowlane._torch.tensors import BFLOAT16, storage_dtype
 
 LARGEST_PIECE = 256
 """The bytes of a row that stay in registers at once: half of AVX2's."""
+PREFETCH_LEVEL = 1 if get_host_cpu_name().startswith("znver") else 2
+"""AMD's L1 cache can wait for many lines at once, and Intel's for few."""
 
 _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 _I32 = ir.IntType(32)
@@ -131,7 +134,7 @@ class RowProgram(Program):
     def prefetch_lines(self, address: Value, size: int) -> None:
         """Asks for a piece of a row. Its last line, if unaligned, comes with the next piece."""
         for offset in range(0, size, CACHE_LINE):
-            self.prefetch(address + offset)
+            self.prefetch(address + offset, level=PREFETCH_LEVEL)
 
     def stream(self, target: Value, source: Value, size: int, *, unit: int) -> None:
         """Copies around the cache, to a target that is aligned to `unit`. End with `fence`."""

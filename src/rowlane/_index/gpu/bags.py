@@ -28,6 +28,8 @@ from rowlane.trace._device import device_span
 
 TILE, MOST_ITEMS = 512, 128
 """Small, because a tile takes as many steps as its longest bag."""
+_VARYING = ["rows", "count", "bags", "padding", "indices", "bounds", "weights"]
+"""A Loader's lists begin anywhere in their memory, and each alignment would compile anew."""
 
 
 def sum_bags(table: Tensor, bags: Bags) -> Tensor:
@@ -110,7 +112,7 @@ def _items(bags: Bags, gradient: Tensor, rows: int) -> tuple[Tensor, Terms]:
     return keys, Terms(owners, scales)
 
 
-@triton.jit(do_not_specialize=["rows", "count", "bags", "padding"])
+@triton.jit(do_not_specialize=_VARYING)
 def add_bags(
     table: tl.tensor,
     stride: tl.tensor,
@@ -155,7 +157,7 @@ def add_bags(
     assert_in_range(is_in_range)
 
 
-@triton.jit(do_not_specialize=["rows", "count", "bags", "padding"])
+@triton.jit(do_not_specialize=_VARYING)
 def list_items(
     rows: tl.tensor,
     indices: tl.tensor,
