@@ -43,6 +43,7 @@ def running(serve, *arguments):
     process = context.Process(target=serve, args=(theirs, *arguments), daemon=True)
     process.start()
     theirs.close()
+    process.pipe = ours
     try:
         yield process, ours.recv()
     finally:
@@ -61,9 +62,10 @@ def serve_rowlane(pipe, runs_python=False):
         pipe.recv()
 
 
-def nixl_agent(package, name, via, *, progresses):
+def nixl_agent(package, name, via, *, progresses, has_telemetry=False):
     nixl = importlib.import_module(package)
-    agent = nixl.nixl_agent(name, nixl.nixl_agent_config(progresses, backends=[]))
+    config = nixl.nixl_agent_config(progresses, capture_telemetry=has_telemetry, backends=[])
+    agent = nixl.nixl_agent(name, config)
     agent.create_backend(
         "UCX", {"engine_config": WHEEL_SETTINGS[via], "ucx_error_handling_mode": "none"}
     )
@@ -74,17 +76,21 @@ def serve_nixl(pipe, package, via):
     agent, table = nixl_agent(package, "owner", via, progresses=True), new_table()
     agent.register_memory([(table.ctypes.data, table.nbytes, 0, "")], "DRAM")
     pipe.send((agent.get_agent_metadata(), table.ctypes.data))
-    pipe.recv()
+    while pipe.recv():
+        pipe.send(agent.get_new_notifs().get("reader", []))
 
 
 class NixlClient:
     """The owner is stopped between turns, since the wheel's progress thread spins a core."""
 
-    def __init__(self, stack, package, via, buffer):
+    def __init__(self, stack, package, via, buffer, *, has_telemetry=False):
         self._process, (metadata, self.remote) = stack.enter_context(
             running(serve_nixl, package, via)
         )
-        self.agent = nixl_agent(package, "reader", via, progresses=False)
+        self.agent = nixl_agent(
+            package, "reader", via, progresses=False, has_telemetry=has_telemetry
+        )
+        self._has_telemetry = has_telemetry
         self._buffer, self.local = buffer, buffer.ctypes.data
         self.agent.register_memory([(self.local, buffer.nbytes, 0, "")], "DRAM")
         self.agent.add_remote_agent(metadata)
@@ -101,26 +107,28 @@ class NixlClient:
             for name, base in (("", self.local), ("owner", self.remote))
         ]
 
-    def mover(self, operation, size, indices, at=None):
+    def mover(self, operation, size, indices, at=None, message=b""):
         """A function that takes a transfer from index arrays to its end."""
         agent, (near, far) = self.agent, self.prepare(size)
         at = np.arange(len(indices), dtype=np.int32) if at is None else at
 
         def move():
-            handle = agent.make_prepped_xfer(operation, near, at, far, indices)
+            handle = agent.make_prepped_xfer(operation, near, at, far, indices, message)
             state = agent.transfer(handle)
             while state == "PROC":
                 state = agent.check_xfer_state(handle)
             assert state == "DONE"
+            if self._has_telemetry:
+                assert agent.get_xfer_telemetry(handle).totalBytes == size * len(at)
             agent.release_xfer_handle(handle)
 
         return move
 
-    def reposter(self, operation, size, indices):
+    def reposter(self, operation, size, indices, message=b""):
         """As `mover`, for a transfer that is made once and posted again and again."""
         agent, (near, far) = self.agent, self.prepare(size)
         at = np.arange(len(indices), dtype=np.int32)
-        handle = agent.make_prepped_xfer(operation, near, at, far, indices)
+        handle = agent.make_prepped_xfer(operation, near, at, far, indices, message)
 
         def move():
             state = agent.transfer(handle)
@@ -133,8 +141,21 @@ class NixlClient:
     def awake(self):
         return awake(self._process)
 
+    @contextlib.contextmanager
+    def awake_to_hear(self, messages):
+        """Afterwards, the owner must collect just the notifications in that list."""
+        with self.awake():
+            yield
+            heard, deadline = [], time.monotonic() + 10
+            while len(heard) < len(messages) and time.monotonic() < deadline:
+                self._process.pipe.send(True)
+                heard += self._process.pipe.recv()
+            assert heard == messages
+            messages.clear()
+
 
 def stop(process):
+    time.sleep(0.002)  # an owner that is stopped as it spins takes that for a crowded core
     os.kill(process.pid, signal.SIGSTOP)
     time.sleep(0.002)
 

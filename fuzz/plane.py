@@ -1,4 +1,4 @@
-"""Fuzzes an owner's native parser over its own sockets: python -m fuzz.plane [seconds]
+"""Fuzzes an owner's native parser by socket and by mailbox: python -m fuzz.plane [seconds]
 
 Each mutated request must get the reply, and leave the memory, that plain Python integers predict.
 The tests run a few thousand.
@@ -12,6 +12,8 @@ import numpy as np
 
 import rowlane as rl
 from fuzz.wire import GRANTED, MAX_COMPARED, listed_blocks, mutants, requests
+from rowlane._compile.intrinsics import clock
+from rowlane._compile.kernel import gil_kernel
 from rowlane._errors import Error, ProtocolError
 from rowlane._progress import progress
 from rowlane._system.memory import address
@@ -20,11 +22,15 @@ from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.lists.blocks import Blocks, ByteRanges
 from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.regions import Region
+from rowlane._transfer.streaming import mailbox
+from rowlane._transfer.streaming.cpu import CHUNK_BYTES, Stream
 from rowlane._transfer.transports.dial import dial
 from rowlane._transfer.wire import Verb
 
 SIZE, PATIENCE, CASES_A_ROUND = 4096, 120, 2000
 WRITES, INLINE = (Verb.WRITE, Verb.PUT), (Verb.GET, Verb.PUT)
+WAYS = "tcp", "shm", "mailbox"
+STATES = [mailbox.POSTED] * 5 + [mailbox.DIVERTED, mailbox.SHUT, -1]
 
 
 class Subject:
@@ -56,14 +62,17 @@ class Subject:
     def connect(self):
         return dial(Ticket.decode(self.agent.ticket()), self.via, PATIENCE)
 
+    def reconnect(self):
+        self.link.close()
+        self.link = self.connect()
+
     def check(self, message):
         """Whether the request was served."""
         try:
             request = wire.decode(np.frombuffer(bytearray(message), np.uint8))
         except Error:
             assert isinstance(self.refusal_of(message), ProtocolError)
-            self.link.close()
-            self.link = self.connect()
+            self.reconnect()
             return False
         if request.verb is Verb.NOTIFY:
             self.ask(message)
@@ -90,7 +99,8 @@ class Subject:
         return np.concatenate(found)
 
     def serve(self, message, request, positions):
-        reply, is_write = self.ask(message), request.verb in WRITES
+        is_write = request.verb in WRITES
+        reply = self.ask(message, len(positions) if request.verb is Verb.GET else 0)
         if request.verb in INLINE:
             data = np.frombuffer(request.payload if is_write else reply, np.uint8)
         else:
@@ -105,17 +115,58 @@ class Subject:
             assert np.array_equal(data, self.model[positions])
         assert np.array_equal(self.memory, self.model)
 
-    def ask(self, message):
+    def ask(self, message, reply_bytes=0):
         self.link.channel.send(message)
         return self.link._reply()
 
-    def refusal_of(self, message):
+    def refusal_of(self, message, **options):
         try:
-            self.ask(message)
+            self.ask(message, **options)
         except Error as error:
             assert np.array_equal(self.memory, self.model)
             return error
         raise AssertionError(f"{message.hex()} was served")
+
+
+@gil_kernel
+def post(address, state, wait):
+    """Whether the mailbox was open, and whether the reply lies in it."""
+    stream = Stream(address)
+    if not mailbox.change(stream, mailbox.OPEN, state):
+        return False, False
+    return True, state == mailbox.POSTED and mailbox.is_answered(stream, clock() + wait)
+
+
+class MailSubject(Subject):
+    """Every request goes through the mailbox, some with a state or a size that no peer writes."""
+
+    def check(self, message):
+        if self.rng.integers(20):
+            return super().check(message)
+        size = self.rng.choice([-(2**63), -1, 0, CHUNK_BYTES + 1, 2**32 + len(message), 2**63 - 1])
+        assert isinstance(self.refusal_of(message, size=size), ProtocolError)
+        self.reconnect()
+        return False
+
+    def ask(self, message, reply_bytes=0, size=None):
+        channel, deadline = self.link.channel, time.monotonic() + PATIENCE
+        ring = channel._ring
+        ring[:8].view(np.int64)[0] = len(message) if size is None else size
+        ring[8 : 8 + len(message)] = np.frombuffer(message, np.uint8)
+        state, wait = self.rng.choice(STATES), self.rng.choice([0, 5000, PATIENCE * 10**9])
+        if state == mailbox.POSTED and message[0] in (Verb.READ, Verb.WRITE):
+            state = mailbox.DIVERTED  # their data needs the ring
+        while not (outcome := post(channel.stream.address, state, wait))[0]:
+            assert time.monotonic() < deadline, "the mailbox never opens"
+            self.open_mailbox()
+        return ring[:reply_bytes].tobytes() if outcome[1] else self.link._reply()
+
+    def open_mailbox(self):
+        """It stays open for a moment after a request on the socket, if the poller spins."""
+        for poller in self.agent._owner.plane._pollers:
+            poller.words.spinner.crowded_until = 0
+        parts = [(next(iter(self.regions)), 1)]
+        self.link.ask(wire.PeerRequest(Verb.GET, parts, Blocks.end_to_end(1)))
 
 
 def near_misses(numbers, count, rng):
@@ -134,10 +185,10 @@ def near_misses(numbers, count, rng):
         yield head + (b"" if tail is None else tail.tobytes())
 
 
-def run(via, count, seed):
+def run(way, count, seed):
     """How many of so many requests were served. Half of them are mutants."""
     with rl.Agent(host="127.0.0.1") as agent:
-        subject = Subject(agent, via)
+        subject = MailSubject(agent, "shm") if way == "mailbox" else Subject(agent, way)
         numbers = list(subject.regions)
         sound = list(near_misses(numbers, count // 2, np.random.default_rng(seed)))
         try:
@@ -154,7 +205,7 @@ def main():
         for seed in itertools.count():
             if (began := time.monotonic()) > deadline:
                 break
-            served += run(("tcp", "shm")[seed % 2], CASES_A_ROUND, seed)
+            served += run(WAYS[seed % len(WAYS)], CASES_A_ROUND, seed)
             cases += CASES_A_ROUND
             advance(int(time.monotonic()) - int(began))
     print(f"{cases:,} requests checked, of which {served:,} were served.")

@@ -12,11 +12,10 @@ import numpy as np
 
 from rowlane._errors import Error
 from rowlane._system.memory import address
-from rowlane._system.syscalls import MAX_PIECES
 from rowlane._transfer import wire
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.lists.blocks import Blocks, ByteRanges
-from rowlane._transfer.moving.cpu import copy_flat
+from rowlane._transfer.moving.copy import copy_flat
 from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.wire import Description, PeerRequest, Storage, Verb
 from rowlane.nixl import DRAM_SEG, _lists, _remotes, nixlRegDList
@@ -52,12 +51,8 @@ def serve(message: bytes) -> None:
         )
         assert inside == (ByteRanges(*np.array(GRANTED).T).first_outside(blocks, unit) is None)
         if inside:
-            data, pieces = (
-                PlacedBlocks(blocks, [Origin(address(TABLE), unit)]),
-                np.empty((MAX_PIECES, 2), int),
-            )
-            out = np.empty(data.nbytes, np.uint8)
-            copy_flat(data.walk(), pieces, address(out), data.nbytes, True, False)
+            data = PlacedBlocks(blocks, [Origin(address(TABLE), unit)])
+            copy_flat(data, out := np.empty(data.nbytes, np.uint8), is_gather=True)
             assert out.tobytes() == b"".join(TABLE[a * unit : b * unit] for a, b in listed)
 
 

@@ -13,36 +13,52 @@ from benchmarks.suites.transfers import check, repeated, rowlane_mover
 
 SMALL, LARGE, SMALL_TRIPS, LARGE_TRIPS, ROUNDS = 4096, 1 << 20, 2000, 200, 7
 INDICES = np.array([77], np.int32)
-OPERATIONS = "READ", "WRITE"
+OPERATIONS, PREPARED_ROUNDS = ("READ", "WRITE"), 21
+FORMS = {
+    "reposted": (owners.NixlClient.reposter, b""),
+    "made": (owners.NixlClient.mover, b""),
+    "reposted_notified": (owners.NixlClient.reposter, b"request-4711:1"),
+    "made_notified": (owners.NixlClient.mover, b"request-4711:1"),
+}
 
 
 def run(preset):
     table = owners.new_table()
-    yield from prepared(table)
+    yield from prepared(table, FORMS, has_telemetry=False)
+    yield from prepared(table, {"as_vllm": FORMS["made_notified"]}, has_telemetry=True)
     yield from busy_owner(table)
 
 
-def prepared(table):
+def prepared(table, forms, *, has_telemetry):
     """Through NIXL's API on one host: a handle that is posted again, and a new one each time."""
     buffer, expected = np.ones(owners.TABLE_BYTES, np.uint8), table.reshape(-1, SMALL)[INDICES[0]]
+    sent = []
     with contextlib.ExitStack() as stack:
         clients = {
-            name: owners.NixlClient(stack, package, "shm", buffer)
+            name: owners.NixlClient(stack, package, "shm", buffer, has_telemetry=has_telemetry)
             for name, package in [("rowlane", OURS), ("nixl", WHEEL)][: 1 + owners.has_wheel()]
         }
 
-        def contenders(form, operation):
+        def turn(client, move, message):
+            def run():
+                for _ in range(SMALL_TRIPS):
+                    move()
+                sent.extend(messages)
+
+            messages = [message] * SMALL_TRIPS if message else []
+            return run, functools.partial(client.awake_to_hear, sent)
+
+        def contenders(form, operation, message):
             return {
-                name: (repeated(form(one, operation, SMALL, INDICES), SMALL_TRIPS), one.awake)
+                name: turn(one, form(one, operation, SMALL, INDICES, message=message), message)
                 for name, one in clients.items()
             }
 
-        forms = {"reposted": owners.NixlClient.reposter, "made": owners.NixlClient.mover}
-        for label, form in forms.items():
+        for label, (form, message) in forms.items():
             for operation in OPERATIONS:
-                movers = contenders(form, operation)
-                check(movers, contenders(form, "READ"), operation, buffer, expected)
-                seconds = owners.take_turns_awake(movers, ROUNDS)
+                movers = contenders(form, operation, message)
+                check(movers, contenders(form, "READ", message), operation, buffer, expected)
+                seconds = owners.take_turns_awake(movers, PREPARED_ROUNDS)
                 name = f"small.{operation.lower()}.{label}"
                 yield from durations(name, seconds, SMALL_TRIPS)
                 if "nixl" in seconds:

@@ -148,6 +148,7 @@ def _obey(pipe):
 
 def _fork_on_demand(requests):
     _use_every_kernel()
+    importlib.import_module("rowlane.nixl")
     with contextlib.suppress(ImportError):
         importlib.import_module("nixl._bindings")  # which takes seconds
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

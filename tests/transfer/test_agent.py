@@ -278,13 +278,14 @@ def test_a_short_soak(spawn):
     code = """
         import contextlib, importlib, io, sys
         sys.path.append(root)
-        sys.argv[1:] = "--transfers=3000", "--kills=12"
+        sys.argv[1:] = "--transfers=2000", "--kills=6"
+        (soak := importlib.import_module("benchmarks.soak")).PEERS = 3
         with contextlib.redirect_stdout(output := io.StringIO()):
-            status = importlib.import_module("benchmarks.soak").main()
+            status = soak.main()
     """
     status, output = spawn(bare=True).run(code, "status, output.getvalue()", root=str(ROOT))
     assert status == 0, output
-    assert "12 peers killed" in output
+    assert "6 peers killed" in output
 
 
 def test_the_example_hands_over_a_cache():

@@ -154,6 +154,19 @@ def test_the_same_rows_of_many_regions_are_one_transfer(far):
         far.peer.gather(list(shapes), [-1], out=outs, at=[0]).wait()
 
 
+def test_short_rows_move_whole_across_lines_chunks_and_regions(far):
+    rng, widths = np.random.default_rng(3), [1, 63, 64, 65, 75, 128, 129, 511, 512, 513]
+    names, indices = list(map(str, widths)), rng.integers(900, size=800)
+    tables = [far.offer(str(width), noise(rng, 900 * width).reshape(900, -1)) for width in widths]
+    outs = [np.zeros((800, width), np.uint8) for width in widths]
+    far.peer.gather(names, indices, out=outs).wait()
+    far.peer.scatter(names, indices[::-1], outs).wait()
+    for name, table, out in zip(names, tables, outs, strict=True):
+        assert np.array_equal(out, table[indices])
+        table[indices[::-1]] = out
+        assert np.array_equal(far[name], table)
+
+
 def test_a_notification_arrives_after_all_of_its_data(far):
     rng = np.random.default_rng(3)
     far.offer("bytes", np.zeros(6 << 20, np.uint8))

@@ -18,10 +18,15 @@ from rowlane._queue.event import RUNNING
 GIGABYTES = [(0, 1 << 20, 0, 200_000)]
 """The same megabyte over and over, which takes many seconds."""
 ENDLESS = """
-    peer, out = agent.connect(ticket, via=via), np.ones(1 << 20, np.uint8)
+    peer, out = agent.connect(ticket, via=via), np.full(1 << 20, value, np.uint8)
     blocks = [(0, 1 << 20, 0, count)]
     event = peer.write("table", blocks, out, at=blocks)
 """
+IS_MIDWAY = """in_flight(agent) and all(
+    guest.uses % 2 == 0 or guest.stream.unclaimed > 1 << 26
+    for guest in [session.guest for session in agent._owner.plane.sessions]
+)"""
+"""Of a stream, more must be left than the sockets' buffers hold, or it would end by itself."""
 WAYS = [("shm", True), ("shm", False), ("tcp", False), ("nixl", False)]
 
 
@@ -69,10 +74,11 @@ def test_a_killed_owner_fails_a_read_and_what_waits_for_it(agent, owner, way):
     assert stays_untouched(out)
 
 
-def test_a_silent_owner_fails_a_transfer_after_the_timeout(agent, owner, via):
+def test_a_silent_owner_fails_a_transfer_after_the_timeout(agent, owner, via, request):
     owner.run("agent.register('table', np.zeros(1 << 20, 'u1'))")
     peer = agent.connect(owner.ticket, via=via)
     read, out = begin_long_read(peer)
+    request.addfinalizer(read.cancel)  # or after a failure, closing would wait for all of it
     peer._queue._link.channel.patience = 0.5  # only now, so that a busy machine cannot run into it
     with owner.stopped():
         with refused(TimeoutError, "did not finish"):
@@ -84,6 +90,20 @@ def test_a_silent_owner_fails_a_transfer_after_the_timeout(agent, owner, via):
     assert stays_untouched(out)
     with refused(TimeoutError, "silent"):
         peer.notify(b"").wait()
+
+
+@pytest.mark.parametrize("via", ["tcp", "nixl"], indirect=True)
+def test_an_hour_in_which_both_ends_stood_still_is_no_silence(agent, owner, via, monkeypatch):
+    owner.run("agent.register('table', np.zeros(1 << 20, 'u1'))")
+    read, _ = begin_long_read(agent.connect(owner.ticket, via=via))
+    with owner.stopped():
+        time.sleep(0.25)  # the last bytes are seen at the next look
+        monkeypatch.setattr(time, "monotonic", lambda plain=time.monotonic: plain() + 3600)
+        with refused(TimeoutError, "did not finish"):
+            read.wait(0.3)
+    read.cancel()
+    with refused(concurrent.futures.CancelledError, "cancelled"):
+        read.wait()
 
 
 def test_a_cancelled_transfer_stops_and_the_peer_carries_on(agent, owner, way):
@@ -135,10 +155,10 @@ def test_the_owner_waits_for_a_transfer_in_flight(owner, spawn, way, ending):
     writer = spawn()
     count = 1024
     while True:  # until the writer is caught in the middle
-        writer.run(ENDLESS, ticket=owner.ticket, via=way, count=count)
+        writer.run(ENDLESS, ticket=owner.ticket, via=way, count=count, value=1)
         until(lambda: owner.get("table.any()"))
         writer.stop()
-        if owner.get("in_flight(agent)"):
+        if owner.get(IS_MIDWAY):
             break
         writer.signal(signal.SIGCONT)
         writer.run("event.wait()")
@@ -155,10 +175,11 @@ def test_the_owner_waits_for_a_transfer_in_flight(owner, spawn, way, ending):
 def test_a_stalled_or_killed_peer_holds_nothing_for_good(agent, owner, spawn, way):
     bystander = agent.connect(owner.ticket, via="tcp")
     stalled, killed = spawn(), spawn()
-    for writer in stalled, killed:
-        writer.run(ENDLESS, ticket=owner.ticket, via=way, count=200_000)
-    until(lambda: owner.get("in_flight(agent)") == 2)
-    stalled.stop()
+    for value, writer in enumerate([stalled, killed], 1):
+        writer.run(ENDLESS, ticket=owner.ticket, via=way, count=200_000, value=value)
+        until(lambda value=value: owner.get("value in table", value=value))
+        writer.stop()
+    assert owner.get("in_flight(agent)") >= 2
     killed.kill()
     bystander.notify(b"still served").wait()
     owner.run("for session in agent._owner.plane.sessions: session._channel.patience = 0.3")

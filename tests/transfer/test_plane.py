@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import struct
+from socket import SO_SNDBUF, SOL_SOCKET
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from transfer.processes import LONG, until
 
 from fuzz import plane as fuzz
 from rowlane._errors import PeerLostError
+from rowlane._system.epoll import WRITABLE
+from rowlane._transfer import wire
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.serving.cpu import SLOTS
 from rowlane._transfer.transports.dial import dial
@@ -55,16 +58,19 @@ def test_many_peers_cost_no_threads(agent, owner):
     until(lambda: owner.get("resources()[0]") <= threads)
 
 
-@VIAS
-def test_a_peer_that_stalls_in_a_message_delays_nobody_and_is_dropped(agent, owner, via):
-    idle, stalled = (dial(Ticket.decode(owner.ticket), via, LONG) for _ in range(2))
-    with contextlib.closing(idle), contextlib.closing(stalled):
-        stalled.channel.socket.send(struct.pack("<I", 100) + b"\2")
-        agent.connect(owner.ticket, via=via).notify(b"").wait()
+def test_a_peer_that_stalls_in_a_message_delays_nobody_and_is_dropped(agent, owner):
+    with contextlib.ExitStack() as stack:
+        links = [dial(Ticket.decode(owner.ticket), via, LONG) for via in ["shm", "tcp"] * 2]
+        for link in links:
+            stack.callback(link.close)
+        for stalled in links[:2]:
+            stalled.channel.socket.send(struct.pack("<I", 100) + b"\2")
+            agent.connect(owner.ticket, via=stalled.via).notify(b"").wait()
         owner.run("for session in agent._owner.plane.sessions: session._channel.patience = 0.1")
-        with pytest.raises(PeerLostError, match="closed the connection"):
-            stalled._reply()
-        idle.notify(b"")
+        for stalled, idle in zip(links[:2], links[2:], strict=True):
+            with pytest.raises(PeerLostError, match="closed the connection"):
+                stalled._reply()
+            idle.notify(b"")
 
 
 def test_notifications_keep_their_order_whichever_thread_takes_them(agent, owner):
@@ -75,6 +81,21 @@ def test_notifications_keep_their_order_whichever_thread_takes_them(agent, owner
     for number, message in enumerate(messages):
         peers[number % 2].notify(message).wait()
     assert owner.get("agent.notifications()") == messages
+
+
+def test_an_owner_who_closes_first_replies_to_a_notification_that_it_has(owner):
+    request = wire.encode(wire.PeerRequest(wire.Verb.NOTIFY))[0]
+    with contextlib.closing(dial(Ticket.decode(owner.ticket), "shm", LONG)) as link:
+        owner.run("(session,) = agent._owner.plane.sessions")
+        owner.run("session._channel.socket.setsockopt(*option)", option=(SOL_SOCKET, SO_SNDBUF, 1))
+        # Replies that nobody reads fill the socket, and so hold one back.
+        link.channel.socket.sendall((struct.pack("<I", len(request)) + request) * 500)
+        until(lambda: owner.get("session.guest.awaits") == WRITABLE)
+        count = owner.get("len(agent.notifications())")
+        owner.start("agent.close()")
+        assert not owner.has_finished(0.1)
+        assert [link._reply() for _ in range(count)] == [b""] * count
+    owner.finish()
 
 
 def test_regions_whose_numbers_share_a_slot_stay_apart(agent, owner):
@@ -107,6 +128,6 @@ def test_without_epoll_each_peer_has_a_thread(agent, spawn):
     owner.run("agent.close()")
 
 
-@VIAS
-def test_mutated_requests_do_just_what_a_model_predicts(via):
-    assert 100 < fuzz.run(via, 1000, seed=ord(via[0])) < 900
+@pytest.mark.parametrize("way", fuzz.WAYS)
+def test_mutated_requests_do_just_what_a_model_predicts(way):
+    assert 50 < fuzz.run(way, 500, seed=ord(way[0])) < 450

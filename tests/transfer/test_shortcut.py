@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support import refused
 from transfer.processes import LONG
 
 import rowlane as rl
+from rowlane._transfer.streaming import mailbox
 
 SHAPE = 300, 8
 OFFER = """
@@ -141,6 +143,36 @@ def test_a_call_does_not_wait_for_a_late_reply(far, is_cancelled):
         with refused(concurrent.futures.CancelledError, "cancelled"):
             late.wait()
     assert np.array_equal(out, np.full((1, 8), -1) if is_cancelled else far.model[[9]])
+
+
+def test_a_reply_that_the_peer_diverts_is_on_the_socket_however_soon_it_is_sent(monkeypatch):
+    """Real threads meet like this only if the peer is interrupted just after it has diverted."""
+    stream = types.SimpleNamespace(state=mailbox.POSTED, spinner=None)
+
+    def divert_and_be_overtaken(stream, old, new):
+        stream.state = mailbox.OPEN
+        return True
+
+    monkeypatch.setattr(mailbox, "spins", lambda *_: False)
+    monkeypatch.setattr(mailbox, "state_after", lambda stream, _: stream.state)
+    monkeypatch.setattr(mailbox, "change", divert_and_be_overtaken)
+    assert not mailbox.is_answered(stream, 0)
+
+
+def test_each_notification_arrives_once_and_in_order(far):
+    """The owner's pipe fills, so some are answered at once, some late, and some declined."""
+    sent = [bytes([size % 251]) * size for size in [0, 1, 9, 4079, 4080, 4081] * 20]
+    for message in sent:
+        far.peer.scatter("table", [0], far.model[[len(message) % 7]], notify=message).wait()
+    with far.owner.stopped():
+        late = far.peer.scatter("table", [0], far.model[[9]], notify=b"late")
+        assert not late.done()
+    late.wait()
+    assert far.owner.get("agent.notifications()") == [*sent, b"late"]
+    far.owner.run("from rowlane._transfer import limits; limits.MAX_WAITING_NOTIFICATIONS = 0")
+    far.owner.run("agent.notifications()")  # which looks at the limits again
+    with refused(BlockingIOError, "the notification is refused"):
+        far.peer.scatter("table", [0], far.model[[9]], notify=b"").wait()
 
 
 @NOT_MAPPED

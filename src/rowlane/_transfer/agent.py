@@ -19,6 +19,7 @@ from rowlane._errors import ArgumentError, ArgumentTypeError, file_error, whole_
 from rowlane._system.memory import Array
 from rowlane._system.shared import CAN_SHARE, create_shared
 from rowlane._transfer.buffers import CallerBuffer
+from rowlane._transfer.finalizers import Changes
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.peer import Peer
 from rowlane._transfer.peer_queue import PeerQueue
@@ -50,7 +51,7 @@ class Agent:
         load_kernels()
         self._owner, self._process = Owner(host), os.getpid()
         self._queues: list[PeerQueue] = []
-        self._lock = threading.Lock()
+        self._lock, self._changes = threading.Lock(), Changes()
         _open.add(self)
 
     @overload
@@ -104,7 +105,7 @@ class Agent:
             table = np.ndarray(sizes, item, memory)
         buffer = CallerBuffer(table, "the region", is_written=True)
         region = Region.in_memory(name, buffer, writable=bool(writable), descriptor=descriptor)
-        self._owner.regions.add(region)
+        self._changes.make(self._owner.regions.add, region)
         return table
 
     def register(self, name: str, source: Memory | PathName, *, writable: bool = False) -> None:
@@ -125,7 +126,7 @@ class Agent:
         else:
             buffer = CallerBuffer(source, f"the region {name!r}", is_written=writable)
             region = Region.in_memory(name, buffer, writable=bool(writable))
-        self._owner.regions.add(region)
+        self._changes.make(self._owner.regions.add, region)
 
     def unregister(self, name: str) -> None:
         """Withdraws a region, and waits for the transfers that are using it.
@@ -137,7 +138,7 @@ class Agent:
             >>> agent.unregister("ids")
         """
         self._check_open()
-        self._owner.withdraw(checked_name(name))
+        self._changes.make(self._owner.withdraw, checked_name(name))
 
     def ticket(self) -> bytes:
         """How to reach this agent, and its secret. Whoever has it may use every region.
@@ -214,8 +215,10 @@ class Agent:
         return queue
 
     def _close(self, *, at_once: bool) -> None:
-        if self not in _open:
-            return
+        if self in _open:
+            self._changes.make(self._close_all, at_once)
+
+    def _close_all(self, at_once: bool) -> None:
         with self._lock:
             if self not in _open:
                 return

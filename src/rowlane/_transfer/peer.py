@@ -1,27 +1,20 @@
-"""The verbs of a connection. Each checks what it can at once, and copies the lists it is given."""
+"""The verbs of a connection. Each takes a shortcut if it can, and is otherwise queued."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self, TypeVar
 
-import numpy as np
-
-from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
 from rowlane._queue import Event
 from rowlane._queue.event import Dependency
 from rowlane._system.memory import Array
-from rowlane._torch.tensors import row_indices
-from rowlane._transfer.buffers import CallerBuffer
-from rowlane._transfer.limits import MAX_REGIONS
-from rowlane._transfer.lists.blocks import Blocks
-from rowlane._transfer.lists.descriptors import DescriptorRows, blocks_of
-from rowlane._transfer.lists.parse import integers
+from rowlane._transfer.finalizers import Changes
+from rowlane._transfer.lists.descriptors import DescriptorRows
+from rowlane._transfer.moves import GATHER, READ, SCATTER, WRITE, Listed, Move
 from rowlane._transfer.peer_queue import PeerQueue, checked_notification
 from rowlane._transfer.regions import checked_name
 from rowlane._transfer.shortcut.cpu import DECLINED, MOVED
-from rowlane._transfer.strided import StridedBytes, StridedRows
-from rowlane._transfer.transfer import AskedTransfer, Buffers, MapRequest, Transfer
+from rowlane._transfer.transfer import AskedTransfer, MapRequest
 from rowlane._types import Indices, Memory
 
 Out = TypeVar("Out", bound="Memory | Sequence[Memory]")
@@ -40,7 +33,7 @@ class Peer:
     """
 
     def __init__(self, queue: PeerQueue) -> None:
-        self._queue = queue
+        self._queue, self._changes = queue, Changes()
 
     def gather(
         self,
@@ -66,7 +59,7 @@ class Peer:
             >>> peer.gather("table", [2, 0], out=np.empty(2, "uint8")).result().tolist()
             [30, 10]
         """
-        return self._move_rows(False, name, indices, out, at, after, notify, out)
+        return self._move(GATHER, name, indices, out, at, after, notify, out)
 
     def scatter(
         self,
@@ -93,7 +86,7 @@ class Peer:
             >>> table.tolist()
             [10, 99, 30]
         """
-        return self._move_rows(True, name, indices, values, at, after, notify, None)
+        return self._move(SCATTER, name, indices, values, at, after, notify, None)
 
     def read(
         self,
@@ -119,7 +112,7 @@ class Peer:
             >>> list(peer.read("table", [(1, 2)], out=bytearray(2)).result())
             [20, 30]
         """
-        return self._move_bytes(False, name, descs, out, at, after, notify, out)
+        return self._move(READ, name, descs, out, at, after, notify, out)
 
     def write(
         self,
@@ -146,7 +139,7 @@ class Peer:
             >>> table.tolist()
             [7, 20, 8]
         """
-        return self._move_bytes(True, name, descs, source, at, after, notify, None)
+        return self._move(WRITE, name, descs, source, at, after, notify, None)
 
     def notify(self, message: bytes, *, after: Iterable[Dependency] = ()) -> Event[None]:
         """Sends a notification, behind the transfers before it.
@@ -162,49 +155,29 @@ class Peer:
         """
         return self._queue.enqueue("notify", None, checked_notification(message), after)
 
-    def _move_rows(
+    def _move(
         self,
-        is_write: bool,
+        move: Move[Listed],
         name: object,
-        indices: object,
+        listed: object,
         buffer: object,
         at: object,
         after: Iterable[Dependency],
         notify: bytes | None,
         result: Result,
     ) -> Event[Result]:
-        queue, outcome = self._queue, DECLINED
+        queue, is_write, outcome = self._queue, move.is_write, DECLINED
+        remote, local = move.remote_list(listed), None if at is None else move.local_list(at)
         notify = None if notify is None else checked_notification(notify)
         if (shortcut := queue.shortcut(name, after)) is not None:
-            indices = integers(indices)
-            outcome = shortcut.move_rows(is_write, indices, buffer, at, queue._unfinished)
+            outcome = move.take_shortcut(
+                shortcut, is_write, remote, buffer, local, queue._unfinished
+            )
             if outcome == MOVED:
-                return queue.moved(notify, result)
-        transfer = _of_rows(name, indices, buffer, at, is_write)
+                return queue.moved(shortcut, notify, result)
+        transfer = move.transfer(name, remote, buffer, local, is_write)
         job = transfer if outcome == DECLINED else AskedTransfer(transfer, outcome)
-        return queue.enqueue("scatter" if is_write else "gather", job, notify, after, result)
-
-    def _move_bytes(
-        self,
-        is_write: bool,
-        name: str,
-        descs: object,
-        buffer: object,
-        at: object,
-        after: Iterable[Dependency],
-        notify: bytes | None,
-        result: Result,
-    ) -> Event[Result]:
-        queue, outcome = self._queue, DECLINED
-        remote, local = blocks_of(descs), None if at is None else blocks_of(at)
-        notify = None if notify is None else checked_notification(notify)
-        if (shortcut := queue.shortcut(name, after)) is not None:
-            outcome = shortcut.move_bytes(is_write, remote, buffer, local, queue._unfinished)
-            if outcome == MOVED:
-                return queue.moved(notify, result)
-        transfer = _of_bytes(name, remote, buffer, local, is_write)
-        job = transfer if outcome == DECLINED else AskedTransfer(transfer, outcome)
-        return queue.enqueue("write" if is_write else "read", job, notify, after, result)
+        return queue.enqueue(move.verb, job, notify, after, result)
 
     def _map(self, name: str) -> Array | None:
         """The bytes of a region from `Agent.empty` on this host. They outlive the connection."""
@@ -218,66 +191,13 @@ class Peer:
         Example:
             >>> peer.close()
         """
-        self._queue.close()
+        self._changes.make(self._queue.close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self._queue.close()
-        else:
-            self._queue.abandon()
+        self._changes.make(self._queue.close if kind is None else self._queue.abandon)
 
     def __repr__(self) -> str:
         return f"<rowlane peer of {self._queue.ticket.owner}>"
-
-
-def _of_rows(named: object, indices: object, given: object, at: object, is_write: bool) -> Transfer:
-    role = "values" if is_write else "out"
-    names, arrays = (named, given) if isinstance(named, list | tuple) else ([named], [given])
-    if not isinstance(arrays, Collection) or len(arrays) != len(names):
-        raise ArgumentTypeError(f"with {len(names)} names, {role} must be as many buffers")
-    if not 0 < len(names) <= MAX_REGIONS:
-        raise ArgumentError(f"a transfer takes 1 to {MAX_REGIONS:,} regions, not {len(names):,}")
-    buffers = [CallerBuffer(one, role, is_written=not is_write, in_place=False) for one in arrays]
-    chosen, sizes = integers(indices).astype(np.int64), {one.rows for one in buffers}
-    if at is None:
-        local = Blocks.end_to_end(len(chosen))
-        if wrong := sizes - {len(chosen)}:
-            raise ArgumentError(f"{role} has {wrong.pop()} rows for {len(chosen)} indices")
-    else:
-        at = integers(at, "positions in `at`")
-        if len(at) != len(chosen):
-            raise ArgumentError(f"there are {len(at)} positions in `at` for {len(chosen)} indices")
-        if len(sizes) > 1 and (at < 0).any():
-            raise ArgumentError("negative positions need buffers with equal numbers of rows")
-        at = row_indices(at, min(sizes))
-        local = Blocks(at[:, None], 1).compressed()
-    regions = [checked_name(name) for name in names]
-    if not all(buffer.is_contiguous for buffer in buffers):
-        return Transfer(is_write, regions, _rows(chosen), StridedRows(buffers, at))
-    return Transfer(is_write, regions, _rows(chosen), Buffers(buffers, local, in_rows=True))
-
-
-def _rows(indices: Array) -> Blocks | Array:
-    try:
-        return Blocks(indices[:, None], 1).compressed()
-    except ArgumentError:  # some count from the end, or are beyond any region
-        return indices
-
-
-def _of_bytes(
-    name: str, remote: Blocks, array: object, at: Blocks | None, is_write: bool
-) -> Transfer:
-    role = "source" if is_write else "out"
-    buffer = CallerBuffer(array, role, is_written=not is_write, in_place=False)
-    local = Blocks.end_to_end(remote.total) if at is None else at
-    if local.total != remote.total:
-        raise ArgumentError(f"`at` covers {local.total} bytes, and the descriptors {remote.total}")
-    if local.high > buffer.nbytes:
-        kind = ArgumentError if at is None else RowIndexError
-        raise kind(f"{role} has {buffer.nbytes} bytes, and the transfer needs {local.high}")
-    if not buffer.is_contiguous:
-        return Transfer(is_write, [checked_name(name)], remote, StridedBytes(buffer, local))
-    return Transfer(is_write, [checked_name(name)], remote, Buffers([buffer], local, in_rows=False))

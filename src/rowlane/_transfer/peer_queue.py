@@ -6,7 +6,7 @@ import functools
 import threading
 import traceback
 from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, CancelledError, Error, PeerLostError
 from rowlane._queue import Event, Queue
@@ -15,9 +15,11 @@ from rowlane._queue.queue import NO_EVENTS
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.limits import MAX_NOTIFICATION_BYTES
 from rowlane._transfer.serving.acceptor import Acceptor
+from rowlane._transfer.shortcut.cpu import DECLINED, MOVED
 from rowlane._transfer.shortcut.ways import Shortcut
 from rowlane._transfer.transports.dial import dial
 from rowlane._transfer.transports.stream import Link
+from rowlane._transfer.wire import decode_reply
 from rowlane.trace import _recorder
 
 Result = TypeVar("Result")
@@ -25,6 +27,16 @@ Result = TypeVar("Result")
 
 class Job(Protocol):
     def run(self, link: Link) -> None: ...
+
+
+class _AskedNotification(NamedTuple):
+    asked_at: int
+
+    def run(self, link: Link) -> None:
+        # Unlike a transfer, it cannot be repeated.
+        if (reply := link.late_replies.pop(self.asked_at, None)) is None:
+            raise CancelledError("a cancelled transfer ended the notification's connection")
+        decode_reply(reply, link.channel.other)
 
 
 class _TransferEvent(Event):
@@ -100,13 +112,19 @@ class PeerQueue(Queue):
             return None
         return link.shortcuts.get(name)
 
-    def moved(self, notification: bytes | None, result: Result) -> Event[Result]:
-        """The event of a transfer whose data a shortcut has moved."""
-        if notification is not None:
-            return self.enqueue("notify", None, notification, NO_EVENTS, result)
+    def moved(self, shortcut: Shortcut, message: bytes | None, result: Result) -> Event[Result]:
+        """The event of a transfer whose data a shortcut has moved, and its notification."""
+        if message is not None and (outcome := shortcut.notify(message, self._unfinished)) != MOVED:
+            return self.finish_notifying(outcome, message, result)
         event = _TransferEvent()
         event._queue, event._result, event._state = self, result, SUCCEEDED
         return event  # type: ignore[return-value]
+
+    def finish_notifying(self, outcome: int, message: bytes, result: Result) -> Event[Result]:
+        """After a shortcut has declined a notification, or has not waited for its reply."""
+        if outcome == DECLINED:
+            return self.enqueue("notify", None, message, NO_EVENTS, result)
+        return self.enqueue("notify", _AskedNotification(outcome), None, NO_EVENTS, result)
 
     def interrupt(self, event: Event) -> bool:
         """Makes a transfer fail soon, if it is running."""

@@ -1,4 +1,4 @@
-"""One transfer, from a caller's arguments to a plan that has been checked against both sides."""
+"""One transfer as it runs: checked against both sides, and then given to a link as a plan."""
 
 from __future__ import annotations
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, Error
+from rowlane._lock import Lock
 from rowlane._system.memory import Array
+from rowlane._transfer.limits import MAX_NOTIFICATION_BYTES
 from rowlane._transfer.peer_queue import checked_notification
 from rowlane._types import Indices
 from rowlane.nixl import _exceptions as nixl
@@ -24,22 +26,19 @@ from rowlane.nixl._constants import (
     VRAM_SEG,
     nixl_mem_t,
 )
-from rowlane.nixl._handles import (
-    CheckedList,
-    Polling,
-    nixl_prepped_dlist_handle,
-    nixl_xfer_handle,
-    nixlXferTelemetry,
-)
+from rowlane.nixl._handles import LongWay, nixl_xfer_handle, nixlXferTelemetry
 from rowlane.nixl._inputs import Descs, required
 from rowlane.nixl._lists import ListColumns, nixlXferDList
 from rowlane.nixl._memory import only_gpu
+from rowlane.nixl._polling import Polling
 from rowlane.nixl._remotes import Remote, text_of
+from rowlane.nixl._routes import CheckedList, Route, check_pairs, nixl_prepped_dlist_handle
 from rowlane.nixl._setup import Setup, nixl_agent_config
 
 Handle = TypeVar("Handle", nixl_prepped_dlist_handle, nixl_xfer_handle)
 
 _LOCAL = "", "NIXL_INIT_AGENT"
+_VERBS = "READ", "WRITE"
 _ON = "y", "yes", "on", "true", "1", "enable"
 
 
@@ -89,13 +88,13 @@ class nixl_agent(Setup):
         setting = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
         self._has_telemetry = setting in _ON if setting else config.capture_telemetry
         self.notifs: dict[str, list[bytes]] = {}
-        self._polling, self._notifs_lock = Polling(), threading.RLock()
+        self._polling, self._notifs_lock = Polling(), Lock()
+        self._signature = self.name.encode() + b"\0"
 
     def make_connection(self, remote_agent: str | bytes, backends: Sequence[str] = ()) -> None:
         """Connects to `remote_agent` now, which the first transfer otherwise does."""
         self._check_backends(backends)
-        remote = self._remotes.get(remote_agent)
-        remote.collect(remote.queue.enqueue("connect", None))
+        self._changes.make(self._connect, remote_agent)
 
     def prep_xfer_dlist(
         self,
@@ -108,6 +107,7 @@ class nixl_agent(Setup):
 
         It lies in `mem_type` of `agent_name`, where "" is the local side. N x 5 rows stay strided.
         """
+        self._changes.catch_up()
         remote = None if text_of(agent_name) in _LOCAL else self._remotes.get(agent_name)
         if not (isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,)):
             descs = self.get_xfer_descs(xfer_list, mem_type)
@@ -134,11 +134,28 @@ class nixl_agent(Setup):
         `remote_indices` from `remote_xfer_side`. The remote agent gets `notif_msg` afterwards.
         `skip_desc_merge` changes only the telemetry.
         """
+        local, remote, merges = local_xfer_side, remote_xfer_side, not skip_desc_merge
+        if (
+            type(remote) is nixl_prepped_dlist_handle
+            and (pairing := remote._pairing) is not None
+            and pairing.local is local
+            and local._side is not None
+            and local._agent is self
+            and operation in _VERBS
+            and not (route := pairing.route).remote.is_removed
+            and (tables := pairing.choose(local_indices, remote_indices)) is not None
+        ):
+            if backends:
+                self._check_backends(backends)
+            signed = self._signed(notif_msg) if notif_msg else b""
+            return nixl_xfer_handle(self, route, operation == "WRITE", tables, signed, merges, None)
         is_write = _is_write(operation)
         self._check_backends(backends)
-        near = self._own(nixl_prepped_dlist_handle, local_xfer_side)._select(local_indices)
-        far = self._own(nixl_prepped_dlist_handle, remote_xfer_side)._select(remote_indices)
-        return self._handle(is_write, near, far, notif_msg, merges=not skip_desc_merge)
+        near = self._own(nixl_prepped_dlist_handle, local)._select(local_indices)
+        far = self._own(nixl_prepped_dlist_handle, remote)._select(remote_indices)
+        handle = self._handle(is_write, near, far, notif_msg, merges=merges)
+        remote._pair_with(local, handle._route)
+        return handle
 
     def initialize_xfer(
         self,
@@ -153,6 +170,7 @@ class nixl_agent(Setup):
 
         `operation` and `notif_msg` are as in `make_prepped_xfer`.
         """
+        self._changes.catch_up()
         is_write, remote = _is_write(operation), self._remotes.get(remote_agent)
         near = self._side(None, local_descs, "local_descs", backends)
         far = self._side(remote, remote_descs, "remote_descs", backends)
@@ -160,9 +178,9 @@ class nixl_agent(Setup):
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
         """Starts `handle`, with any new `notif_msg`. Returns as `check_xfer_state` does."""
-        return self._own(nixl_xfer_handle, handle)._post(
-            self._signed(notif_msg) if notif_msg else b""
-        )
+        if type(handle) is not nixl_xfer_handle or handle._agent is not self:  # saves a call
+            self._own(nixl_xfer_handle, handle)
+        return handle._post(self._signed(notif_msg) if notif_msg else b"")
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
         """Returns "PROC" or "DONE" for `handle`. A failure is raised."""
@@ -176,7 +194,7 @@ class nixl_agent(Setup):
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
         """The first of this agent's backends that could move `handle`."""
-        if self._own(nixl_xfer_handle, handle)._in_files:
+        if self._own(nixl_xfer_handle, handle)._route.in_files:
             return self._backend_for(FILE_SEG)
         networks = [name for name in self.backends if FILE_SEG not in PLUGINS[name]]
         return self._backend_for(DRAM_SEG, networks)
@@ -194,36 +212,19 @@ class nixl_agent(Setup):
     ) -> None:
         """Queues `notif_msg` behind the transfers to `remote_agent_name`, on any `backend`."""
         self._check_backends([] if backend is None else [backend])
-        remote, message = self._remotes.get(remote_agent_name), self._signed(notif_msg)
-        if remote is not self._remotes.own:
-            remote.notify(message)
-            return
-        try:
-            self._engine._owner.inbox.post(message)
-        except Error as error:
-            raise nixl.translated(error) from None
+        self._changes.make(self._notify, remote_agent_name, self._signed(notif_msg))
 
     def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
         """The notifications since the last call, by their senders' names."""
-        self._check_backends(backends)
-        notifs: dict[str, list[bytes]] = {}
-        try:
-            waiting = self._engine.notifications(timeout=self._polling.pause())
-        except Error as error:
-            raise nixl.translated(error) from None
-        for signed in waiting:
-            sender, _, message = signed.partition(b"\0")
-            notifs.setdefault(text_of(sender), []).append(message)
-        if not notifs:
-            self._polling.missed()
-        return notifs
+        return self._collect(backends)
 
     def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
         """Adds the new notifications to `notifs`, and returns that."""
-        with self._notifs_lock:
-            for sender, messages in self.get_new_notifs(backends).items():
-                self.notifs.setdefault(sender, []).extend(messages)
-            return self.notifs
+        if not (self._notifs_lock.is_held() or self._engine._owner.inbox.is_held()):
+            with self._notifs_lock:
+                for sender, messages in self._collect(backends).items():
+                    self.notifs.setdefault(sender, []).extend(messages)
+        return self.notifs
 
     def check_remote_xfer_done(
         self,
@@ -238,11 +239,11 @@ class nixl_agent(Setup):
         """
         matches = bytes.startswith if tag_is_prefix else bytes.__contains__
         tag = _as_bytes(lookup_tag)
-        with self._notifs_lock:
-            messages = self.update_notifs(backends).get(text_of(remote_agent_name), [])
-            for position, message in enumerate(messages):
-                if matches(message, tag):
-                    del messages[position]
+        messages = self.update_notifs(backends).get(text_of(remote_agent_name), [])
+        for message in messages.copy():
+            if matches(message, tag):
+                with contextlib.suppress(ValueError):  # another thread has taken it
+                    messages.remove(message)
                     return True
         return False
 
@@ -250,6 +251,35 @@ class nixl_agent(Setup):
     get_remote_descs = _missing("get_remote_descs")
     prep_mem_view = _missing("prep_mem_view")
     release_mem_view = _missing("release_mem_view")
+
+    def _connect(self, name: str | bytes) -> None:
+        remote = self._remotes.get(name)
+        remote.collect(remote.queue.enqueue("connect", None))
+
+    def _notify(self, name: str | bytes, message: bytes) -> None:
+        if (remote := self._remotes.get(name)) is not self._remotes.own:
+            remote.notify(message)
+            return
+        try:
+            self._engine._owner.inbox.post(message)
+        except Error as error:
+            raise nixl.translated(error) from None
+
+    def _collect(self, backends: Sequence[str]) -> dict[str, list[bytes]]:
+        """A finalizer that has interrupted the inbox leaves them for the next call."""
+        self._check_backends(backends)
+        notifs: dict[str, list[bytes]] = {}
+        if not self._engine._owner.inbox.is_held():
+            try:
+                waiting = self._engine.notifications(timeout=self._polling.pause())
+            except Error as error:
+                raise nixl.translated(error) from None
+            for signed in waiting:
+                sender, _, message = signed.partition(b"\0")
+                notifs.setdefault(text_of(sender), []).append(message)
+        if not notifs:
+            self._polling.missed()
+        return notifs
 
     def _side(
         self, remote: Remote | None, descs: object, role: str, backends: Sequence[str]
@@ -280,7 +310,10 @@ class nixl_agent(Setup):
         merges: bool,
     ) -> nixl_xfer_handle:
         signed = self._signed(message) if message else b""
-        return nixl_xfer_handle(self, is_write, near, far, signed, merges=merges)
+        route, tables = Route(self, near, far), (near.blocks.table, far.blocks.table)
+        check_pairs(near.blocks, far.blocks)
+        way = LongWay(route, is_write, near.blocks, far.blocks)
+        return nixl_xfer_handle(self, route, is_write, tables, signed, merges, way)
 
     def _own(self, kind: type[Handle], handle: object) -> Handle:
         if not isinstance(handle, kind):
@@ -290,8 +323,10 @@ class nixl_agent(Setup):
         return handle
 
     def _signed(self, message: bytes | str) -> bytes:
+        if type(message) is bytes and len(message) + len(self._signature) <= MAX_NOTIFICATION_BYTES:
+            return self._signature + message
         try:
-            return checked_notification(self.name.encode() + b"\0" + _as_bytes(message))
+            return checked_notification(self._signature + _as_bytes(message))
         except ArgumentError as error:
             raise nixl.translated(error) from None
 

@@ -1,63 +1,35 @@
-"""Prepared lists and transfers."""
+"""A transfer's handle."""
 
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
+from time import monotonic_ns
 
-import numpy as np
-
-from rowlane._errors import ArgumentError, ArgumentTypeError, Error, RowIndexError, WaitTimeoutError
+from rowlane._errors import ArgumentError, Error, WaitTimeoutError
 from rowlane._queue import Event
 from rowlane._queue.event import SUCCEEDED
-from rowlane._transfer.lists.blocks import VARIOUS, Blocks
-from rowlane._transfer.lists.parse import integers
+from rowlane._transfer.finalizers import is_interrupting
+from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving.walk import PlacedBlocks
 from rowlane._transfer.shortcut.cpu import DECLINED, MOVED
 from rowlane._transfer.transfer import AskedTransfer, Transfer
-from rowlane._types import Indices
+from rowlane.nixl._cpu import tally
 from rowlane.nixl._exceptions import (
-    CastError,
     nixlInvalidParamError,
     nixlNotPostedError,
     nixlRepostActiveError,
 )
-from rowlane.nixl._memory import Registrations, region_name
-from rowlane.nixl._remotes import Remote
-from rowlane.nixl._setup import Setup
+from rowlane.nixl._memory import Registrations
+from rowlane.nixl._polling import Polling
+from rowlane.nixl._routes import Route, Tables
 
-_TIGHT_LOOP_SECONDS, _PAUSE_SECONDS = 0.0001, 0.001
-
-
-class Polling:
-    """A caller that polls in a tight loop would keep the GIL and a core from the transfer."""
-
-    __slots__ = ("_missed_at",)
-
-    def __init__(self) -> None:
-        self._missed_at = 0.0
-
-    def pause(self) -> float:
-        """How long this poll may wait for news."""
-        return _PAUSE_SECONDS * (time.monotonic() - self._missed_at < _TIGHT_LOOP_SECONDS)
-
-    def missed(self) -> None:
-        self._missed_at = time.monotonic()
+_RELEASED = "the transfer has been released"
 
 
-class CheckedList(NamedTuple):
-    """Checked blocks, and whose they are: nobody's for the local side."""
-
-    blocks: Blocks
-    remote: Remote | None
-    in_files: bool
-    gpu: int | None
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class nixlXferTelemetry:
     """Times are in microseconds. After `make_prepped_xfer`, neighbours count as one descriptor."""
 
@@ -66,33 +38,6 @@ class nixlXferTelemetry:
     xferDuration: int = 0
     totalBytes: int = 0
     descCount: int = 0
-
-
-class nixl_prepped_dlist_handle:
-    """A checked list, from `prep_xfer_dlist`."""
-
-    __slots__ = ("_agent", "_side")
-
-    def __init__(self, agent: object, side: CheckedList) -> None:
-        self._agent = agent
-        self._side: CheckedList | None = side
-
-    def release(self) -> None:
-        """As `release_dlist_handle`."""
-        self._side = None
-
-    def _select(self, indices: Indices) -> CheckedList:
-        if (side := self._side) is None:
-            raise nixlInvalidParamError("the list has been released")
-        try:
-            blocks, remote, in_files, gpu = side
-            return CheckedList(
-                blocks.select(integers(indices), from_end=False), remote, in_files, gpu
-            )
-        except RowIndexError as error:
-            raise nixlInvalidParamError(str(error)) from None
-        except ArgumentTypeError as error:
-            raise CastError(str(error)) from None
 
 
 class _RegisteredSide:
@@ -107,7 +52,41 @@ class _RegisteredSide:
     def hold(self, is_written: bool) -> Iterator[PlacedBlocks]:
         with self._registrations.hold(self.blocks, is_written) as data:
             yield data
-        self.ended = _microseconds()
+        self.ended = monotonic_ns()
+
+
+class LongWay:
+    """A transfer as the peer's queue runs it."""
+
+    def __init__(self, route: Route, is_write: bool, near: Blocks, far: Blocks) -> None:
+        self.verb = "write" if is_write else "read"
+        if route.in_files:
+            is_write, near, far = not is_write, far, near
+        self.local = _RegisteredSide(route.own, near)
+        try:
+            self.transfer = Transfer(is_write, [route.name], far, self.local)
+        except ArgumentError as error:
+            raise nixlInvalidParamError(str(error)) from None
+
+
+class _Queued:
+    """A post that the shortcut has not finished. A finalizer's may not have its event yet."""
+
+    def __init__(self) -> None:
+        self.event: Event | None = None
+        self.postponed: Future[None] | None = None
+        self.polling = Polling()
+
+    def is_over(self) -> bool:
+        if self.postponed is not None and not self.postponed.done():
+            return False
+        return self.event is None or self.event.done()
+
+    def stop(self) -> None:
+        if (event := self.event) is not None:
+            event.cancel()
+            with contextlib.suppress(Error):
+                event.wait()
 
 
 class nixl_xfer_handle:
@@ -115,113 +94,106 @@ class nixl_xfer_handle:
 
     __slots__ = (
         "_agent",
-        "_event",
-        "_in_files",
+        "_is_write",
+        "_long_way",
         "_merges",
         "_message",
-        "_plan",
-        "_polling",
-        "_remote",
+        "_queued",
+        "_route",
+        "_tables",
         "_times",
-        "_verb",
-        "_work",
     )
 
     def __init__(
         self,
-        agent: Setup,
+        agent: object,
+        route: Route,
         is_write: bool,
-        near: CheckedList,
-        far: CheckedList,
+        tables: Tables,
         message: bytes,
-        *,
         merges: bool,
+        long_way: LongWay | None,
     ) -> None:
-        if near.remote is not None or near.in_files or far.remote is None:
-            raise nixlInvalidParamError("the first list must be local memory, and the second not")
-        far.remote.check()
-        _check_pairs(near.blocks, far.blocks)
-        self._agent, self._remote, self._message = agent, far.remote, message
+        self._agent, self._route, self._is_write = agent, route, is_write
+        self._message, self._long_way = message, long_way
         self._merges = merges  # in the telemetry; the engine always does
-        self._in_files = far.in_files
-        self._event: Event | None = None
-        self._polling, self._times, self._verb = Polling(), (0, 0), "write" if is_write else "read"
-        if far.in_files:  # with the sides swapped, files need never be offered to peers
-            is_write, near, far = not is_write, far, near
-        own = agent._files if near.in_files else agent._memory
-        own, name = own if near.gpu is None else agent._gpus[near.gpu], region_name(far.gpu)
-        local, self._plan = _RegisteredSide(own, near.blocks), (name, is_write, own.slot)
-        try:
-            transfer = Transfer(is_write, [name], far.blocks, local)
-        except ArgumentError as error:
-            raise nixlInvalidParamError(str(error)) from None
-        self._work: tuple[Transfer, _RegisteredSide, Blocks] | None = transfer, local, far.blocks
+        self._tables: Tables | None = tables
+        self._queued: _Queued | None = None
+        self._times: tuple[int, int] | None = None
 
     def release(self) -> None:
         """Stops the transfer if it is under way. Then it no longer touches local memory."""
-        event, self._event, self._work = self._event, None, None
-        if event is not None and event._state != SUCCEEDED:
-            event.cancel()
-            with contextlib.suppress(Error):
-                event.wait()
+        queued = self._queued
+        self._tables = self._long_way = self._queued = None
+        if queued is not None and (queued.event is None or queued.event._state != SUCCEEDED):
+            self._route.changes.make(queued.stop)
 
     def _post(self, message: bytes) -> str:
-        (transfer, local, remote), start = self._unreleased(), _microseconds()
-        if self._event is not None and not self._event.done():
+        route, tables, start = self._route, self._tables, monotonic_ns()
+        if tables is None:
+            raise nixlInvalidParamError(_RELEASED)
+        if self._queued is not None and not self._queued.is_over():
             raise nixlRepostActiveError("the transfer is still under way")
-        self._remote.check()
-        self._message = message or self._message
-        queue, (name, is_write, slot), outcome = self._remote.queue, self._plan, DECLINED
-        if slot and (shortcut := queue.shortcut(name)) is not None:
-            outcome = shortcut.move_granted(is_write, remote, slot, local.blocks, queue._unfinished)
-        if outcome == MOVED:
-            event = queue.moved(self._message or None, None)
+        self._message = message = message or self._message
+        queue, moved, notified = route.remote.last_queue, DECLINED, DECLINED
+        if route.slot and not route.changes.waiting and (shortcut := queue.shortcut(route.name)):
+            moved = shortcut.move_granted(
+                self._is_write, route.length, tables[1], route.slot, tables[0], queue._unfinished
+            )
+            if moved == MOVED and (
+                not message or (notified := shortcut.notify(message, queue._unfinished)) == MOVED
+            ):
+                self._queued, self._times = None, (start, monotonic_ns())
+                return "DONE"
+        self._queued, self._times = (queued := _Queued()), None
+        queued.postponed = route.changes.make(self._enqueue, queued, self._way(), moved, notified)
+        self._times = start, monotonic_ns()
+        return self._state()
+
+    def _enqueue(self, queued: _Queued, way: LongWay, moved: int, notified: int) -> None:
+        """Whatever the shortcut has left, by its two outcomes."""
+        self._route.remote.check()
+        queue = self._route.remote.queue
+        if moved == MOVED:
+            queued.event = queue.finish_notifying(notified, self._message, None)
         else:
-            job = transfer if outcome == DECLINED else AskedTransfer(transfer, outcome)
-            event = queue.enqueue(self._verb, job, self._message or None)
-        self._event, self._times = event, (start, _microseconds())
-        return "DONE" if event._state == SUCCEEDED else self._state()
+            job = way.transfer if moved == DECLINED else AskedTransfer(way.transfer, moved)
+            queued.event = queue.enqueue(way.verb, job, self._message or None)
 
     def _state(self) -> str:
-        self._unreleased()
-        if (event := self._event) is None:
+        if self._tables is None:
+            raise nixlInvalidParamError(_RELEASED)
+        if self._times is None:
             raise nixlNotPostedError("the transfer has not been posted")
-        if not event.done() and (pause := self._polling.pause()):
+        if (queued := self._queued) is None:
+            return "DONE"
+        event, pause = queued.event, queued.polling.pause()
+        if pause and event is not None and not event.done() and not is_interrupting():
             with contextlib.suppress(WaitTimeoutError):
                 event._sleep(pause)
-        if not event.done():
-            self._polling.missed()
+        if not queued.is_over():
+            queued.polling.missed()
             return "PROC"
-        self._remote.collect(event)
+        if queued.postponed is not None:
+            queued.postponed.result()
+        if queued.event is not None:
+            self._route.remote.collect(queued.event)
         return "DONE"
 
     def _telemetry(self) -> nixlXferTelemetry:
-        if self._state() != "DONE":
+        tables, way = self._tables, self._long_way
+        if self._state() != "DONE" or self._times is None or tables is None:
             return nixlXferTelemetry()
-        (_, local, remote), (start, posted) = self._unreleased(), self._times
-        apart = np.full(remote.count - 1, not self._merges)
-        for starts, lengths in local.blocks.expanded(), remote.expanded():
-            apart |= starts[1:] != (starts + lengths)[:-1]
-        duration = max(local.ended, posted) - start
-        return nixlXferTelemetry(
-            start, posted - start, duration, remote.total, int(apart.sum()) + 1
-        )
+        start, posted = self._times
+        ended = posted if way is None else max(way.local.ended, posted)
+        nbytes, count = tally(tables[0], tables[1], self._route.length, self._merges)
+        post, whole = (posted - start) // 1000, (ended - start) // 1000
+        return nixlXferTelemetry(start // 1000, post, whole, nbytes, count)
 
-    def _unreleased(self) -> tuple[Transfer, _RegisteredSide, Blocks]:
-        if self._work is None:
-            raise nixlInvalidParamError("the transfer has been released")
-        return self._work
-
-
-def _check_pairs(near: Blocks, far: Blocks) -> None:
-    if near.count != far.count or not near.count:
-        raise nixlInvalidParamError(f"{near.count} local descriptors meet {far.count} remote ones")
-    if near.length != far.length or near.length == VARIOUS:
-        ours, theirs = near.expanded()[1], far.expanded()[1]
-        if (differs := ours != theirs).any():
-            at = differs.argmax()
-            raise nixlInvalidParamError(f"pair {at} has the lengths {ours[at]} and {theirs[at]}")
-
-
-def _microseconds() -> int:
-    return time.monotonic_ns() // 1000
+    def _way(self) -> LongWay:
+        if (tables := self._tables) is None:
+            raise nixlInvalidParamError(_RELEASED)
+        if (way := self._long_way) is None:
+            near, far = (Blocks(table, self._route.length).compressed() for table in tables)
+            self._long_way = way = LongWay(self._route, self._is_write, near, far)
+        return way

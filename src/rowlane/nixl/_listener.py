@@ -16,7 +16,7 @@ from rowlane._errors import Error, whole_number
 from rowlane._system.syscalls import NO_SIGPIPE
 from rowlane._transfer.streaming import sockets
 from rowlane.nixl._exceptions import nixlBackendError, nixlInvalidParamError
-from rowlane.nixl._remotes import Remotes
+from rowlane.nixl._remotes import Remotes, decode_metadata
 
 FETCH, SEND, DONE, REFUSED, FORGET = range(5)
 MAX_METADATA_BYTES, MAX_CALLERS, PATIENCE_SECONDS = 2**26, 32, 10.0
@@ -61,7 +61,7 @@ class Listener:
                 verb, metadata = _receive(caller)
                 try:
                     if verb == SEND:
-                        self._remotes.add(metadata)
+                        self._remotes.add(decode_metadata(metadata))
                     elif verb == FORGET:
                         self._remotes.forget(metadata)
                     reply = DONE, self._give() if verb == FETCH else b""

@@ -65,8 +65,8 @@ class Registrations:
             self._publish(self.rows[stays], self._is_writable[stays])
             self._regions.wait_for_users(self._region)
             kept = np.fromiter(self._tensors, np.int64)
-            for start in kept[~np.isin(kept, self.rows[:, 0])].tolist():
-                del self._tensors[start]
+            gone = list(map(self._tensors.pop, kept[~np.isin(kept, self.rows[:, 0])].tolist()))
+        gone.clear()  # which can run finalizers, so not under the lock
 
     @contextlib.contextmanager
     def hold(self, blocks: Blocks, is_written: bool) -> Iterator[PlacedBlocks]:
@@ -88,10 +88,11 @@ class Gpus:
         self._by_number: dict[int, Registrations] = {}
 
     def __getitem__(self, gpu: int) -> Registrations:
-        with self._lock:
-            if gpu not in self._by_number:
-                self._by_number[gpu] = Registrations(self._owner, self._regions, gpu=gpu)
-            return self._by_number[gpu]
+        if gpu not in self._by_number:
+            with self._lock:
+                if gpu not in self._by_number:
+                    self._by_number[gpu] = Registrations(self._owner, self._regions, gpu=gpu)
+        return self._by_number[gpu]
 
     @property
     def rows(self) -> Array:

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import struct
 import threading
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,8 +30,17 @@ from rowlane.nixl._exceptions import (
 
 SILENCE_SECONDS = 30.0
 
+Address = tuple[str, int]
+
 _REDIAL_SECONDS = 1.0
 _HEAD, _MAGIC, _PARTIAL_MAGIC = struct.Struct("<8sHHQ"), b"rl.meta1", b"rl.part1"
+
+
+class Metadata(NamedTuple):
+    name: str
+    ticket: Ticket
+    coverage: dict[nixl_mem_t, Coverage]
+    is_partial: bool
 
 
 def text_of(name: object) -> str:
@@ -48,7 +58,7 @@ def encode_metadata(
     return head + name.encode() + ticket + on_host.tobytes() + on_gpus.tobytes()
 
 
-def decode_metadata(metadata: bytes) -> tuple[str, Ticket, dict[nixl_mem_t, Coverage]]:
+def decode_metadata(metadata: bytes) -> Metadata:
     try:
         magic, name_size, ticket_size, on_host = _HEAD.unpack_from(metadata)
         if magic not in (_MAGIC, _PARTIAL_MAGIC):
@@ -60,7 +70,7 @@ def decode_metadata(metadata: bytes) -> tuple[str, Ticket, dict[nixl_mem_t, Cove
         name = bytes(metadata[_HEAD.size : start]).decode()
         rows = {DRAM_SEG: registered[:on_host], VRAM_SEG: registered[on_host:]}
         coverage = {kind: Coverage(its_own, name) for kind, its_own in rows.items()}
-        return name, Ticket.decode(metadata[start:end]), coverage
+        return Metadata(name, Ticket.decode(metadata[start:end]), coverage, magic == _PARTIAL_MAGIC)
     except (struct.error, TypeError, ValueError) as error:
         raise nixlMismatchError(f"this is not an agent's metadata: {error}") from None
 
@@ -69,30 +79,36 @@ class Remote:
     """It is dialled when it is first used, and again by the first use after it was lost."""
 
     def __init__(
-        self, engine: Agent, name: str, ticket: Ticket, coverage: dict[nixl_mem_t, Coverage]
+        self,
+        engine: Agent,
+        name: str,
+        ticket: Ticket,
+        coverage: dict[nixl_mem_t, Coverage],
+        listener: Address | None = None,
     ) -> None:
         self.name, self.coverage, self.is_removed = name, coverage, False
         self.ticket, self._engine = ticket, engine
-        self.listener: tuple[str, int] | None = None
+        self.listener = listener
         """Where its metadata was fetched from."""
-        self._queue = engine._new_queue(ticket, None, SILENCE_SECONDS)
+        self.last_queue = engine._new_queue(ticket, None, SILENCE_SECONDS)
+        """It may be lost, but reading it takes no lock."""
         self._notifying: collections.deque[Event] = collections.deque()
         self._lock = threading.RLock()
 
     @property
     def is_lost(self) -> bool:
-        return self._queue.loss is not None
+        return self.last_queue.loss is not None
 
     @property
     def queue(self) -> PeerQueue:
-        if self._queue.loss is not None:
+        if self.last_queue.loss is not None:
             with self._lock:
                 if self.is_lost and not self.is_removed:
                     self._collect_notified()
                     with contextlib.suppress(Error):  # each handle still raises its own
-                        self._queue.close()
-                    self._queue = self._engine._new_queue(self.ticket, None, SILENCE_SECONDS)
-        return self._queue
+                        self.last_queue.close()
+                    self.last_queue = self._engine._new_queue(self.ticket, None, SILENCE_SECONDS)
+        return self.last_queue
 
     def check(self) -> None:
         if self.is_removed:
@@ -123,7 +139,7 @@ class Remote:
         with self._lock:
             self.is_removed = True
         try:
-            self._queue.close()
+            self.last_queue.close()
         except Error as error:
             self._log(error)
 
@@ -145,27 +161,28 @@ class Remotes:
         self._by_name: dict[str, Remote] = {}
         self.own = Remote(engine, own_name, engine._owner.ticket, {})
 
-    def add(self, metadata: bytes, expected: str | None = None) -> str:
+    def add(
+        self, metadata: Metadata, expected: str | None = None, listener: Address | None = None
+    ) -> None:
         """Newer metadata of a known agent replaces its ranges, or if partial adds to them."""
-        name, ticket, coverage = decode_metadata(metadata)
+        name, ticket, coverage, is_partial = metadata
         if name == self._own_name or expected not in (None, name):
             whose = "this agent's own" if name == self._own_name else f"not that of {expected!r}"
             raise nixlInvalidParamError(f"the metadata of {name!r} is {whose}")
         with self._lock:
             known = self._by_name.get(name)
             if known is not None and known.ticket == ticket:
-                if metadata[: len(_MAGIC)] == _PARTIAL_MAGIC:
+                if is_partial:
                     coverage = {
                         kind: known.coverage[kind].joined(coverage[kind]) for kind in coverage
                     }
-                known.coverage = coverage
-                return name
+                known.coverage, known.listener = coverage, listener or known.listener
+                return
             if known is not None and not known.is_lost:
                 raise nixlNotAllowedError(f"another agent is known as {name!r}. Remove it.")
-            self._by_name[name] = Remote(self._engine, name, ticket, coverage)
+            self._by_name[name] = Remote(self._engine, name, ticket, coverage, listener)
         if known is not None:
             known.close()
-        return name
 
     def remove(self, name: object) -> None:
         with self._lock:
@@ -175,7 +192,7 @@ class Remotes:
 
     def forget(self, metadata: bytes) -> None:
         """Removes an agent at its own wish, which its secret proves."""
-        name, ticket, _ = decode_metadata(metadata)
+        name, ticket, *_ = decode_metadata(metadata)
         if (known := self._by_name.get(name)) is not None and known.ticket == ticket:
             self.remove(name)
 

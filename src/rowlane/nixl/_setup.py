@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import functools
 import os
@@ -13,6 +12,7 @@ from collections.abc import Sequence
 from rowlane._errors import ArgumentTypeError, Error
 from rowlane._system.memory import Array
 from rowlane._transfer import Agent
+from rowlane._transfer.finalizers import WAIT_SECONDS, is_interrupting, start_thread
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.regions import checked_name
 from rowlane.nixl import _exceptions as nixl
@@ -34,7 +34,7 @@ from rowlane.nixl._inputs import Descs, required, to_list
 from rowlane.nixl._listener import FETCH, FORGET, SEND, Listener, call
 from rowlane.nixl._lists import ListColumns, nixlRegDList, nixlXferDList
 from rowlane.nixl._memory import NO_ROWS, Gpus, Registrations
-from rowlane.nixl._remotes import Remote, Remotes, encode_metadata, text_of
+from rowlane.nixl._remotes import Remote, Remotes, decode_metadata, encode_metadata, text_of
 
 _CLOSING_SECONDS = 5.0
 
@@ -85,7 +85,7 @@ class Setup(Backends):
         self._gpus = Gpus(name, engine._owner.regions)
         self._named_files = Files(name)
         self._files = self._named_files.registrations
-        self._remotes = Remotes(engine, name)
+        self._remotes, self._changes = Remotes(engine, name), engine._changes
         # Not a bound method, which the listener's thread would keep this agent alive by.
         self._metadata = functools.partial(
             _metadata, name, engine.ticket(), self._memory, self._gpus
@@ -120,18 +120,18 @@ class Setup(Backends):
         """Offers `reg_list` of `mem_type`. Tensors are kept alive, and raw memory must be."""
         descs = required(nixlRegDList, self.get_reg_descs(reg_list, mem_type), "reg_list")
         if (own := self._registrations(descs.getType(), backends)) is self._files:
-            self._named_files.add(descs._columns())
+            self._changes.make(self._named_files.add, descs._columns())
         else:
-            own.add(descs._columns().table(), descs._tensors)
+            self._changes.make(own.add, descs._columns().table(), descs._tensors)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
         """Withdraws `dereg_list`, and waits for the transfers in flight."""
         descs = required(nixlRegDList, dereg_list, "dereg_list")
         if (own := self._registrations(descs.getType(), backends)) is self._files:
-            self._named_files.remove(descs._columns())
+            self._changes.make(self._named_files.remove, descs._columns())
         else:
-            own.remove(descs._columns().table())
+            self._changes.make(own.remove, descs._columns().table())
 
     def query_memory(
         self, reg_list: Descs, backend: str, mem_type: str | None = None
@@ -150,6 +150,7 @@ class Setup(Backends):
 
     def get_agent_metadata(self) -> bytes:
         """It holds a secret: whoever has it may read and write all registered memory."""
+        self._changes.catch_up()
         return self._metadata()
 
     def get_partial_agent_metadata(
@@ -160,6 +161,7 @@ class Setup(Backends):
         It holds the whole secret, and how to connect, whatever `inc_conn_info` is.
         """
         listed, rows = required(nixlRegDList, descs, "descs"), {}
+        self._changes.catch_up()
         if not listed.isEmpty():
             self._blocks(None, listed.getType(), listed._columns(), backends)
             rows[listed.getType()] = listed._columns().table()
@@ -168,14 +170,16 @@ class Setup(Backends):
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
         """Makes an agent known by its `metadata`, and returns its name."""
-        return self._remotes.add(metadata).encode()
+        self._changes.make(self._remotes.add, decoded := decode_metadata(metadata))
+        return decoded.name.encode()
 
     def remove_remote_agent(self, agent: str | bytes) -> None:
         """Lets what has been posted to `agent` finish, and disconnects."""
-        self._remotes.remove(agent)
+        self._changes.make(self._remotes.remove, text_of(agent))
 
     def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
         """Whether `agent` is known, and has registered all of `descs`."""
+        self._changes.catch_up()
         try:
             remote = self._remotes.get(agent)
             if descs is not None and not required(nixlXferDList, descs, "descs").isEmpty():
@@ -186,7 +190,7 @@ class Setup(Backends):
 
     def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
         """To the agent that listens at `ip_addr` and `port`. Returns once that has added it."""
-        call(ip_addr, port, SEND, self._metadata())
+        call(ip_addr, port, SEND, self.get_agent_metadata())
 
     def send_partial_agent_metadata(
         self,
@@ -211,8 +215,8 @@ class Setup(Backends):
         self, remote_agent: str, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
     ) -> None:
         """Adds `remote_agent`, which listens at `ip_addr` and `port`. Ignores `label`."""
-        name = self._remotes.add(call(ip_addr, port, FETCH), text_of(remote_agent))
-        self._remotes.get(name).listener = ip_addr, port
+        metadata = decode_metadata(call(ip_addr, port, FETCH))
+        self._changes.make(self._remotes.add, metadata, text_of(remote_agent), (ip_addr, port))
 
     def _registrations(self, kind: nixl_mem_t, backends: Sequence[str]) -> Registrations | Gpus:
         self._backend_for(kind, backends)
@@ -236,7 +240,8 @@ class Setup(Backends):
                 raise
         # A listener answers from its agent's start, which is before that has registered anything.
         with contextlib.suppress(Error):
-            self._remotes.add(call(*remote.listener, FETCH, waits=False), remote.name)
+            metadata = decode_metadata(call(*remote.listener, FETCH, waits=False))
+            self._changes.make(self._remotes.add, metadata, remote.name)
         return remote.coverage[kind].blocks(descs)
 
     def _coverage(
@@ -265,8 +270,5 @@ def _close_soon(parts: list[Agent | Listener], process: int) -> None:
 
     closed = threading.Lock()
     closed.acquire()
-    if os.getpid() == process:
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and has closed it
-            # Even starting a `Thread` waits for locks.
-            _thread.start_new_thread(threading.Thread(target=close, daemon=True).start, ())
-            closed.acquire(timeout=_CLOSING_SECONDS)
+    if os.getpid() == process and start_thread(close):  # else the exit has closed it
+        closed.acquire(timeout=WAIT_SECONDS if is_interrupting() else _CLOSING_SECONDS)

@@ -1,4 +1,6 @@
+import socket
 import sys
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,13 +18,17 @@ for part in "", ".io", ".transforms", ".transforms.functional", ".transforms.v2"
     sys.modules[f"torchvision{part}"] = mock.MagicMock(__spec__=mock.Mock())
 
 from sglang.srt import runtime_context  # noqa: E402
+from sglang.srt.disaggregation.base.conn import KVArgs, KVPoll  # noqa: E402
+from sglang.srt.disaggregation.nixl import conn  # noqa: E402
 from sglang.srt.disaggregation.nixl.transport import NixlTransport, StridedRun  # noqa: E402
 from sglang.srt.disaggregation.transport.base import Status  # noqa: E402
+from sglang.srt.disaggregation.utils import DisaggregationMode  # noqa: E402
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig  # noqa: E402
 from sglang.srt.mem_cache.storage.nixl.hicache_nixl import HiCacheNixl  # noqa: E402
 from sglang.srt.server_args import ServerArgs  # noqa: E402
 
 PAGES, PAGE = 16, 4096
+STATES = "types", "data_ptrs", "data_lens", "item_lens", "layer_ids", "dim_per_tensor"
 DECODE = """
     from rowlane import nixl
     agent, cache = nixl.nixl_agent("decode"), np.zeros((16, 4096), np.uint8)
@@ -32,7 +38,80 @@ DECODE = """
 
 @pytest.fixture(autouse=True, scope="module")
 def server(model):
-    runtime_context.publish(ServerArgs(model_path="dummy", device="cpu"), role="test")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    arguments = ServerArgs(
+        model_path="dummy",
+        device="cpu",
+        host="127.0.0.1",
+        disaggregation_transfer_backend="nixl",
+        disaggregation_bootstrap_port=port,
+    )
+    ranks = runtime_context.SpawnRanks(world_rank=0)
+    runtime_context.publish(arguments, role="test", ranks=ranks)
+    return arguments
+
+
+def manager_of(server, mode, cache, outputs):
+    """Over the keys and values of two layers, and a row of outputs for each request."""
+    arguments = KVArgs()
+    vars(arguments).update(
+        {f"state_{name}": [] for name in STATES},
+        **dict.fromkeys(["engine_rank", "gpu_id", "pp_rank", "system_dp_rank"], 0),
+        kv_data_ptrs=[layer.ctypes.data for layer in cache],
+        kv_data_lens=[layer.nbytes for layer in cache],
+        kv_item_lens=[PAGE] * len(cache),
+        kv_data_mem_kinds=["DRAM"] * len(cache),
+        kv_layer_ids=[],
+        kv_cache_dtype_str="auto",
+        kv_head_num=4,
+        total_kv_head_num=4,
+        aux_data_ptrs=[outputs.ctypes.data],
+        aux_data_lens=[outputs.nbytes],
+        aux_item_lens=[outputs[0].nbytes],
+        page_size=1,
+        prefill_start_layer=0,
+        ib_device=None,
+    )
+    with (
+        runtime_context.get_parallel().override(pp_group=None),  # there is one stage
+        mock.patch.object(threading.Thread, "daemon", True),  # nothing stops its threads
+    ):
+        return conn.NixlKVManager(arguments, mode, server)
+
+
+def test_the_managers_of_prefill_and_decode_hand_over_requests(server):
+    rng, port = np.random.default_rng(0), server.disaggregation_bootstrap_port
+    caches = rng.integers(256, size=(2, 4, PAGES, PAGE), dtype=np.uint8)
+    outputs = rng.integers(256, size=(2, PAGES, 64), dtype=np.uint8)
+    bootstrap, address = conn.NixlKVBootstrapServer("127.0.0.1", port), f"127.0.0.1:{port}"
+    prefill = manager_of(server, DisaggregationMode.PREFILL, caches[0], outputs[0])
+    decode = manager_of(server, DisaggregationMode.DECODE, caches[1], outputs[1])
+    assert isinstance(prefill.transport._agent, nixl.nixl_agent)
+    until(lambda: decode.try_ensure_parallel_info(address))
+    expected, expected_outputs = caches[1].copy(), outputs[1].copy()
+    for room in range(1, 9):
+        ours, theirs = (rng.permutation(PAGES)[:room].astype(np.int32) for _ in range(2))
+        sender = conn.NixlKVSender(prefill, address, room)
+        receiver = conn.NixlKVReceiver(decode, address, room)
+        receiver.init(0)
+        receiver.send_metadata(theirs, aux_index=room)
+        assert state_after(sender, KVPoll.Bootstrapping) == KVPoll.WaitingForInput
+        sender.init(room, aux_index=room + 1)
+        for chunk in np.array_split(ours, min(room, 2)):
+            sender.send(chunk)
+        for end in sender, receiver:
+            assert state_after(end, KVPoll.WaitingForInput, KVPoll.Transferring) == KVPoll.Success
+            end.clear()
+        expected[:, theirs], expected_outputs[room] = caches[0][:, ours], outputs[0, room + 1]
+        assert np.array_equal(caches[1], expected)
+        assert np.array_equal(outputs[1], expected_outputs)
+    bootstrap.close()
+
+
+def state_after(end, *passing):
+    until(lambda: end.poll() not in passing)
+    return end.poll()
 
 
 def outcome(transport, handle):

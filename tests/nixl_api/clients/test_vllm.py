@@ -1,10 +1,12 @@
 import os
 import socket
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from transfer.processes import until
+from vllm import SamplingParams
 from vllm.config import (
     CacheConfig,
     KVTransferConfig,
@@ -14,10 +16,16 @@ from vllm.config import (
 )
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector, NixlConnectorMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import (
+    NixlConnector,
+    NixlConnectorMetadata,
+    NixlPushConnector,
+)
 from vllm.v1 import kv_cache_interface as caches
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_offload.tiering.p2p.data.nixl import NixlTransport
+from vllm.v1.request import Request, RequestStatus
 
 from rowlane import nixl
 
@@ -27,7 +35,7 @@ BLOCKS, LAYERS = 32, [f"model.layers.{number}.self_attn.attn" for number in rang
 class Engine:
     """Both halves of the connector, over a cache of random numbers."""
 
-    def __init__(self, model, name, role, monkeypatch, backends):
+    def __init__(self, model, name, role, monkeypatch, connector, backend):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(self.port))
@@ -38,14 +46,14 @@ class Engine:
             ),
             cache_config=CacheConfig(block_size=32),
             kv_transfer_config=KVTransferConfig(
-                kv_connector="NixlConnector",
+                kv_connector=connector.__name__,
                 engine_id=name,
                 kv_role=role,
                 kv_buffer_device="cpu",
-                kv_connector_extra_config={"backends": backends},
+                kv_connector_extra_config={"backends": [backend]},
             ),
         )
-        config.cache_config.kv_cache_layout = NixlConnector.get_required_kvcache_layout(config)
+        config.cache_config.kv_cache_layout = connector.get_required_kvcache_layout(config)
         spec = caches.AttentionSpec(
             block_size=32, num_kv_heads=4, head_size=64, dtype=torch.float32
         )
@@ -57,8 +65,8 @@ class Engine:
             if not torch.distributed.is_initialized():
                 init_distributed_environment(1, 0, f"file://{model}/group", 0, "gloo")
                 initialize_model_parallel()
-            self.worker = NixlConnector(config, KVConnectorRole.WORKER, layout)
-            self.scheduler = NixlConnector(config, KVConnectorRole.SCHEDULER, layout)
+            self.worker = connector(config, KVConnectorRole.WORKER, layout)
+            self.scheduler = connector(config, KVConnectorRole.SCHEDULER, layout)
             self.worker.register_kv_caches(self.cache)
         handshake = {(0, 0): self.worker.get_handshake_metadata()}
         self.scheduler.set_xfer_handshake_metadata_pp_aware(handshake)
@@ -78,7 +86,7 @@ class Engine:
 def engines(request, model, monkeypatch):
     cores = os.sched_getaffinity(0)  # the connector takes one for itself
     roles = {"prefill": "kv_producer", "decode": "kv_consumer"}
-    both = [Engine(model, *role, monkeypatch, [request.param]) for role in roles.items()]
+    both = [Engine(model, *role, monkeypatch, *request.param) for role in roles.items()]
     os.sched_setaffinity(0, cores)
     yield both
     for engine in both:
@@ -86,7 +94,9 @@ def engines(request, model, monkeypatch):
         engine.scheduler.shutdown()
 
 
-@pytest.mark.parametrize("engines", ["UCX", "LIBFABRIC"], indirect=True)
+@pytest.mark.parametrize(
+    "engines", [(NixlConnector, "UCX"), (NixlConnector, "LIBFABRIC")], indirect=True
+)
 def test_the_connector_pulls_a_requests_blocks_and_frees_them(engines):
     prefill, decode = engines
     assert isinstance(decode.worker.connector_worker.nixl_wrapper, nixl.nixl_agent)
@@ -106,6 +116,36 @@ def test_the_connector_pulls_a_requests_blocks_and_frees_them(engines):
     assert all(torch.equal(decode.cache[layer], expected[layer]) for layer in LAYERS)
     moved = decode.worker.get_kv_connector_stats().data["bytes_transferred"]
     assert sum(moved) == 4 * sum(layer[0].nbytes for layer in expected.values())
+
+
+def request_of(name, blocks, parameters):
+    options = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": parameters})
+    return Request(name, [1] * 32 * len(blocks), options, None)
+
+
+@pytest.mark.parametrize("engines", [(NixlPushConnector, "UCX")], indirect=True)
+def test_the_push_connector_writes_a_finished_requests_blocks(engines):
+    def step(engine):
+        return engine.step(engine.scheduler.build_connector_meta(SchedulerOutput.make_empty()))
+
+    def allocate(engine, request, blocks):
+        tokens, _ = engine.scheduler.get_num_new_matched_tokens(request, 0)
+        allocation = SimpleNamespace(get_unhashed_block_ids_all_groups=lambda: [blocks])
+        engine.scheduler.update_state_after_alloc(request, allocation, tokens)
+
+    prefill, decode = engines
+    expected = {name: layer.clone() for name, layer in decode.cache.items()}
+    requests = {f"request{one}": ([one], [31 - one]) for one in range(6)}
+    for name, (theirs, ours) in {"long": ([9, 2, 30], [1, 2, 7]), **requests}.items():
+        allocate(prefill, request := request_of(name, theirs, {"do_remote_decode": True}), theirs)
+        request.status = RequestStatus.FINISHED_LENGTH_CAPPED
+        is_held, parameters = prefill.scheduler.request_finished(request, theirs)
+        assert is_held
+        allocate(decode, request_of(name, ours, parameters), ours)
+        until(lambda name=name: name in step(prefill).sent & step(decode).received)
+        for layer in LAYERS:
+            expected[layer][ours] = prefill.cache[layer][theirs]
+            assert torch.equal(decode.cache[layer], expected[layer])
 
 
 def test_the_offloading_tier_writes_blocks_and_notices_a_closed_peer():

@@ -111,6 +111,11 @@ def find_runs(table: Array, common: int, runs: Array) -> int:
 
 @kernel
 def select(table: Array, firsts: Array, blocks: int, indices: Array, out: Array) -> bool:
+    return select_of(table, firsts, blocks, indices, out)
+
+
+@inline
+def select_of(table: Array, firsts: Array, blocks: int, indices: Array, out: Array) -> bool:
     """Writes the chosen blocks to `out`, unless an index is negative or too large.
 
     For a table of runs, `firsts` has the number of each one's first block, and then `blocks`.

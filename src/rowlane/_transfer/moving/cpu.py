@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from rowlane._compile.addresses import data_of, words_at
 from rowlane._compile.copying import copy_bytes, fence, fetch_add, stream_bytes
 from rowlane._compile.intrinsics import clock, prefetch
-from rowlane._compile.kernel import gil_kernel, inline, kernel
+from rowlane._compile.kernel import always_inline, gil_kernel, inline, kernel
 from rowlane._compile.vector import CACHE_LINE
 from rowlane._system.memory import Array
 from rowlane._system.syscalls import file_io, is_ready
@@ -26,6 +27,7 @@ SOURCE, TARGET, NEITHER = range(3)
 """Which side has long stretches. If neither, bytes go through a buffer, so that both prefetch."""
 
 _BYTES_AHEAD, _MAX_PIECES_AHEAD = 4096, 32
+_SHORT_BYTES = 512
 _MIN_STREAMED = 1024  # where the next piece does not fill the rest of its last line
 
 
@@ -107,24 +109,61 @@ def copy_pieces(
     return error
 
 
-@kernel
-def copy_flat(
-    walk: Walk, pieces: Array, flat: int, size: int, is_gather: bool, past_cache: bool
-) -> int:
-    """Copies the next `size` bytes of a walk to or from `flat`. Returns minus a file's errno."""
-    return copy_along(walk, pieces, flat, size, is_gather, past_cache)
-
-
 @inline
 def copy_along(
     walk: Walk, pieces: Array, flat: int, size: int, is_gather: bool, past_cache: bool
 ) -> int:
+    """Copies the next `size` bytes of a walk to or from `flat`. Returns minus a file's errno."""
     error = 0
     while size:
-        count, listed = expand(walk, pieces, size)
-        error = min(error, copy_pieces(pieces, count, listed, flat, is_gather, past_cache))
+        origin, done = walk.cursor[0], walk.cursor[3]
+        base, length = walk.origins[origin, 0], walk.length * walk.origins[origin, 1]
+        is_short = walk.table.shape[1] == 1 and 0 < length <= _SHORT_BYTES and not base & IN_FILE
+        is_short &= not (past_cache and is_gather and length >= CACHE_LINE)
+        if is_short and not done and size >= length:
+            listed = _copy_short_blocks(walk, flat, size // length, is_gather)
+        else:
+            budget = min(size, length - done) if is_short else size
+            count, listed = expand(walk, pieces, budget)
+            error = min(error, copy_pieces(pieces, count, listed, flat, is_gather, past_cache))
         flat, size = flat + listed, size - listed
     return error
+
+
+@inline
+def _copy_short_blocks(walk: Walk, flat: int, most: int, is_gather: bool) -> int:
+    """Whole ones of a list of starts, at one origin. Returns their bytes.
+
+    The fewer instructions a block takes, the more misses are in flight. So none becomes a piece.
+    """
+    starts, rows = words_at(data_of(walk.table)), len(walk.table)
+    origin, first = walk.cursor[0], walk.cursor[1]
+    base, unit = walk.origins[origin, 0], walk.origins[origin, 1]
+    length, stop = walk.length * unit, min(first + most, rows)
+    ahead = _BYTES_AHEAD // max(length, CACHE_LINE)
+    for row in range(first, stop):
+        address = base + starts[row] * unit
+        target, source = (flat, address) if is_gather else (address, flat)
+        _copy_short_block(target, source, length, base + starts[min(row + ahead, rows - 1)] * unit)
+        flat += length
+    walk.cursor[0], walk.cursor[1] = (origin, stop) if stop < rows else (origin + 1, 0)
+    return (stop - first) * length
+
+
+@always_inline
+def _copy_short_block(target: int, source: int, size: int, upcoming: int) -> None:
+    """In whole lines, which need no call. Meanwhile it prefetches as many bytes from `upcoming`."""
+    done = 0
+    while done < size - CACHE_LINE:
+        prefetch(upcoming + done)
+        copy_bytes(target + done, source + done, CACHE_LINE)
+        done += CACHE_LINE
+    prefetch(upcoming + done)
+    prefetch(upcoming + size - 1)
+    if size < CACHE_LINE:
+        copy_bytes(target, source, size)
+    else:
+        copy_bytes(target + size - CACHE_LINE, source + size - CACHE_LINE, CACHE_LINE)
 
 
 @kernel

@@ -107,7 +107,7 @@ def covers(granted: int, measured: int, unit: int) -> int:
 
 @NativeFunction
 def copy(listing: int, pieces: int, flat: int, size: int, is_gather: int, past_cache: int) -> int:
-    """As `copy_flat`."""
+    """As `copy_along`."""
     walk = walk_of(Listing(listing))
     return copy_along(
         walk, matrix_at(pieces, MAX_PIECES, 2), flat, size, is_gather != 0, past_cache != 0

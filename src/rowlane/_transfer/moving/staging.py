@@ -10,10 +10,10 @@ import numpy as np
 
 from rowlane._errors import DeviceError, Error
 from rowlane._system.memory import Array
-from rowlane._system.syscalls import MAX_PIECES
 from rowlane._transfer import limits
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving import cpu
+from rowlane._transfer.moving.copy import copy_flat
 from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.regions import file_failure
 from rowlane._types import Tensor, TorchDevice
@@ -66,11 +66,8 @@ def _copy(data: PlacedBlocks, flat: Tensor, *, is_gather: bool) -> None:
         its_own, start = flat[start : start + part.nbytes], start + part.nbytes
         if device is not None:
             _copy_on_device(part, its_own, device, is_gather)
-            continue
-        pieces = np.empty((MAX_PIECES, 2), np.int64)
-        extent = its_own.data_ptr(), part.nbytes
-        if error := cpu.copy_flat(part.walk(), pieces, *extent, is_gather, False):
-            raise file_failure(-error)
+        elif error := copy_flat(part, its_own.numpy(), is_gather=is_gather):
+            raise file_failure(error)
 
 
 def _copy_on_device(data: PlacedBlocks, flat: Tensor, device: TorchDevice, is_gather: bool) -> None:

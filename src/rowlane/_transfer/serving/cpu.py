@@ -37,6 +37,7 @@ from rowlane._transfer.streaming.cpu import (
     ARRIVED,
     BLOCKED,
     CHUNK_BYTES,
+    NO_WAIT,
     NOTHING,
     SIZE,
     SIZE_BYTES,
@@ -83,7 +84,7 @@ class Guest(Record):
     stream: Stream
     phase: int
     uses: int
-    """It counts up before the grants are looked at, and after the reply, so it is odd between."""
+    """Odd from before a request looks at the grants or takes effect, until after its reply."""
     numbers: int
     """The address of those of the regions in use. There are `stream.data.origin_count`."""
     origins: int
@@ -182,10 +183,13 @@ def _notify(guest: Guest, message: int, notice_pipe: NoticePipe) -> bool:
     if not (notice_pipe.is_open and HEAD_BYTES <= stream.size <= PIPE_BUF and head[1] == 0):
         return False
     head[1] = stream.size - HEAD_BYTES
+    _count_use(guest)  # an owner who closes on seeing it must wait for the reply
     is_posted, head[1] = _write(notice_pipe.pipe, message + 8, stream.size - 8) > 0, 0
     if is_posted:
         guest.phase, stream.awaited = REPLYING, NOTHING
         _reply(stream, 0)
+    else:
+        _count_use(guest)
     return is_posted
 
 
@@ -277,7 +281,7 @@ def _advance(guest: Guest, poller: Poller, is_mail: bool) -> int:
     if is_mail:
         _take_mail(stream)
     while True:
-        status = call_program(stream.pump, (stream.address, pause_at, 0))
+        status = call_program(stream.pump, (stream.address, pause_at, NO_WAIT))
         if status != DONE:
             return status
         if guest.phase == REPLYING:

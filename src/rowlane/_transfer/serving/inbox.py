@@ -38,6 +38,10 @@ class Inbox:
             os.set_blocking(end, False)
         self.notice_pipe = NoticePipe.new(pipe=inlet, is_open=True)
 
+    def is_held(self) -> bool:
+        """By this thread, so that a finalizer must keep out."""
+        return self._lock.is_held()
+
     def post(self, message: bytes) -> None:
         with self._lock:
             try:

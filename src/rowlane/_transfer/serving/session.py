@@ -23,6 +23,7 @@ from rowlane._transfer.moving.walk import IN_FILE, Origin, PlacedBlocks
 from rowlane._transfer.regions import Region, Regions, file_failure
 from rowlane._transfer.serving import cpu
 from rowlane._transfer.serving.inbox import Inbox
+from rowlane._transfer.silence import Silence
 from rowlane._transfer.streaming.channel import Channel
 from rowlane._transfer.streaming.cpu import NOTHING, SIZE_BYTES
 from rowlane._transfer.transports.control_page import ControlPage
@@ -33,7 +34,7 @@ from rowlane.trace._events import now
 from rowlane.trace._spans import past_span, stage
 
 _SPANS = {False: "serve read", True: "serve write"}
-_POLL_SECONDS, _LONGEST_LOOK = 0.0005, 2.0
+_POLL_SECONDS = 0.0005
 
 _free = ctypes.PYFUNCTYPE(None, ctypes.c_ssize_t)(("free", ctypes.CDLL(None)))
 
@@ -52,7 +53,7 @@ class Session:
             numbers=address(self._numbers),
             origins=address(self._origins),
         )
-        self._last_look, self._silence = (0, time.monotonic()), 0.0
+        self._traffic, self._silence = 0, Silence()
 
     def greet(self, welcome: bytes) -> bool:
         """A new socket has room for this. False if the connection has ended."""
@@ -99,14 +100,12 @@ class Session:
                 time.sleep(_POLL_SECONDS)
 
     def drop_if_stalled(self) -> None:
-        """Pollers keep no deadlines. Time in which this process stood still does not count."""
-        channel, (traffic, looked_at) = self._channel, self._last_look
-        self._last_look = channel.stream.traffic, time.monotonic()
-        if traffic != self._last_look[0] or self._serving.locked() or channel.is_between_messages:
-            self._silence = 0.0
-            return
-        self._silence += min(self._last_look[1] - looked_at, _LONGEST_LOOK)
-        if self._silence > channel.patience:
+        """Pollers keep no deadlines."""
+        channel, before = self._channel, self._traffic
+        self._traffic = channel.stream.traffic
+        if self._traffic != before or self._serving.locked() or channel.is_between_messages:
+            self._silence = Silence()
+        elif self._silence.seconds() > channel.patience:
             channel.cut()
 
     def show_tracing(self) -> None:

@@ -5,11 +5,13 @@ It holds the GIL throughout, so no other transfer can begin and no connection en
 
 from __future__ import annotations
 
+from select import PIPE_BUF
+
 import numpy as np
 
 from rowlane._compile.addresses import on_stack, stack_words, words_at
 from rowlane._compile.copying import copy_bytes, fetch_add
-from rowlane._compile.cpython import address_of, dict_size
+from rowlane._compile.cpython import address_of, bytes_size, bytes_start, dict_size
 from rowlane._compile.heap import array_at
 from rowlane._compile.intrinsics import call_program, clock, item_at
 from rowlane._compile.kernel import inline
@@ -27,9 +29,9 @@ from rowlane._transfer.streaming.cpu import (
     NOTHING,
     SIZE,
     SIZE_BYTES,
+    SPIN,
     Stream,
     expect_one,
-    spins,
 )
 from rowlane._transfer.transports.control_page import EPOCH, IS_TRACING, USES
 
@@ -112,10 +114,28 @@ def _is_answered_by_mail(stream: Stream, length: int, until: int) -> bool:
     if not mailbox.change(stream, mailbox.OPEN, mailbox.POSTED):
         return False
     stream.stop_pending = 0
-    while mailbox.state_after(stream, mailbox.POSTED) == mailbox.POSTED:
-        if not spins(stream.spinner, until):
-            mailbox.change(stream, mailbox.POSTED, mailbox.DIVERTED)
-    return mailbox.state_after(stream, mailbox.POSTED) != mailbox.DIVERTED
+    return mailbox.is_answered(stream, until)
+
+
+@inline
+def _exchange(stream: Stream, length: int, payload_bytes: int) -> int:
+    """Sends the staged request. The address of the reply's payload; 0 if late or a refusal."""
+    expect_one(stream, stream.staging + _HEAD - SIZE_BYTES, SIZE_BYTES + length, 1)
+    stream.awaited, stream.capacity, stream.asked_at = SIZE, CHUNK_BYTES, clock()
+    until, payload = stream.asked_at + _WAIT_NANOSECONDS, stream.ring
+    if not (stream.ring and _is_answered_by_mail(stream, length, until)):
+        status = call_program(stream.pump, (stream.address, until, SPIN))
+        payload = stream.messages + 1
+        is_whole = status == DONE and stream.size == 1 + payload_bytes
+        if not is_whole or item_at(stream.messages, 0, np.uint8(0)) != 0:
+            return 0
+    stream.awaited = NOTHING
+    return payload
+
+
+@inline
+def _is_idle(stream: Stream, unfinished: int) -> bool:
+    return stream.socket >= 0 and stream.awaited == NOTHING and dict_size(unfinished) == 0
 
 
 @inline
@@ -130,15 +150,9 @@ def _ask(target: Target, far: Listing, near: Listing, size: int, is_write: int) 
     length = end + size * is_write - stream.staging - _HEAD
     words = length << 32, head, far.length, target.number, words_at(far.origins)[1]
     copy_bytes(stream.staging, on_stack(words), _TABLE)
-    expect_one(stream, stream.staging + _HEAD - SIZE_BYTES, SIZE_BYTES + length, 1)
-    stream.awaited, stream.capacity, stream.asked_at = SIZE, CHUNK_BYTES, clock()
-    until, payload = stream.asked_at + _WAIT_NANOSECONDS, stream.ring
-    if not (stream.ring and _is_answered_by_mail(stream, length, until)):
-        status, payload = call_program(stream.pump, (stream.address, until, 1)), stream.messages + 1
-        is_whole = status == DONE and stream.size == 1 + size * (1 - is_write)
-        if not is_whole or item_at(stream.messages, 0, np.uint8(0)) != 0:
-            return stream.asked_at
-    stream.awaited = NOTHING
+    payload = _exchange(stream, length, size * (1 - is_write))
+    if not payload:
+        return stream.asked_at
     if not is_write:
         _copy(stream, near, payload, size, 0)
     return MOVED
@@ -159,9 +173,9 @@ def move(
     """The local list lies over `buffer`, or else over the region whose grant is in `slot`."""
     target, far, near = Target(address), Listing(stack_words(16)), Listing(stack_words(16))
     stream, known = target.stream, target.known_types
-    if is_special(address_of(buffer), known) or dict_size(address_of(unfinished)):
+    if is_special(address_of(buffer), known) or is_write > target.is_writable:
         return DECLINED
-    if stream.socket < 0 or stream.awaited != NOTHING or is_write > target.is_writable:
+    if not _is_idle(stream, address_of(unfinished)):
         return DECLINED
     if not _take_list(target, far, address_of(remote), remote_length, stream.staging + _TABLE):
         return DECLINED
@@ -192,3 +206,15 @@ def move(
     if target.mapping:
         return _move_mapped(target, far, near, far.total * unit, is_write)
     return _ask(target, far, near, far.total * unit, is_write)
+
+
+def notify(address: int, message: object, unfinished: object) -> int:
+    """`message` is bytes."""
+    stream, size = Target(address).stream, bytes_size(address_of(message))
+    length = framing.HEAD_BYTES + size
+    if length > PIPE_BUF or not _is_idle(stream, address_of(unfinished)):
+        return DECLINED
+    start = _HEAD + framing.HEAD_BYTES
+    copy_bytes(stream.staging, on_stack((length << 32, framing.NOTIFY, 0)), start)
+    copy_bytes(stream.staging + start, bytes_start(address_of(message)), size)
+    return MOVED if _exchange(stream, length, 0) else stream.asked_at

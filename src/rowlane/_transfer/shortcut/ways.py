@@ -17,7 +17,6 @@ from rowlane._torch import objects
 from rowlane._torch.tensors import dtype_name, is_tensor, mark_written
 from rowlane._transfer.buffers import layout_of
 from rowlane._transfer.lists.blocks import Blocks
-from rowlane._transfer.lists.parse import integers
 from rowlane._transfer.shortcut import cpu
 from rowlane._transfer.shortcut.cpu import DECLINED, END_TO_END, MOVED
 from rowlane._transfer.streaming.channel import Channel
@@ -28,6 +27,11 @@ from rowlane._types import Tensor
 @functools.cache
 def _compiled() -> Callable[..., int]:
     return compile_for_objects(cpu.move, 4, integers=6)
+
+
+@functools.cache
+def _compiled_notify() -> Callable[..., int]:
+    return compile_for_objects(cpu.notify, 2)
 
 
 class Shortcut:
@@ -82,7 +86,7 @@ class Shortcut:
         return outcome
 
     def move_rows(
-        self, is_write: bool, indices: Array, buffer: Tensor, at: object, unfinished: object
+        self, is_write: bool, indices: Array, buffer: Tensor, at: Array | None, unfinished: object
     ) -> int:
         if is_array := type(buffer) is np.ndarray:
             layout = layout_of(buffer.dtype, buffer.shape[1:])
@@ -92,30 +96,24 @@ class Shortcut:
             return DECLINED
         if layout != self._layout:
             return DECLINED
-        length, local = (END_TO_END, None) if at is None else (1, integers(at, "positions in `at`"))
+        length = END_TO_END if at is None else 1
         outcome = self._move(
-            self._address, is_write, 1, 1, length, 0, indices, local, buffer, unfinished
+            self._address, is_write, 1, 1, length, 0, indices, at, buffer, unfinished
         )
         if not is_array and not is_write and outcome == MOVED:
             mark_written(buffer)
         return outcome
 
     def move_granted(
-        self, is_write: bool, remote: Blocks, slot: int, local: Blocks, unfinished: object
+        self, is_write: bool, length: int, remote: Array, slot: int, own: Array, unfinished: object
     ) -> int:
-        """`local` lies over the region of this process whose grant is in `slot`."""
+        """Two tables of `Blocks`. The second lies over the region whose grant is in `slot`."""
         return self._move(
-            self._address,
-            is_write,
-            0,
-            remote.length,
-            local.length,
-            slot,
-            remote.table,
-            local.table,
-            None,
-            unfinished,
+            self._address, is_write, 0, length, length, slot, remote, own, None, unfinished
         )
+
+    def notify(self, message: bytes, unfinished: object) -> int:
+        return _compiled_notify()(self._address, message, unfinished)
 
 
 def _is_known_tensor(buffer: object) -> bool:

@@ -22,6 +22,7 @@ from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving import native
 from rowlane._transfer.moving.cpu import CLOSED, DONE, SLICE_NANOSECONDS
 from rowlane._transfer.moving.walk import IN_FILE, PlacedBlocks
+from rowlane._transfer.silence import Silence
 from rowlane._transfer.streaming import cpu, sockets
 
 Result = TypeVar("Result")
@@ -135,12 +136,12 @@ class Channel:
 
     def _run(self, *, is_idle: bool = False) -> None:
         stream = self.stream
-        traffic, silent_since = stream.traffic, time.monotonic()
+        traffic, silence = stream.traffic, Silence()
         while True:
             status = self._pump(
                 stream.address,
                 time.clock_gettime_ns(time.CLOCK_MONOTONIC) + SLICE_NANOSECONDS,
-                True,
+                cpu.SPIN,
             )
             if status == DONE:
                 return
@@ -150,8 +151,8 @@ class Channel:
             if is_idle := is_idle and traffic == before:
                 sockets.wait_for_input(self.socket)
             if traffic != before or is_idle:
-                silent_since = time.monotonic()
-            elif time.monotonic() - silent_since > self.patience:
+                silence = Silence()
+            elif silence.seconds() > self.patience:
                 raise self.silent_error()
 
     def _call(self, function: Callable[..., Result], *arguments: object) -> Result:

@@ -19,8 +19,10 @@ DIRECT, STAGED, RING = range(3)
 """How data goes: the socket takes the pieces; it takes a buffer of them; or it only signals."""
 NOTHING, SIZE, BODY, ARRIVED = range(4)
 """What is awaited of a message. One that has arrived is yet to be taken."""
+NO_WAIT, SPIN, SLEEP = range(3)
+"""What to do when the socket is not ready. One that spins sleeps after a while."""
 BLOCKED = CLOSED + 1
-"""A status, for a caller that does its own waiting."""
+"""A status, in place of a wait."""
 CHUNK_BYTES, RING_SLOTS = 256 << 10, 8
 SIZE_BYTES = 4
 SPIN_NANOSECONDS = 200_000  # a few times what it costs to sleep and be woken
@@ -113,14 +115,16 @@ def spins(spinner: Spinner, until: int) -> bool:
 
 
 @inline
-def _move_pending(stream: Stream, pause_at: int, may_wait: int) -> int:
+def _move_pending(stream: Stream, pause_at: int, waiting: int) -> int:
     pieces, is_outgoing = matrix_at(stream.pieces, MAX_PIECES, 2), stream.pending_is_outgoing != 0
+    # A packet costs more than copying its 64 KiB, so a head or a chunk's end shares the next.
+    more_follows = stream.unclaimed > 0 and stream.route != RING
     while stream.first_pending < stream.stop_pending:
-        first = stream.first_pending
-        moved = socket_io(stream.socket, pieces, first, stream.stop_pending, is_outgoing)
+        first, stop = stream.first_pending, stream.stop_pending
+        moved = socket_io(stream.socket, pieces, first, stop, is_outgoing, more_follows)
         if moved > 0:
             stream.traffic += moved
-            while first < stream.stop_pending and moved >= pieces[first, 1]:
+            while first < stop and moved >= pieces[first, 1]:
                 first, moved = first + 1, moved - pieces[first, 1]
             if moved:
                 pieces[first, 0] += moved
@@ -128,17 +132,17 @@ def _move_pending(stream: Stream, pause_at: int, may_wait: int) -> int:
             stream.first_pending = first
         elif moved != WOULD_BLOCK and moved != INTERRUPTED:
             return CLOSED
-        elif not may_wait:
+        elif waiting == NO_WAIT:
             return BLOCKED
-        elif not _becomes_ready(stream, is_outgoing, pause_at):
+        elif not _becomes_ready(stream, is_outgoing, pause_at, waiting):
             return PAUSED
     return DONE
 
 
 @inline
-def _becomes_ready(stream: Stream, is_outgoing: bool, pause_at: int) -> bool:
+def _becomes_ready(stream: Stream, is_outgoing: bool, pause_at: int, waiting: int) -> bool:
     sleep_at = min(clock() + SPIN_NANOSECONDS, pause_at)
-    while spins(stream.spinner, sleep_at):
+    while waiting == SPIN and spins(stream.spinner, sleep_at):
         if is_ready(stream.socket, is_outgoing, 0):
             return True
     left = pause_at - clock()
@@ -194,11 +198,11 @@ def _go_on_with_message(stream: Stream) -> None:
 
 
 @NativeFunction
-def pump(address: int, pause_at: int, may_wait: int) -> int:
+def pump(address: int, pause_at: int, waiting: int) -> int:
     """Moves what is pending, then any data, and then receives any message that is awaited."""
     stream = Stream(address)
     while True:
-        status = _move_pending(stream, pause_at, may_wait)
+        status = _move_pending(stream, pause_at, waiting)
         if status != DONE:
             return status
         if stream.uncopied:

@@ -12,7 +12,7 @@ from rowlane._compile.heap import array_at
 from rowlane._compile.intrinsics import compare_and_swap, load_acquire, store_release
 from rowlane._compile.kernel import inline
 from rowlane._compile.vector import CACHE_LINE
-from rowlane._transfer.streaming.cpu import Stream
+from rowlane._transfer.streaming.cpu import Stream, spins
 
 SHUT, OPEN, POSTED, DIVERTED = range(4)
 """The owner opens and shuts it, and answers what is posted by opening it again. Either side may
@@ -39,3 +39,13 @@ def state_after(stream: Stream, state: int) -> int:
         if load_acquire(word, 0) != state:
             break
     return load_acquire(word, 0)
+
+
+@inline
+def is_answered(stream: Stream, until: int) -> bool:
+    """Waits for the reply to what the peer has posted. If False, it comes on the socket."""
+    while state_after(stream, POSTED) == POSTED:
+        # After this the state says nothing: the owner opens it again once the reply is sent.
+        if not spins(stream.spinner, until) and change(stream, POSTED, DIVERTED):
+            return False
+    return state_after(stream, POSTED) != DIVERTED

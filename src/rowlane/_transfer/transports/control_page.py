@@ -16,6 +16,7 @@ from rowlane._errors import ProtocolError
 from rowlane._system.memory import Array
 from rowlane._system.shared import create_shared, map_shared
 from rowlane._transfer.moving.cpu import add_then_read
+from rowlane._transfer.silence import Silence
 from rowlane._transfer.streaming.channel import RING_BYTES, Channel
 
 # The owner writes the first two. Uses counts up on entering and on leaving, so it is odd between.
@@ -51,11 +52,11 @@ class ControlPage:
 
     def revoke(self, patience: float, is_gone: Callable[[], bool]) -> bool:
         """Starts a new epoch, and waits for a use that began in the last. False if that stalls."""
-        uses, progress, deadline = add_then_read(self.words, EPOCH, USES), None, 0.0
+        uses, progress, silence = add_then_read(self.words, EPOCH, USES), None, Silence()
         while uses % 2 and self.words[USES] == uses and not is_gone():
             if self.words[PROGRESS] != progress:
-                progress, deadline = self.words[PROGRESS], time.monotonic() + patience
-            elif time.monotonic() > deadline:
+                progress, silence = self.words[PROGRESS], Silence()
+            elif silence.seconds() > patience:
                 return False
             time.sleep(_POLL_SECONDS)
         return True

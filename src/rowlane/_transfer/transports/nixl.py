@@ -8,7 +8,6 @@ import functools
 import importlib.util
 import os
 import threading
-import time
 from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -22,6 +21,7 @@ from rowlane._transfer import wire
 from rowlane._transfer.moving.cpu import next_pieces
 from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.regions import Region
+from rowlane._transfer.silence import Silence
 from rowlane._transfer.streaming import sockets
 from rowlane._transfer.streaming.channel import Channel
 from rowlane._transfer.transports.stream import Link, TransferPlan
@@ -190,7 +190,7 @@ class NixlLink(Link):
             self._loaded.add(blob)
 
     def _run(self, is_write: bool, sides: tuple[Array, Array], gpus: tuple[int, int]) -> None:
-        nixl, began, lists = bindings(), time.monotonic(), []
+        nixl, silence, lists = bindings(), Silence(), []
         for rows, gpu in zip(sides, gpus, strict=True):
             rows[:, 2] = max(gpu, 0)
             lists.append(nixl.nixlXferDList(_segment(gpu), rows))
@@ -199,7 +199,7 @@ class NixlLink(Link):
         try:
             status = self._agent.postXferReq(request, "")
             while status == nixl.NIXL_IN_PROG:
-                waited = time.monotonic() - began
+                waited = silence.seconds()
                 pause = _POLL_SECONDS if waited > _SPIN_SECONDS else 0
                 if sockets.wait_for_input(self.channel.socket, pause):
                     raise self.channel.closed_error()

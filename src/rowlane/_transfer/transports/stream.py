@@ -19,7 +19,7 @@ from rowlane._transfer.streaming.channel import Channel
 from rowlane._transfer.streaming.cpu import NOTHING
 from rowlane._transfer.wire import Description, PeerRequest, Storage, Verb
 
-_MAX_REMEMBERED = 4096
+_MAX_REMEMBERED, _MAX_LATE_REPLIES = 4096, 256
 
 
 class TransferPlan(NamedTuple):
@@ -51,13 +51,15 @@ class Link:
         self._described: dict[str, Description] = {}
         self.shortcuts: dict[str, Shortcut] = {}
         self.late_replies: dict[int, bytes] = {}
-        """The last to a shortcut's request that its call did not wait for, by that one's time."""
+        """Those that a shortcut's calls did not wait for, by the times of their requests."""
 
     def catch_up(self) -> None:
         """Before anything else is asked."""
         if (stream := self.channel.stream).awaited != NOTHING:
             reply = self.channel.receive(wire.MAX_REPLY_BYTES).tobytes()
-            self.late_replies = {stream.asked_at: reply}
+            self.late_replies[stream.asked_at] = reply
+            if len(self.late_replies) > _MAX_LATE_REPLIES:  # nobody takes that of a cancelled one
+                del self.late_replies[min(self.late_replies)]
 
     def open_shortcut(self, name: str) -> None:
         region = self._described[name]
