@@ -155,3 +155,19 @@ def mix_and_differ():
         drain(rl.Loader(sources["a"], 4, seed=99))
         dist.barrier()
     return drain(rl.Loader(rl.mix(listed), 4))
+
+
+def list_growing_shards(folder):
+    """Rank 1 lists them too early once, which is an error. Then both go on from their state."""
+    rank = join_group()
+    agreement.DIFFERENCE_SECONDS = 0.1
+
+    def loader_over(*names):
+        return rl.Loader(rl.open([f"{folder}/{n}.npy" for n in names]).in_place({"i": "values"}), 4)
+
+    before = drain(first := loader_over(9))
+    with refused(ValueError, "rows is"):
+        drain(loader_over(9) if rank else loader_over(10, 9))
+    dist.barrier()
+    (grown := loader_over(10, 9)).load_state_dict(first.state_dict())
+    return before, drain(grown)

@@ -17,6 +17,8 @@ import loader_jobs  # noqa: F401
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import sparse_cases
+import torch
 import torch.distributed as dist
 import view_stacks
 from gpu_checks import assert_same_on
@@ -27,9 +29,11 @@ from support import assert_same, fresh, refused, write_parquet
 import rowlane as rl
 from benchmarks.launcher import join_group
 from rowlane._dataset.union import Union
+from rowlane._formats import memory
+from rowlane._queue import workers
 from rowlane._records.layout import RECORDS
 from rowlane._transfer.handshake import Ticket
-from rowlane.distributed import _gateways, _local, _sharded, _shards, _team
+from rowlane.distributed import _cpu, _gateways, _local, _sharded, _shards, _team
 
 PLACEMENTS = "local", "sharded"
 FEATURES = {
@@ -92,6 +96,7 @@ def datasets(folder):
 def prepare():
     """Loads the kernels once for all ranks."""
     rl.Agent().close()
+    _cpu.fetch.compiled, _cpu.take.compiled  # noqa: B018
     assert list(rl.Loader(rl.open(table(5000, 2)).pack(fresh(FEATURES)), 100))
     gc.freeze()  # or each rank that exits would walk all of torch's objects
 
@@ -190,11 +195,27 @@ def take_views_of_shards():
         for name in "sequences", "padded_to_a_length", "padded_to_the_longest":
             stack = view_stacks.STEPS[name](np.random.default_rng(1), base)
             assert_loads(stack.rows, stack.take, 20)
+        take_sparse_rows(opened)
+        singles = np.arange(-90, 90, dtype=np.float32).reshape(-1, 3)
+        halves = pack(rl.open({"x": torch.from_numpy(singles).bfloat16()}), ["x"])
+        assert_loads(halves, lambda indices: {"x": singles[indices]}, 20)
+        assert halves.take([0], device="cpu")["x"].dtype == torch.bfloat16
         view = base.rows.select(["id"]).windows(2)
         is_native = view._store.native is not None
     with refused(ValueError, "closed"):
         view.take([0])
     return is_native
+
+
+def take_sparse_rows(opened):
+    memory.sparse.PART_ENTRIES = 50
+    ours, dense = sparse_cases.both(sparse_cases.counts(dtype="int16"), i=np.arange(60))
+    expected = dense.pack(sparse_cases.stored_features())
+    for placement in PLACEMENTS:
+        rows = rl.distributed.pack(ours, sparse_cases.stored_features(), placement=placement)
+        assert opened.enter_context(rows).features == expected.features
+        assert_takes(rows, expected.take, 300)
+        assert_loads(rows, expected.take, 7)
 
 
 def mix_shards():
@@ -300,9 +321,24 @@ def numbers():
     return rl.distributed.pack(rl.open({"i": np.arange(200_000)}), ["i"], placement="sharded")
 
 
+def start_no_more_threads(*sharded):
+    """As at the exit of Python 3.12, long after the last message."""
+    pools = [peer._queue._workers for one in sharded for peer in one._store._team.peers.values()]
+    workers._thread = mock.Mock(start_new_thread=mock.Mock(side_effect=RuntimeError))
+    while any(pool.count for pool in pools):
+        time.sleep(0.01)
+
+
+def exit_without_threads():
+    join_group()
+    workers.IDLE_SECONDS = 0.01
+    start_no_more_threads(numbers())
+
+
 def read_on_after_rank_1(ending):
     """Rank 1 ends at once, in some way. Rank 0 returns its epochs' error, if there is one."""
     rank = join_group()
+    workers.IDLE_SECONDS, _team.LAST_WORDS_SECONDS = 0.01, 60  # however busy the machine is
     rows, others = numbers(), numbers()
     dist.barrier()
     dist.destroy_process_group()
@@ -314,10 +350,11 @@ def read_on_after_rank_1(ending):
         blocks = {"raises within": rows, "closes finally": contextlib.closing(rows)}
         with blocks.get(ending, contextlib.nullcontext()):
             if isinstance(ending, int):
+                start_no_more_threads(rows, others)
                 sys.exit(ending)
             raise RuntimeError("the loss is NaN")
     is_normal = ending in ("returns", 0)
-    deadline = time.monotonic() + (1 if is_normal else 60)
+    deadline = time.monotonic() + (0.5 if is_normal else 60)
     try:
         while time.monotonic() < deadline:
             loader = rl.Loader(rows, 50_000, world_size=1)

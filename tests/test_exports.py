@@ -24,7 +24,7 @@ def test_only_the_documented_names_are_exported():
     [
         (
             lambda: rl.open({"a": [1]}),
-            "filter fit map_batches pack read scan schema split take to_arrow",
+            "filter fit in_place map_batches pack read scan schema split take to_arrow",
         ),
         (
             lambda: numbered(1),

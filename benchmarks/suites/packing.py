@@ -10,7 +10,6 @@ import tempfile
 import unittest.mock
 from pathlib import Path
 
-import polars as pl
 import pyarrow.parquet as pq
 
 import rowlane as rl
@@ -64,6 +63,8 @@ SAMPLES_A_SECOND = 500
 
 
 def polars_matrices(frame):
+    import polars as pl  # `make gpu` runs without it
+
     return {
         "dense": frame.select(pl.col("^i.*$").cast(pl.Float32).fill_null(0)).to_numpy(order="c"),
         "ids": frame.select(pl.col("^c.*$")).to_numpy(order="c"),

@@ -5,6 +5,7 @@ import typing as _typing
 
 from rowlane import _posix, trace  # noqa: F401
 from rowlane._dataset.dataset import Dataset, open
+from rowlane._dataset.packs import open_packed
 from rowlane._errors import Error
 from rowlane._features.fitted import Features
 from rowlane._features.kinds.bucket import bucket
@@ -28,7 +29,7 @@ from rowlane._loader.loader import Loader
 from rowlane._loader.mixing.mixture import mix
 from rowlane._queue import Event, Queue
 from rowlane._stores.concat import concat
-from rowlane._stores.rows import Rows, open_packed
+from rowlane._stores.rows import Rows
 from rowlane._stores.zip import zip
 from rowlane._transfer import Agent, Descriptors, Peer
 

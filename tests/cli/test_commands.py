@@ -11,6 +11,7 @@ import vortex
 from support import python, run_python, write_parquet
 
 import rowlane as rl
+from rowlane._bench import shuffle
 from rowlane._cli import main
 
 HOSTILE = "[red]\x1b[2Jname"
@@ -180,3 +181,28 @@ def test_progress_shows_on_a_terminal_alone():
         shown += os.read(ours, 1 << 16)
     os.close(ours)
     os.close(theirs)
+
+
+def test_files_of_arrays(rowlane, tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.ones((1234, 3)), mean=np.ones(3), version=2)
+    shown = rowlane("inspect", path)
+    assert all(one in shown for one in ("1 NumPy file", "1,234", "'version'", "a single value"))
+    assert "1,234 rows" in rowlane("scan", path, "--columns", "x")
+    assert "1,234 rows" in rowlane("pack", path, "--columns", "x")
+    assert "differ in length" in rowlane("pack", path)
+    assert ["x", "float64[3]", "1,234"] in cells(shown)
+
+
+def test_bench_takes_as_many_wide_rows_as_fit(rowlane, tmp_path, monkeypatch):
+    np.savez(path := tmp_path / "a.npz", x=np.ones((1000, 50)), mean=np.ones(50))
+    monkeypatch.setattr(shuffle, "memory_limit", lambda: 200 * 50 * shuffle.MEMORY_A_VALUE)
+    assert 150 < int(rowlane("bench", path, "--columns", "x").split()[0]) < 250
+
+
+def test_a_column_that_cannot_be_read_is_left_out_with_the_reason(rowlane, tmp_path):
+    for width in 2, 3:
+        np.savez(tmp_path / f"{width}.npz", x=np.ones((4, width)), y=np.ones(4))
+        np.save(tmp_path / f"{width}.npy", np.ones((4, width)))
+    assert "out x: column 'x' has rows of shape" in rowlane("pack", tmp_path / "*.npz")
+    for arguments in [tmp_path / "*.npz", "--columns", "y,x"], [tmp_path / "*.npy"]:
+        assert rowlane("scan", *arguments).startswith("error: column")

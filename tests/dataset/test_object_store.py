@@ -1,5 +1,6 @@
-"""Parquet, Vortex and text on a real S3 server."""
+"""Parquet, Vortex, arrays and text on a real S3 server."""
 
+import io
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import object_store
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 import vortex
 from object_store import ACCESS_KEY, LOOPBACK, REGION, SECRET_KEY, Relay, Server
 from support import assert_same, refused
@@ -99,6 +101,34 @@ def test_a_url_and_a_file_system_give_the_same_rows(kind, large, relay, s3, cach
         assert_same(rl.open(path, filesystem=s3).pack(COLUMNS).take(indices), expected)
         assert sum(read_sizes(relay)) < 200_000, "only footers are read to find the cached pack"
     assert len(list(cache.iterdir())) == 1
+
+
+@pytest.mark.parametrize("kind", ["npy", "npz", "safetensors"])
+def test_shards_of_arrays(kind, server, relay, cache):
+    def put(number, values):
+        file = io.BytesIO()
+        if kind == "npy":
+            np.save(file, values)
+        elif kind == "npz":
+            np.savez(file, values=values)
+        else:
+            file.write(safetensors.numpy.save({"values": values}))
+        server.put(f"data/shards/{number}.{kind}", file.getvalue())
+
+    whole, some = np.arange(1 << 20, dtype="i4").reshape(-1, 256), [4095, 0, 3000]
+    put(0, whole[:3000])
+    put(1, whole[3000:])
+    dataset = rl.open(url(relay, f"shards/*.{kind}"))
+    assert_same(dataset.take(some, ["values"])["values"], whole[some])
+    assert sum(read_sizes(relay)) < 50_000, "only headers and these rows are read"
+    for _ in range(2):
+        assert_same(dataset.pack(["values"]).take(some)["values"], whole[some])
+    assert len(list(cache.iterdir())) == 1
+    with refused(ValueError, "not on a local file system.*dataset.pack"):
+        dataset.in_place(["values"])
+    put(1, -whole[3000:])
+    with refused(OSError, f"1.{kind}' changed"):
+        dataset.take(some, ["values"])
 
 
 def test_a_vortex_scan_makes_few_large_requests(large, relay, s3):

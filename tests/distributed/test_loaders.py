@@ -1,5 +1,7 @@
 """Loaders on real ranks, which confirm that they began each epoch alike."""
 
+import numpy as np
+
 from rowlane._loader.orders.shuffled import Shuffled
 
 
@@ -38,6 +40,15 @@ def test_a_loader_built_before_the_process_group(launcher):
     steps = zip(*launcher.run("loader_jobs.build_before_the_group", 2), strict=True)
     seen = [row for step in steps for batch in step for row in batch]
     assert seen == Shuffled(50, 0, 0).rows(0, 50).tolist()
+
+
+def test_ranks_share_shards_in_place_as_they_grow(launcher, tmp_path):
+    np.save(tmp_path / "10.npy", np.arange(30))
+    np.save(tmp_path / "9.npy", np.arange(30, 50))
+    passes = zip(*launcher.run("loader_jobs.list_growing_shards", 2, str(tmp_path)), strict=True)
+    for epoch, (ranks, first) in enumerate(zip(passes, [30, 0], strict=True)):
+        seen = [row for step in zip(*ranks, strict=True) for batch in step for row in batch]
+        assert seen == (first + Shuffled(50 - first, 0, epoch).rows(0, 50 - first)).tolist()
 
 
 def test_ranks_confirm_their_mixtures(launcher):

@@ -111,7 +111,7 @@ def test_an_error_on_one_rank_reaches_the_others_with_its_cause(launcher, days, 
 )
 def test_a_rank_that_dies_or_freezes_fails_the_others(launcher, days, placement, number, cause):
     with launcher.job("be_struck_while_packing", 3, days, placement, number) as job:
-        for outcome in job.outcomes([0, 2], timeout=60):
+        for outcome in job.outcomes([0, 2]):
             assert outcome.status == 1
             assert re.search(f"PeerLostError: rank 1 on .* is lost: .*{cause}", outcome.output)
 
@@ -119,6 +119,10 @@ def test_a_rank_that_dies_or_freezes_fails_the_others(launcher, days, placement,
 @pytest.mark.parametrize("ending", ["returns", 0])
 def test_a_rank_that_exits_normally_serves_until_the_others_close(launcher, two_hosts, ending):
     assert launcher.run("read_on_after_rank_1", 2, ending, hosts=two_hosts) == [None, None]
+
+
+def test_ranks_part_at_exit_although_python_starts_no_more_threads(launcher):
+    launcher.run("exit_without_threads", 2)
 
 
 @pytest.mark.parametrize(
@@ -133,14 +137,14 @@ def test_a_rank_that_exits_normally_serves_until_the_others_close(launcher, two_
 )
 def test_a_rank_that_fails_does_not_wait_and_the_others_hear_why(launcher, ending, cause):
     with launcher.job("read_on_after_rank_1", 2, ending) as job:
-        reader, failed = job.outcomes(timeout=40)
+        reader, failed = job.outcomes()
     assert failed.status != 0
     assert re.match(f"rank 1 on .* {cause}", reader.result or ""), reader.output
 
 
 def test_a_killed_host_fails_the_reader(launcher, two_hosts):
     with launcher.job("read_on_after_rank_1", 2, "is killed", hosts=two_hosts) as job:
-        reader, _ = job.outcomes(timeout=40)
+        reader, _ = job.outcomes()
     assert re.match("rank 1 on .* is lost", reader.result or ""), reader.output
 
 
@@ -184,8 +188,7 @@ def test_shares_cover_all_parts_in_order_and_are_even(sizes, members):
 def test_rows_are_found_among_any_shards_also_beyond_2_to_the_32(counts):
     firsts = np.cumsum([0, *counts])
     shards = np.zeros(len(counts), _cpu.Shard.dtype)
-    shards["first"], shards["stop"] = firsts[:-1], firsts[1:]
-    shards["base"] = np.arange(len(counts)) << 44
+    shards["stop"], shards["origin"] = firsts[1:], (np.arange(len(counts)) << 44) - firsts[:-1] * 92
     starts = np.clip(np.concatenate([firsts, firsts - 1]), 0, firsts[-1] - 1)
     addresses, lines = np.empty(len(starts), np.int64), _cpu.Lines.new(width=1)
     fetch = _shards.native_fetch(shards, 92, lines, np.zeros(1, np.int64))

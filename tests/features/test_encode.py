@@ -231,8 +231,7 @@ def test_tensors_on_a_device():
     fitted = rl.open(table).fit({"x": rl.log1p("x", dtype="bfloat16"), "l": "l"})
     got = fitted.encode(pa.table(table).to_pylist(), device="cpu")
     torch.testing.assert_close(got, rl.open(table).read(fitted, device="cpu"), rtol=0, atol=0)
-    with refused(ValueError, "bfloat16"):
-        fitted.encode({})
+    assert_same(fitted.encode(pa.table(table).to_pylist()), rl.open(table).read(fitted))
 
 
 def test_threads_share_it(fitted):

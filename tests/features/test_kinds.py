@@ -74,7 +74,7 @@ def fitted():
 def test_every_kind_has_an_example():
     assert all(make().kind == name for name, make in EXAMPLES.items())
     shown = {node.kind for make in EXAMPLES.values() for node in make().nodes()}
-    assert shown == set(KINDS) - {"viewed", "padded"}
+    assert shown == set(KINDS) - {"viewed", "padded", "sparse", "sparse_positions"}
 
 
 def test_a_kind_from_outside_gives_its_values(fitted):

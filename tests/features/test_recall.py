@@ -62,7 +62,7 @@ def columns_read_again(dataset, features):
     def watched(part):
         return part._replace(read=lambda own, **hints: asked.append(own) or part.read(own, **hints))
 
-    parts = list(map(watched, dataset._selection.parts()))
+    parts = list(map(watched, dataset._select().parts()))
     fitted, parts = learn_to_pack(resolve(features, names), parts, names)
     expected = dataset.read(fitted)
     asked.clear()

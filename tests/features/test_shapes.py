@@ -96,7 +96,7 @@ def test_a_field_of_lists_of_structs_is_ragged(tmp_path, kind):
     assert lists_of(got["n"]) == [[1, 0, 2], [], [], [3]]
     assert lists_of(got["role"]) == [[2, 0, 3], [], [], [2]]
     assert dataset.to_arrow(["m.n"])["m.n"][:4].to_pylist() == [[1, None, 2], None, [], [3]]
-    with refused(ValueError, "such as 'm.role'"):
+    with refused(ValueError, "such as 'm.(role|n)'"):
         dataset.read(["m"])
 
 

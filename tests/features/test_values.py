@@ -149,9 +149,8 @@ def test_types_that_pyarrow_cannot_filter(column):
     assert getattr(got, "values", got).tolist() == [3]
 
 
-def test_bfloat16_needs_a_device():
-    with refused(ValueError, "bfloat16.*device"):
-        read([1.0], rl.column("x", dtype="bfloat16"))
+def test_bfloat16_without_a_device_is_rounded_and_then_float32():
+    assert_same(read([257.0, 259.0], rl.column("x", dtype="bfloat16")), np.float32([256, 260]))
 
 
 def test_fixed_size_lists_and_tensors_keep_their_shape():

@@ -20,7 +20,8 @@ from fake_stores import ACCOUNT, BUCKET, CUT_SHORT, HANG_UP, LOOPBACK
 from support import refused, write_parquet
 
 import rowlane as rl
-from rowlane._formats import SourceFile, outages, statuses
+from rowlane._formats import outages, statuses
+from rowlane._formats.source_file import SourceFile
 from rowlane._formats.vortex.foreign import ForeignFile
 
 SECRET = "bm90LWZvci1tZXNzYWdlcw=="

@@ -80,6 +80,12 @@ def test_every_type_and_encoding_is_ours_and_gives_pyarrows_values(written, left
     assert left_to_pyarrow == set()
 
 
+@pytest.mark.xfail(
+    duckdb.__version__.startswith("1.4."),
+    raises=duckdb.Error,
+    reason="it reads no split integers",
+    strict=False,
+)
 def test_duckdb_reads_the_same(written):
     theirs = duckdb.read_parquet(str(written)).to_arrow_table()
     ours = rl.open(written).to_arrow()

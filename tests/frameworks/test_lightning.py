@@ -115,3 +115,12 @@ def test_a_mixture_takes_a_new_length_only_after_an_epoch(recipes, tmp_path):
     assert run(28, "epochs", every_n_epochs=1) == rows
     later = run(40, "epochs", 7, every_n_epochs=1)
     assert (len(later), later[:56]) == (80, rows[28:])
+
+
+def test_only_a_checkpoint_that_follows_an_epoch_resumes_over_more_rows(tmp_path):
+    fit({"all": rl.Loader(numbered(10), 4)}, tmp_path)
+    with refused(ValueError, "within an epoch"):  # Lightning would cut the next one short
+        fit({"all": rl.Loader(numbered(25), 4)}, tmp_path, 3)
+    fit({"all": rl.Loader(numbered(10), 4)}, tmp_path, every_n_epochs=1)
+    steps = fit({"all": rl.Loader(numbered(25), 4)}, tmp_path, 3, every_n_epochs=1)
+    assert rows_of(steps, "all") == epoch(1, 25) + epoch(2, 25)

@@ -8,7 +8,6 @@ import pickle
 import numpy as np
 import pytest
 from documents import documents
-from gpu_checks import assert_same_on
 from support import assert_same, numbered, refused
 
 import rowlane as rl
@@ -148,17 +147,6 @@ def test_a_loader_pickles_and_transforms(rows):
     loader = pickle.loads(pickle.dumps(rl.Loader(rows.padded(), BUDGET)))
     transformed = rl.Loader(rows, BUDGET, transform=lambda batch, rng: batch["i"].tolist())
     assert numbers(loader) == list(transformed)
-
-
-def test_a_device_gets_the_same_batches(rows, monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setenv("ROWLANE_KERNELS", "triton")
-    padded = rows.subset(slice(20)).to("cpu").padded(mask="mask")
-    budget = rl.Budget("tokens", 60)
-    for got, expected in zip(
-        rl.Loader(padded, budget, device="cpu"), rl.Loader(padded, budget), strict=True
-    ):
-        assert_same_on("cpu", got, expected)
 
 
 def test_a_state_is_refused_by_another_budget(rows):

@@ -8,7 +8,7 @@ from rowlane._compile.addresses import words_at
 from rowlane._compile.native import Native, NativeFunction
 from rowlane._records.codecs.field import Candidate, Field, Proposal, require
 from rowlane._records.codecs.tallies import Extremes, Range
-from rowlane._records.cpu import OFF_GRID
+from rowlane._records.cpu_codes import OFF_GRID
 
 
 @NativeFunction

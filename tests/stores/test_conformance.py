@@ -26,6 +26,7 @@ KINDS = {
     "view of a view of a concat": lambda open_: rl.Rows(
         Reversed(Reversed(KINDS["concat"](open_)._store))
     ),
+    "in place": lambda open_: in_place(open_("all")),
     "Python from outside": lambda open_: rl.Rows(Decoded(DATA, open_("all").features)),
 }
 
@@ -33,6 +34,12 @@ KINDS = {
 def specialised(rows):
     rows._store.sections["records"].specialise()
     return rows
+
+
+def in_place(pack):
+    """Arrays have no lists, so those come from the pack."""
+    arrays = rl.open(pack._store.container.path.parent / "*.npz").in_place(["i", "wide"])
+    return rl.zip([arrays, pack.select(["skewed", "pairs"])]).select(TABLE.column_names)
 
 
 def lists(rng, lengths, width):
@@ -65,6 +72,8 @@ def folder(tmp_path_factory):
     parts = {"all": TABLE, "head": TABLE[:999], "tail": TABLE[999:], "reversed": TABLE[::-1]}
     for name, part in parts.items():
         rl.open(part).pack(TABLE.column_names, path=folder / name)
+    for name in "head", "tail":
+        np.savez(folder / name, **rl.open(parts[name]).read(["i", "wide"]))
     return folder
 
 

@@ -107,7 +107,7 @@ def test_any_flipped_bit_or_cut_is_an_error(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"version":"1"', b'"version":"3"', "format version '3'"),
+        (b'"version":"1"', b'"version":"9"', "format version '9'"),
         (b'\\"for\\"', b'\\"delta\\"', "codec 'delta'"),
         (b'\\"for\\"', b'\\"scaled\\"', "malformed"),
         (b'\\"for\\"', b'\\"dict\\"', "malformed"),

@@ -1,6 +1,5 @@
 """Text and bytes in packs and Loaders. Stacks of views have them too, in `view_stacks`."""
 
-import os
 import pickle
 import threading
 
@@ -15,6 +14,7 @@ from store_kinds import assert_loads, assert_takes
 from support import FIXTURES, assert_same, refused, write_parquet
 
 import rowlane as rl
+from rowlane._features import encode
 from rowlane._formats import ipc
 from rowlane._loader import passes
 from rowlane._records import container
@@ -173,22 +173,15 @@ def test_a_transform_gets_arrays_on_several_threads(rows):
         assert text == TABLE["text"].take(indices).to_pylist()
 
 
-@pytest.mark.parametrize("way", ["host", "staged", "resident"])
 @pytest.mark.parametrize("names", [list(FEATURES), ["blob"]])
-def test_strings_stay_on_the_host(way, names, monkeypatch):
-    device, data = os.environ.get("ROWLANE_TEST_DEVICE", "cpu"), TABLE[:24]
-    if way != "host":
-        pytest.importorskip("triton")
-        monkeypatch.setenv("ROWLANE_KERNELS", "triton")
-    rows = rl.open(data).pack({name: FEATURES[name] for name in names})
-    there = rows.to(device) if way == "resident" else rows
-    assert_same_on(device, there.take([5, 0], device=device), rows.take([5, 0]))
-    assert any(there._device_stores.values()) == (way != "host" and len(names) > 1)
-    for got, wanted in zip(rl.Loader(there, 10, device=device), rl.Loader(rows, 10), strict=True):
-        assert_same_on(device, got, wanted)
-    dataset = rl.open(data)
-    assert_same_on(device, dataset.read(rows.features, device=device), rows.take(range(24)))
-    assert_same_on(device, next(dataset.scan(rows.features, device=device)), rows.take(range(24)))
+def test_strings_stay_arrow_beside_tensors(names):
+    dataset = rl.open(TABLE[:24])
+    rows = dataset.pack({name: FEATURES[name] for name in names})
+    assert_same_on("cpu", rows.take([5, 0], device="cpu"), rows.take([5, 0]))
+    for got, wanted in zip(rl.Loader(rows, 10, device="cpu"), rl.Loader(rows, 10), strict=True):
+        assert_same_on("cpu", got, wanted)
+    assert_same_on("cpu", dataset.read(rows.features, device="cpu"), rows.take(range(24)))
+    assert_same_on("cpu", next(dataset.scan(rows.features, device="cpu")), rows.take(range(24)))
 
 
 def test_a_dataloader_collates_them():
@@ -217,7 +210,7 @@ def test_what_memory_cannot_hold_gives_the_same_pack(tmp_path, monkeypatch, way)
     whole = rl.open(data).pack(features)
     monkeypatch.setattr(held, "MEMORY_BYTES", 1)
     monkeypatch.setattr(columns, "CHUNK_ROWS", 1000)
-    monkeypatch.setattr(columns, "STRING_BYTES", 10_000)
+    monkeypatch.setattr(encode, "EXPANDED_BYTES", 10_000)
     source = data if way == "read again" else write_parquet(tmp_path / "a.parquet", data)
     assert_same(rl.open(source).pack(features).take(range(3000)), whole.take(range(3000)))
 
@@ -225,7 +218,7 @@ def test_what_memory_cannot_hold_gives_the_same_pack(tmp_path, monkeypatch, way)
 @pytest.mark.parametrize("write", [None, pa.ipc.new_file, pa.ipc.new_stream])
 def test_large_values_are_packed_a_little_at_a_time(tmp_path, monkeypatch, write):
     """From a dictionary in memory, or from Arrow files, whose batches have few rows."""
-    monkeypatch.setattr(columns, "STRING_BYTES", 1 << 20)
+    monkeypatch.setattr(encode, "EXPANDED_BYTES", 1 << 20)
     monkeypatch.setattr("rowlane._dataset.cache.spill_folder", lambda key, path: None)
     monkeypatch.setattr(ipc, "BATCH_BYTES", 1 << 20)
     monkeypatch.setattr(held, "MEMORY_BYTES", 1)

@@ -167,7 +167,7 @@ def test_ranks_take_the_same_sample_between_them(rows):
 
     def sample(own):
         taken = sampling.SpreadSample(own, rows, 3)
-        for part in dataset._selection.parts_at(np.array(own, "i8")):
+        for part in dataset._select().parts_at(np.array(own, "i8")):
             for chunk in reader.read(part):
                 taken.add(own.start + part.start, chunk.pieces["records"])
         return [taken.of(leaf.columns) for leaf in leaves]
@@ -193,7 +193,7 @@ def test_lists_that_change_before_they_are_read_again(monkeypatch, change):
     def decide_and_change(self):
         decide(self)
         other = rl.open({"seen": [[1]] * 49 + [change]})
-        self.source = self.source._replace(parts=other._selection.parts())
+        self.source = self.source._replace(parts=other._select().parts())
 
     monkeypatch.setattr(plan.PackPlan, "decide", decide_and_change)
     with refused(ValueError, "'seen' changed while they were packed"):

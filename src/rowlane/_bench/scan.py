@@ -34,7 +34,8 @@ def timed_scan(
 ) -> ScanReport:
     next(dataset.scan(features, batch_rows=1, device=device), None)  # compiles the kernels
     times, size = StageTimes(), 0
-    with attached(times), progress("Scanning", len(dataset)) as advance:
+    rows = dataset._select(dataset._scanner(features, device).columns).rows
+    with attached(times), progress("Scanning", rows) as advance:
         start = time.perf_counter()
         for batch in dataset.scan(features, batch_rows=batch_rows, device=device):
             for values in batch.values():
@@ -44,7 +45,7 @@ def timed_scan(
             advance(batch_rows)
         seconds = time.perf_counter() - start
     stages = {name: spent for name, spent in times.seconds.items() if name not in _NOT_STAGES}
-    return ScanReport(len(dataset), size, seconds, _ranked(stages), _ranked(times.unfused))
+    return ScanReport(rows, size, seconds, _ranked(stages), _ranked(times.unfused))
 
 
 def _ranked(seconds: dict[str, float]) -> list[tuple[str, float]]:

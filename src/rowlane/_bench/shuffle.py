@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,15 +15,17 @@ import numpy as np
 from rowlane._bench.timing import speedup, take_turns
 from rowlane._dataset.dataset import Dataset
 from rowlane._errors import DataError
-from rowlane._features.resolve import FeatureSpecs, resolve
+from rowlane._features.resolve import FeatureSpecs, resolve, source_columns
 from rowlane._loader.loader import Loader
 from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._queue import Steps, run_parts
 from rowlane._stores.rows import Rows
+from rowlane._system.cgroups import memory_limit
 from rowlane._system.memory import Array
 from rowlane._system.threads import thread_count
 
 ROUNDS, FIRST_ROUNDS = 7, 3
+MEMORY_A_VALUE = 32
 
 
 class Contender(NamedTuple):
@@ -73,6 +76,19 @@ def check_epoch(rows: Rows, decoded: dict[str, Array], batch_size: int) -> None:
         )
     if not is_right or start < len(rows):
         raise DataError("the Loader's batches differ from the decoded rows. Please report this.")
+
+
+def row_count(dataset: Dataset, features: FeatureSpecs) -> int:
+    """Where arrays differ in length, it depends on the features."""
+    names = dataset._names
+    return dataset._select(source_columns(resolve(features, names).values(), names)).rows
+
+
+def share_to_time(dataset: Dataset, features: FeatureSpecs, most_rows: int) -> float:
+    """Wide rows are fewer, since the comparison holds two packs and two decoded copies."""
+    values = sum(math.prod(one.shape or ()) for one in resolve(features, dataset._names).values())
+    rows = min(most_rows, max(1, memory_limit() // (MEMORY_A_VALUE * max(values, 1))))
+    return rows / max(rows, row_count(dataset, features))
 
 
 def compare_with_numpy(

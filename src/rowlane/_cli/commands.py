@@ -18,7 +18,7 @@ from rowlane._cli.display import say, table
 from rowlane._cli.text_flags import with_text_flags
 from rowlane._dataset import cache
 from rowlane._dataset.dataset import Dataset
-from rowlane._errors import ArgumentError
+from rowlane._errors import ArgumentError, DataError
 from rowlane._features.guess import as_matrices, guess_features
 from rowlane._features.kinds.base import Feature
 from rowlane._features.resolve import FeatureSpecs
@@ -57,7 +57,7 @@ TracePath = Annotated[Path | None, typer.Option("--trace", help="Write a Perfett
 
 @app.callback()
 def _root() -> None:
-    """Exactly shuffled batches from Parquet, Vortex, CSV and JSON Lines files."""
+    """Exactly shuffled batches from Parquet, Vortex, CSV, JSON Lines and array files."""
 
 
 @app.command()
@@ -128,7 +128,7 @@ def pack(
     dataset = rl.open(sources, format=format)
     chosen = rl.Features.load(features) if features else _guess(dataset, columns, fill)
     rows = cast(PackedRows, dataset.pack(chosen, path=output))
-    say(f"{rows._store.container.path}: {describe.rows_and_bytes(len(rows), rows.nbytes)}")
+    say(f"{rows._pack.container.path}: {describe.rows_and_bytes(len(rows), rows.nbytes)}")
 
 
 @app.command()
@@ -136,7 +136,7 @@ def verify(packs: Annotated[list[Path], typer.Argument(metavar="PACK...")]) -> N
     """Check every byte of packs against their checksums."""
     for path in packs:
         rows = open_pack(path)
-        rows._store.container.verify()
+        rows._pack.container.verify()
         say(f"{path}: intact, {describe.rows_and_bytes(len(rows), rows.nbytes)}")
 
 
@@ -162,16 +162,18 @@ def bench(
             format = dataclasses.replace(format or Format(), names=())
             whole = rl.open(path, format=format)
 
-        def opened() -> rl.Dataset:
-            dataset = rl.open(path, format=format)
-            share = rows / max(rows, len(dataset))
-            return dataset if share == 1 else dataset.split([share, 1 - share])[0]
-
         features: FeatureSpecs = clicks.FEATURES
         if source or columns:
             features = as_matrices(_guess(whole, columns, fill=0), keep_lists=False)
+        share = shuffle.share_to_time(whole, features, rows)
+
+        def opened() -> rl.Dataset:
+            dataset = rl.open(path, format=format)
+            return dataset if share == 1 else dataset.split([share, 1 - share])[0]
+
         results = shuffle.compare_with_numpy(opened, features, Path(folder), batch_size)
-        say(f"{len(opened()):,} shuffled rows in batches of {batch_size:,}, checked bit for bit.")
+        count = shuffle.row_count(opened(), features)
+        say(f"{count:,} shuffled rows in batches of {batch_size:,}, checked bit for bit.")
     for title, own in zip(
         ("From the file to one epoch's end", "Later epochs"), results, strict=True
     ):
@@ -217,8 +219,16 @@ def _guess(
     if columns is not None:
         is_one_name = columns in dataset.schema.names
         names = [columns] if is_one_name else [name.strip() for name in columns.split(",")]
+        for name in names:
+            dataset._names.path(name)  # which raises if it is unavailable
+    unavailable = dataset._union.unavailable
     features, skipped = guess_features(dataset.schema, names, fill, hashes=hashes)
-    if skipped:
+    if unavailable and not features:
+        raise DataError(next(iter(unavailable.values())))
+    for name in () if names else unavailable:
+        features.pop(name, None)
+        say(f"Leaving out {name}: {unavailable[name]}")
+    if skipped := [name for name in skipped if name not in unavailable]:
         say(f"Leaving out {', '.join(skipped)}: no feature supports the type.")
     for name, remark in dataset._names.remarks.items():
         if name in features:

@@ -13,7 +13,8 @@ import numpy as np
 from rowlane._bench.scan import ScanReport
 from rowlane._cli.display import say, size, table
 from rowlane._dataset.dataset import Dataset
-from rowlane._errors import FileError
+from rowlane._errors import DataError, FileError
+from rowlane._features import arrow
 from rowlane._features.fitted import Features
 from rowlane._formats.vortex import VortexReader
 from rowlane._formats.vortex.survey import survey
@@ -41,11 +42,18 @@ def dataset(data: Dataset) -> None:
     readers = [reader for reader in data._union.readers if reader.files]
     formats = " and ".join(sorted({reader.format for reader in readers}))
     files = f"{len(readers):,} {formats} file{'s' * (len(readers) != 1)}"
-    size = sum(file.size for reader in readers for file in reader.files)
-    say(f"{files}: {rows_and_bytes(len(data), size)}")
+    total = sum(file.size for reader in readers for file in reader.files)
+    if data._union.is_uneven:
+        say(f"{files}: arrays of different lengths, {size(total)}")
+        lines = (
+            [one.name, arrow.type_name(one.type), _rows_of(data, one.name)] for one in data.schema
+        )
+    else:
+        say(f"{files}: {rows_and_bytes(len(data), total)}")
+        lines = ([one.name, arrow.type_name(one.type)] for one in data.schema)
     say()
-    table(["column", "type"], ([field.name, field.type] for field in data.schema), text_columns=2)
-    if remarks := data._names.remarks:
+    table(["column", "type", *["rows"] * data._union.is_uneven], lines, text_columns=2)
+    if remarks := data._names.remarks | data._union.unavailable:
         say()
         for remark in remarks.values():
             say(remark)
@@ -53,6 +61,13 @@ def dataset(data: Dataset) -> None:
         say()
         headers = ["column", "decoded", "encoding", "sampled chunks"]
         table(headers, list(_encodings(vortex, data.schema.names)), text_columns=3)
+
+
+def _rows_of(data: Dataset, column: str) -> str:
+    try:
+        return f"{data._select([column]).rows:,}"
+    except DataError:  # it cannot be read, or a file lacks it
+        return ""
 
 
 def _encodings(readers: list[VortexReader], columns: list[str]) -> Iterator[list[object]]:
@@ -64,13 +79,14 @@ def _encodings(readers: list[VortexReader], columns: list[str]) -> Iterator[list
 
 
 def pack(rows: PackedRows) -> None:
-    store = rows._store
+    store, row_bytes = rows._pack, rows._store.row_bytes
     say(f"Packed rows: {rows_and_bytes(len(rows), rows.nbytes)}")
-    say(f"A record has {store.layout[RECORDS].size:,} bytes, and unpacks to {store.row_bytes:,}.")
+    say(f"A record has {store.layout[RECORDS].size:,} bytes, and unpacks to {row_bytes:,}.")
     say()
     table(["feature", "column", "type", "codec", "bits", "table"], _fields(store), text_columns=4)
     say()
-    if (stride := rows.nbytes // DESCRIBED_BYTES) < 2 or len(rows) < 2 * DESCRIBED_RUNS:
+    described = rows.nbytes if store is rows._store else len(rows) * row_bytes
+    if (stride := described // DESCRIBED_BYTES) < 2 or len(rows) < 2 * DESCRIBED_RUNS:
         return features(rows.features, rows)
     starts = np.arange(DESCRIBED_RUNS) * (period := len(rows) // DESCRIBED_RUNS)
     sample = rows.subset(np.add.outer(starts, np.arange(max(period // stride, 1))).reshape(-1))

@@ -163,10 +163,10 @@ def _path_of(key: str) -> Path:
 def _reusable(path: Path, key: str | None) -> PackedRows | None:
     try:
         rows = None if key is None else open_pack(path)
-        if rows is None or rows._store.container.metadata.get("key") != key:
+        if rows is None or rows._pack.container.metadata.get("key") != key:
             return None
         if flushing.is_marked(path):  # its machine may have crashed
-            rows._store.container.verify()
+            rows._pack.container.verify()
             flushing.flush_later(path)
     except (FileError, FileNotFoundError):
         return None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from rowlane._dataset import cache
+from rowlane._dataset import cache, in_place
 from rowlane._dataset.expressions import Clause
 from rowlane._dataset.files import Files
 from rowlane._dataset.mapped import MappedReader
@@ -20,8 +20,8 @@ from rowlane._dataset.projection import Projection
 from rowlane._dataset.scan import READ_ROWS, Scanner
 from rowlane._dataset.selection import Selection
 from rowlane._dataset.union import Union
-from rowlane._errors import ArgumentTypeError, whole_number
-from rowlane._features.chunks import Part
+from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
+from rowlane._features.chunks import Part, row_count
 from rowlane._features.columns import Columns
 from rowlane._features.fit import (
     detached,
@@ -34,8 +34,9 @@ from rowlane._features.fit import (
 )
 from rowlane._features.fitted import Features, definitions_json
 from rowlane._features.kinds.base import Feature
-from rowlane._features.output import Batch, Outputs, output_device
-from rowlane._features.resolve import FeatureSpecs, resolve
+from rowlane._features.kinds.sparse import as_packed
+from rowlane._features.output import Batch, Outputs
+from rowlane._features.resolve import FeatureSpecs, resolve, source_columns
 from rowlane._features.strings import as_stored
 from rowlane._features.summary import warn_of_unknowns
 from rowlane._formats import Format
@@ -47,7 +48,7 @@ from rowlane._sources.places import FileSystem
 from rowlane._stores.rows import Rows
 from rowlane._system.files import local_path
 from rowlane._torch.gpu import runs_triton
-from rowlane._torch.tensors import row_indices
+from rowlane._torch.tensors import resolve_device, row_indices
 from rowlane._types import Device, Indices, PathName
 from rowlane._writing.plan import PackInput
 from rowlane._writing.writer import write_pack
@@ -64,10 +65,10 @@ def open(
 
     Args:
         source: A path, glob, folder or URL, or a list of them, which keeps its order. They may be
-            Parquet, Vortex, Arrow IPC, CSV, TSV or JSON Lines files, Delta tables or saved Hugging
-            Face datasets. Or any Arrow table or stream, such as a DataFrame; a LazyFrame; a
-            dataset of pyarrow, deltalake or Hugging Face; an iterable of batches; or a dict of
-            arrays, tensors or lists.
+            Parquet, Vortex, Arrow IPC, CSV, TSV, JSON Lines, .npy, .npz or .safetensors files,
+            Delta tables or saved Hugging Face datasets. Or any Arrow table or stream, such as a
+            DataFrame; a LazyFrame; a dataset of pyarrow, deltalake or Hugging Face; an iterable of
+            batches; or a dict of arrays, tensors, sparse matrices or lists.
         filesystem: One of pyarrow's or fsspec's, in which the paths lie.
         format: `rl.csv(...)`, for text files of any name.
 
@@ -100,6 +101,7 @@ class Dataset:
             (*parent._steps, step) if parent is not None and step else ()
         )
         self._last_features: tuple[list[object], dict[str, Feature]] = [], {}
+        self._selections: dict[Union, Selection] = {}
         if parent is not None and step is not None and "_union" in vars(parent):
             step.columns(parent._union)  # a mistake shows at once, unless that would open files
             if not self._partition_filters:
@@ -125,24 +127,29 @@ class Dataset:
     def _names(self) -> Columns:
         return self._union.names
 
-    @cached_property
-    def _selection(self) -> Selection:
-        return self._select(ALONE)
+    def _parts(self, columns: Sequence[str] = ()) -> list[Part]:
+        return self._select(columns).parts()
 
-    def _parts(self) -> list[Part]:
-        return self._selection.parts()
+    def _with_steps(self, columns: Sequence[str]) -> list[str]:
+        """These columns, and those that its filters and splits read."""
+        return [*columns, *(name for step in self._steps for name in step.columns(self._union))]
 
-    def _select(self, ranks: Ranks) -> Selection:
-        """The ranks evaluate the steps together, unless all of them have done so."""
-        if not all(ranks.gather("_selection" in vars(self))):
+    def _select(self, columns: Sequence[str] = (), ranks: Ranks = ALONE) -> Selection:
+        """The rows of the table that has these columns, which matter only where lengths differ.
+
+        The ranks evaluate the steps together, unless all of them have done so.
+        """
+        if (table := self._union).is_uneven:
+            table = table.holding(columns := self._with_steps(columns))
+        if not all(ranks.gather(table in self._selections)):
             if self._parent is None or self._partition_filters:
-                selection, steps = Selection(self._union), self._steps
+                selection, steps = Selection(table), self._steps
             else:
-                selection, steps = self._parent._select(ranks), self._steps[-1:]
+                selection, steps = self._parent._select(columns, ranks), self._steps[-1:]
             for step in steps:
                 selection = selection.narrowed(step, ranks)
-            self._selection = selection
-        return self._selection
+            self._selections[table] = selection
+        return self._selections[table]
 
     @property
     def schema(self) -> pa.Schema:
@@ -155,12 +162,12 @@ class Dataset:
         return self._union.schema
 
     def __len__(self) -> int:
-        return self._selection.rows
+        return self._select().rows
 
     def __repr__(self) -> str:
         if "_union" not in vars(self):
             return "<rowlane dataset: not opened yet>"
-        known = self._parent is None or "_selection" in vars(self)
+        known = not self._union.is_uneven and (self._parent is None or self._selections)
         rows = f"{len(self):,}" if known else "some"
         return f"<rowlane dataset: {rows} rows, {len(self.schema)} columns>"
 
@@ -239,7 +246,8 @@ class Dataset:
             >>> dataset.read(["user"])
             {'user': array([7, 8, 7, 9])}
         """
-        return self._scanner(features, device).read(self._selection, out)
+        scanner = self._scanner(features, device)
+        return scanner.read(self._select(scanner.columns), out)
 
     def scan(
         self, features: FeatureSpecs, *, batch_rows: int = 65536, device: Device | None = None
@@ -256,7 +264,8 @@ class Dataset:
             [[7, 8, 7], [9]]
         """
         batch_rows = whole_number("batch_rows", batch_rows, 1)
-        return self._scanner(features, device).scan(self._selection, batch_rows)
+        scanner = self._scanner(features, device)
+        return scanner.scan(self._select(scanner.columns), batch_rows)
 
     def take(
         self, indices: Indices, features: FeatureSpecs, *, device: Device | None = None
@@ -274,13 +283,14 @@ class Dataset:
         """
         # A few values of each chunk are less to send than the chunks.
         scanner = self._scanner(features, device, on_host=True)
-        return scanner.take(self._selection, row_indices(indices, len(self)))
+        selection = self._select(scanner.columns)
+        return scanner.take(selection, row_indices(indices, selection.rows))
 
     def _scanner(
         self, features: FeatureSpecs, device: Device | None, *, on_host: bool = False
     ) -> Scanner:
         resolved = self._resolved(features)
-        target = output_device(resolved, device)
+        target = resolve_device(device)
         if on_host or not runs_triton(target):
             return Scanner(resolved, self._names, target)
         from rowlane._dataset.scan_device import DeviceScanner
@@ -316,7 +326,7 @@ class Dataset:
                 batches[start] = batch
                 yield len(batch)
 
-        run_parts(collect, projection.parts(), label="Reading", total=len(self))
+        run_parts(collect, parts := projection.parts(), label="Reading", total=row_count(parts))
         return pa.Table.from_batches([batches[start] for start in sorted(batches)], schema)
 
     def fit(self, features: FeatureSpecs) -> Features:
@@ -329,7 +339,8 @@ class Dataset:
             >>> dataset.fit({"user": rl.vocab("user")})["user"].values.to_pylist()
             [7, 8, 9]
         """
-        resolved, parts = resolve(features, self._names), self._parts()
+        resolved = resolve(features, self._names)
+        parts = self._parts(source_columns(resolved.values(), self._names))
         fitted = fit_sizes(learn(resolved, parts, self._names), parts, self._names)
         note_fit(resolved, fitted)
         return Features({name: detached(feature) for name, feature in fitted.items()})
@@ -364,6 +375,29 @@ class Dataset:
         warn_of_unknowns(resolved, rows)
         return rows
 
+    def in_place(self, names: FeatureSpecs) -> Rows:
+        """Rows for a Loader, straight from files of arrays. Nothing is packed or copied.
+
+        It takes local, uncompressed arrays that are stored row by row, with no filter or split
+        before it. A file that changes while the rows are in use is an error.
+
+        Args:
+            names: Columns of numbers, or a dict that gives them other names. Their features have no
+                `size`, since no row is read for it.
+
+        Example:
+            >>> np.save("acts.npy", np.array([[1, 2], [3, 4]], "float16"))
+            >>> rl.open("acts.npy").in_place(["values"]).take([1])
+            {'values': array([[3., 4.]], dtype=float16)}
+        """
+        if self._steps:
+            raise ArgumentError(
+                "in_place takes whole files, and these rows are filtered or split. Use "
+                "dataset.pack(names), or call subset or split on the rows of all files."
+            )
+        with stage("in place"):
+            return Rows(in_place.store_of(self._union, names))
+
     def _key(self, resolved: Mapping[str, Feature]) -> str | None:
         return self._key_for(definitions_json(resolved))
 
@@ -376,7 +410,8 @@ class Dataset:
         self, resolved: Mapping[str, Feature], ranks: Ranks, spill_folder: Path | None = None
     ) -> tuple[dict[str, Feature], PackInput]:
         """What a writer takes."""
-        parts = self._select(ranks).parts()
+        parts = self._select(source_columns(resolved.values(), self._names), ranks).parts()
         fitted, parts = learn_to_pack(resolved, parts, self._names, ranks)
         refuse_second_fit(resolved, fitted)
-        return dict(as_stored(fitted)), PackInput(parts, self._names, ranks, spill_folder)
+        stored = as_packed(as_stored(fitted), parts, self._names)
+        return stored, PackInput(parts, self._names, ranks, spill_folder)

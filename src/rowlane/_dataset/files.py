@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ from rowlane._sources.folders import FolderColumns
 from rowlane._sources.member import Member
 from rowlane._system.memory import Array
 from rowlane.trace._spans import stage
+
+QUICK_OPEN_SECONDS, SPARE_SECONDS = 200e-6, 10e-3
 
 
 class Files:
@@ -93,9 +96,19 @@ class Files:
             self._reader(number)
             yield 1
 
+        self._open_while_quick(numbers)
         new = [number for number in numbers if number not in self._readers]
         run_parts(open_one, new, label="Opening files", total=len(new))
         return [self._readers[number] for number in numbers]
+
+    def _open_while_quick(self, numbers: Sequence[int]) -> None:
+        """While files wait for nothing, threads would only take turns with the GIL."""
+        deadline = time.perf_counter() + SPARE_SECONDS
+        for number in numbers:
+            if not self._members[number].is_local or time.perf_counter() > deadline:
+                return
+            self._reader(number)
+            deadline += QUICK_OPEN_SECONDS
 
     def _reader(self, number: int) -> Reader:
         if number not in self._readers:
@@ -121,6 +134,7 @@ def _may_hold(reader: Reader, filters: Sequence[Clause], keys: list[str]) -> boo
 
 
 def _tables(reader: Reader, columns: list[str]) -> Iterator[pa.Table]:
+    reader = reader.holding(columns)
     for part, rows in enumerate(reader.part_rows):
         for batch in reader.read(part, Request(columns)) if rows else ():
             yield pa.table({name: batch.column(name) for name in columns})

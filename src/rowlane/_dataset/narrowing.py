@@ -13,8 +13,9 @@ import pyarrow as pa
 from rowlane._dataset.expressions import Clause, clauses, evaluate, serialized
 from rowlane._dataset.union import Union
 from rowlane._errors import ArgumentError, ArgumentTypeError, DataError
-from rowlane._features import arrow, keys, sides
+from rowlane._features import arrow, bfloat16, keys, sides
 from rowlane._features.chunks import Chunk
+from rowlane._formats.batches import as_type
 from rowlane._sources.folders import as_key
 from rowlane._system.memory import Array
 
@@ -37,7 +38,9 @@ class Filter(NamedTuple):
 
     def columns(self, union: Union) -> list[str]:
         """Those that it reads. An error if it does not suit them."""
-        empty = union.schema.empty_table()
+        empty = _comparable(
+            pa.record_batch([pa.nulls(0, one.type) for one in union.schema], schema=union.schema)
+        )
         while True:
             try:
                 kind = evaluate(self.expression, empty).type
@@ -50,7 +53,9 @@ class Filter(NamedTuple):
                     raise ArgumentError(
                         f"the filter {self.expression} does not suit this data: {reason}"
                     ) from error
-            empty = empty.append_column(name, pa.nulls(0, union.names.type(name)))
+            empty = empty.append_column(
+                name, pa.nulls(0, bfloat16.widened_type(union.names.type(name)))
+            )
         if kind != pa.bool_():
             raise ArgumentTypeError(f"the filter {self.expression} gives {kind}, not true or false")
 
@@ -67,12 +72,21 @@ class Filter(NamedTuple):
 
     def keeps(self, chunk: Chunk, union: Union) -> Array:
         try:
-            verdict = evaluate(self.expression, pa.Table.from_batches([chunk.batch]))
+            verdict = evaluate(self.expression, _comparable(chunk.batch))
         except pa.ArrowException as error:
             raise DataError(
                 f"{chunk.origin}: the filter {self.expression} failed: {error}"
             ) from error
         return arrow.are_true(verdict.combine_chunks())
+
+
+def _comparable(batch: pa.RecordBatch) -> pa.Table:
+    """Arrow cannot compute with bfloat16."""
+    table = pa.Table.from_batches([batch])
+    for at, field in enumerate(batch.schema):
+        if (kind := bfloat16.widened_type(field.type)) != field.type:
+            table = table.set_column(at, field.name, as_type(batch.column(at), kind))
+    return table
 
 
 class Side(NamedTuple):

@@ -45,7 +45,7 @@ def members_of(
         return loaded_delta_members(source, filesystem)
     is_arrow = hasattr(source, "__arrow_c_stream__")
     if not is_arrow and isinstance(source, list | tuple | Set | Iterator):
-        is_ordered = not (isinstance(source, set | frozenset) or _lists_a_folder(source))
+        is_ordered = has_an_order(source)
         first = list(itertools.islice(rest := iter(source), 1))
         items = itertools.chain(first, rest)
         if all(isinstance(one, _PATH_TYPES) for one in first):
@@ -62,12 +62,14 @@ def _opened(reader: Reader, format: Format | None) -> Reader:
     return reader
 
 
-def _lists_a_folder(source: object) -> bool:
-    """Such as `Path.glob`, whose order is whatever the disk gives."""
+def has_an_order(source: object) -> bool:
+    """A set has none, nor has such as `Path.glob`, which gives whatever the disk does."""
+    if isinstance(source, set | frozenset):
+        return False
     if isinstance(source, map):
         module = getattr(source.__reduce__()[1][0], "__module__", None) or ""
     elif (frame := getattr(source, "gi_frame", None)) is not None:
         module = frame.f_globals.get("__name__", "")
     else:
         module = type(source).__module__
-    return module.partition(".")[0] in ("pathlib", "glob", "posix")
+    return module.partition(".")[0] not in ("pathlib", "glob", "posix")

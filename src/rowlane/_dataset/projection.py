@@ -35,13 +35,15 @@ class Projection:
         return self._dataset._key_for([(field.name, str(field.type)) for field in self.schema()])
 
     def parts(self) -> list[Part]:
-        return self._dataset._selection.parts(encoded=False)
+        return self._dataset._select(self._stored(self.schema())).parts(encoded=False)
+
+    def _stored(self, schema: pa.Schema) -> list[str]:
+        return list(dict.fromkeys(self._dataset._names.path(name)[0] for name in schema.names))
 
     def batches(self, part: Part, rows: int = BATCH_ROWS) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Each with the position of its first row."""
         schema, names = self.schema(), self._dataset._names
-        stored = list(dict.fromkeys(names.path(name)[0] for name in schema.names))
-        for chunk in part.read(stored, batch_rows=rows):
+        for chunk in part.read(self._stored(schema), batch_rows=rows):
             arrays = [names.select(chunk.batch, name) for name in schema.names]
             batch = pa.record_batch(arrays, schema=schema) if arrays else chunk.batch
             yield int(chunk.positions[0]), batch

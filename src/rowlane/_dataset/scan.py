@@ -33,7 +33,7 @@ class Scanner:
         self, features: Mapping[str, Feature], names: Columns, device: TorchDevice | None
     ) -> None:
         self._features, self._names, self._device = features, names, device
-        self._columns = source_columns(features.values(), names)
+        self.columns = source_columns(features.values(), names)
 
     def _write(self, output: Output, start: int, chunk: Chunk) -> None:
         rows = len(chunk.positions)
@@ -50,7 +50,7 @@ class Scanner:
 
     def _fill(self, output: Output, parts: list[Part], positions: Array | None = None) -> None:
         def convert(part: Part) -> Steps:
-            for chunk in part.read(self._columns, batch_rows=READ_ROWS):
+            for chunk in part.read(self.columns, batch_rows=READ_ROWS):
                 start, rows = chunk.positions[0], len(chunk.positions)
                 if positions is not None:
                     chunk = chunk._replace(positions=positions[start : start + rows])
@@ -81,7 +81,7 @@ class Scanner:
         chunks = (
             chunk
             for part in selection.parts(serial=True)
-            for chunk in part.read(self._columns, batch_rows=self._scanned_rows)
+            for chunk in part.read(self.columns, batch_rows=self._scanned_rows)
         )
         blocks = self._blocks(chunks, batch_rows)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 import pyarrow as pa
@@ -22,19 +23,25 @@ def unite(readers: Sequence[Reader]) -> tuple[pa.Schema, dict[str, str]]:
     holders: dict[str, dict[pa.DataType, list[Reader]]] = collections.defaultdict(dict)
     required: collections.Counter[str] = collections.Counter()
     unavailable: dict[str, str] = {}
-    for reader in readers:
-        for name, count in collections.Counter(reader.schema.names).items():
+    for _, run in itertools.groupby(readers, lambda one: id(one.schema)):  # shards may share one
+        alike = list(run)
+        for name, count in collections.Counter(alike[0].schema.names).items():
             if count > 1:
                 unavailable[name] = (
-                    f"{reader.name!r} has {count} columns named {name!r}. Rename them."
+                    f"{alike[0].name!r} has {count} columns named {name!r}. Rename them."
                 )
-        unavailable |= reader.unavailable
-        for field in reader.schema:
+        for reader in alike:
+            unavailable |= reader.unavailable
+        for field in alike[0].schema:
             fields.setdefault(field.name, field)
-            holders[field.name].setdefault(with_plain_layouts(field.type), []).append(reader)
-            required[field.name] += not field.nullable
+            holders[field.name].setdefault(with_plain_layouts(field.type), []).extend(alike)
+            required[field.name] += 0 if field.nullable else len(alike)
     for name, kinds in holders.items():
-        common = _common(kinds)
+        if len(kinds) > 1 and (arrays := _arrays_with_rows(name, kinds)):
+            kinds = arrays | {kind: own for kind, own in kinds.items() if not _are_arrays(own)}
+            if (unlike := _unlike_shapes(name, arrays)) is not None:
+                unavailable.setdefault(name, unlike)
+        common = None if name in unavailable and len(kinds) > 1 else _common(kinds)
         if common is None and name not in unavailable:
             # Writers guess the type of a column without values, and pandas makes floats of
             # integers with a null.
@@ -63,10 +70,40 @@ def partly_integers(schema: pa.Schema, readers: Sequence[Reader]) -> set[str]:
 def _common(kinds: Collection[pa.DataType], *, checked: bool = False) -> pa.DataType | None:
     common = pa.null()
     # Floats first: uint32 and int32 fit a double, but their own common type does not.
-    for one in sorted(kinds, key=lambda one: not types.is_floating(one)):
+    for one in sorted(kinds, key=lambda one: not arrow.is_floating(one)):
         if (common := widen(common, one, checked=checked)) is None:
             break
     return common
+
+
+def _are_arrays(readers: Sequence[Reader]) -> bool:
+    return all(reader.has_shapes for reader in readers)
+
+
+def _arrays_with_rows(
+    name: str, kinds: Mapping[pa.DataType, Sequence[Reader]]
+) -> dict[pa.DataType, list[Reader]]:
+    """NumPy guesses both the type and the shape of an array without rows."""
+    found = {
+        kind: [
+            one
+            for one in readers
+            if one.has_shapes and name not in one.unavailable and one.holding([name]).part_rows
+        ]
+        for kind, readers in kinds.items()
+    }
+    return {kind: readers for kind, readers in found.items() if readers}
+
+
+def _unlike_shapes(name: str, kinds: Mapping[pa.DataType, Sequence[Reader]]) -> str | None:
+    holders = {arrow.element_type(kind)[1]: readers[0] for kind, readers in kinds.items()}
+    if len(holders) == 1:
+        return None
+    (shape, one), (other_shape, other), *_ = holders.items()
+    return (
+        f"column {name!r} has rows of shape {shape} in {one.name!r} but {other_shape} in "
+        f"{other.name!r}. Shards may differ only in their first axis: open these apart."
+    )
 
 
 def _with_values(
@@ -81,13 +118,15 @@ def _with_values(
 
 
 def _has_values(reader: Reader, name: str) -> bool:
-    request = Request([name], batch_rows=_FIRST_LOOK_ROWS)
+    reader, request = reader.holding([name]), Request([name], batch_rows=_FIRST_LOOK_ROWS)
     parts = (part for part, rows in enumerate(reader.part_rows) if rows)
     batches = (batch for part in parts for batch in reader.read(part, request))
     return any(_holds_values(batch.column(name)) for batch in batches)
 
 
 def _holds_values(array: pa.Array) -> bool:
+    if isinstance(array.type, arrow.CompactType):
+        return array.null_count < len(array)
     while arrow.is_variable_list((array := arrow.decoded(array)).type):
         array = array.flatten()
     return array.null_count < len(array)

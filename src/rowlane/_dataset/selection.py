@@ -12,12 +12,16 @@ import numpy as np
 from rowlane._dataset.narrowing import Step
 from rowlane._dataset.union import Piece, Union
 from rowlane._features.chunks import Chunk, Part
+from rowlane._features.sparse.column import is_sparse
 from rowlane._formats.reader import BATCH_ROWS, Request
 from rowlane._queue import Steps
 from rowlane._queue.ranks import Ranks
 from rowlane._system.memory import Array
 from rowlane._system.threads import thread_count
 from rowlane.trace import _recorder
+
+DENSE_VALUES = 1 << 22
+"""About the most that one chunk expands from sparse columns."""
 
 
 class Kept(NamedTuple):
@@ -57,6 +61,9 @@ class Selection:
         self._kept = [one for one in kept if one.rows]
         self._starts = [0, *itertools.accumulate(one.rows for one in self._kept)]
         self.rows = self._starts[-1]
+        self._sparse_widths = {
+            one.name: one.type.width for one in union.schema if is_sparse(one.type)
+        }
 
     def parts(self, *, serial: bool = False, encoded: bool = True) -> list[Part]:
         """`serial` says that they will be read one at a time, which leaves cores to spare."""
@@ -104,14 +111,19 @@ class Selection:
         request: Request,
         columns: list[str],
         batch_rows: int = BATCH_ROWS,
+        expands: bool = True,
     ) -> Iterator[Chunk]:
         request = request._replace(columns=columns, batch_rows=batch_rows)
+        widths = self._sparse_widths if expands and request.encoded else {}
+        width = sum(own for name, own in widths.items() if name in columns)
         for batch in self._union.read(piece, request, picked()):
             if batch.num_rows:
                 if (recorder := _recorder.active) is not None:
                     recorder.count("rows scanned", batch.num_rows)
                 positions = range(start, start := start + batch.num_rows)
-                yield Chunk(batch, positions, f"in {piece.reader.name!r}")
+                chunk = Chunk(batch, positions, f"in {piece.reader.name!r}")
+                step = DENSE_VALUES // width + 1 if width else len(positions)
+                yield from chunk.pieces(range(0, len(positions), step))
 
     def narrowed(self, step: Step, ranks: Ranks) -> Selection:
         parts, result = self.parts(encoded=False), list(self._kept)

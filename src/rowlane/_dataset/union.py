@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +39,8 @@ class Union:
         whole: Callable[[], Union] | None = None,
     ) -> None:
         """A column that only `dropped` files have is looked for in the `whole` table."""
-        stored, unavailable = unite(readers)
+        stored, self.unavailable = unite(readers)
+        self._paths = paths, dropped
         paths = [*(paths or [Folders()] * len(readers)), *dropped]
         folders = FolderColumns(paths, dict(zip(stored.names, stored.types, strict=True)))
         self.readers, self._whole = readers, whole
@@ -49,7 +50,9 @@ class Union:
         unmatched = folders.only_above | _stored_nowhere(readers)
         self._partly_integers = partly_integers(stored, readers)
         others = whole and self._whole_names
-        self.names = Columns(self.schema, unmatched, unavailable, others, self._partly_integers)
+        self.names = Columns(
+            self.schema, unmatched, self.unavailable, others, self._partly_integers
+        )
         for reader in readers:
             self.names.remarks |= reader.remarks
             self.names.nan_is_null |= reader.nan_is_null
@@ -58,6 +61,8 @@ class Union:
             key for one, keys in pairs for key in keys if key not in one.schema.names
         }
         """The columns that some file takes from its folders."""
+        self.is_uneven = any(reader.is_uneven for reader in readers)
+        self._tables: dict[tuple[Reader, ...], Union] = {}
         self._unprepared = readers
         self.pieces = [
             Piece(reader, part, rows, constants)
@@ -65,6 +70,15 @@ class Union:
             for part, rows in enumerate(reader.part_rows)
             if rows
         ]
+
+    def holding(self, columns: Collection[str]) -> Union:
+        """The table that has these columns, which is this one unless it `is_uneven`."""
+        if not self.is_uneven:
+            return self
+        readers = tuple(reader.holding(columns) for reader in self.readers)
+        if readers not in self._tables:
+            self._tables.setdefault(readers, Union(readers, *self._paths, self._whole))
+        return self._tables[readers]
 
     def _whole_names(self) -> Columns:
         assert self._whole is not None

@@ -11,7 +11,13 @@ from rowlane._decode import plan
 from rowlane._decode import plan_buffer as layout
 from rowlane._torch.gpu_words import Lanes, low_bits, store_sized
 
-BLOCK = tl.constexpr(plan.BLOCK)
+# Triton's cache notices a change to such a constant, but none to an attribute of a module.
+UNPACK, PLAIN, BITS = map(tl.constexpr, (plan.UNPACK, plan.PLAIN, plan.BITS))
+SEQUENCE, RUNS, COMBINE = map(tl.constexpr, (plan.SEQUENCE, plan.RUNS, plan.COMBINE))
+MASK, PATCH, ADD = map(tl.constexpr, (plan.MASK, plan.PATCH, plan.ADD))
+ZIGZAG, LOOKUP, ALP, CHECK = map(tl.constexpr, (plan.ZIGZAG, plan.LOOKUP, plan.ALP, plan.CHECK))
+TO_FLOAT, DIVIDE, SELECT = map(tl.constexpr, (plan.TO_FLOAT, plan.DIVIDE, plan.SELECT))
+BLOCK, FASTLANES_ORDER = tl.constexpr(plan.BLOCK), tl.constexpr(plan.FASTLANES_ORDER)
 PACKED_ROW = tl.constexpr(plan.BLOCK // 8)
 CHUNK_WORDS, STEP_WORDS = tl.constexpr(len(layout.CHUNK)), tl.constexpr(len(plan.Step._fields))
 FIRST_STEP, END_STEP, FIRST, STOP, SHIFT, PICKS, OUT = map(tl.constexpr, range(len(layout.CHUNK)))
@@ -33,7 +39,7 @@ def _unpack(buffer: Lanes, step: Lanes, rows: Lanes) -> Lanes:
     within = (rows & (BLOCK - 1)).to(tl.int32)
     lane = within & ((PACKED_ROW >> size_log) - 1)
     strip = ((within & 127) - lane) >> 4
-    bit = (8 * ((plan.FASTLANES_ORDER >> (3 * strip)) & 7) + (within >> 7)) * width
+    bit = (8 * ((FASTLANES_ORDER >> (3 * strip)) & 7) + (within >> 7)) * width
     shift = bit & (8 * size - 1)
     block = tl.load(step + DATA) + (rows >> 10) * (width * PACKED_ROW)
     byte = block + ((bit >> (size_log + 3)) * PACKED_ROW + lane * size)
@@ -115,15 +121,15 @@ def _push(
     buffer: Lanes, tables: Lanes, step: Lanes, rows: Lanes, first_row: Lanes, last_row: Lanes
 ) -> tuple[Lanes, Lanes]:
     op, failed = tl.load(step + OP), rows < 0
-    if op == plan.UNPACK:
+    if op == UNPACK:
         top = _unpack(buffer, step, rows)
-    elif op == plan.PLAIN:
+    elif op == PLAIN:
         size = tl.load(step + SIZE)
         word = _from_byte(buffer, tl.load(step + DATA) + rows * size)
         top = _wrapped(word, size, tl.load(step + A))
-    elif op == plan.BITS:
+    elif op == BITS:
         top = (tl.load(buffer + (tl.load(step + DATA) >> 3) + (rows >> 6)) >> (rows & 63)) & 1
-    elif op == plan.SEQUENCE:
+    elif op == SEQUENCE:
         top = tl.load(step + A) + tl.load(step + B) * rows
     else:
         entries = tl.load(step + ENTRIES)
@@ -140,33 +146,33 @@ def _change(
     op, size, failed = tl.load(step + OP), tl.load(step + SIZE), rows < 0
     a, b = tl.load(step + A), tl.load(step + B)
     table, entries = tables + tl.load(step + TABLE), tl.load(step + ENTRIES)
-    if op == plan.PATCH:
+    if op == PATCH:
         keys = tables + tl.load(step + KEYS)
         patch = _search(keys, entries, rows, first_row, last_row) - 1
         is_patched = tl.load(keys + patch, mask=patch >= 0, other=-1) == rows
         top = tl.where(is_patched, tl.load(table + patch, mask=is_patched, other=0), top)
-    elif op == plan.LOOKUP:
+    elif op == LOOKUP:
         failed = (top < 0) | (top >= entries)
         top = tl.load(table + top, mask=~failed, other=0)
-    elif op == plan.CHECK:
+    elif op == CHECK:
         failed = (top < a) | (top > b)
-    elif op == plan.ADD:
+    elif op == ADD:
         top = _wrapped(top + a, size, b)
-    elif op == plan.ZIGZAG:
+    elif op == ZIGZAG:
         top = (top.to(tl.uint64) >> 1).to(tl.int64) ^ -(top & 1)
-    elif op == plan.SELECT:
+    elif op == SELECT:
         top = (tl.where(top < 4, a, b) >> ((top & 3) << 4)) & 0xFFFF
-    elif op == plan.ALP:
+    elif op == ALP:
         if size == 4:
             top = _bits(top.to(tl.int32).to(tl.float32) * _single(a) * _single(b))
         else:
             top = _bits(top.to(tl.float64) * _double(a) * _double(b))
-    elif op == plan.TO_FLOAT:
+    elif op == TO_FLOAT:
         if a != 0:  # noqa: SIM108  Triton has no conditional expression over tiles
             top = _to_float(top.to(tl.uint64), size)
         else:
             top = _to_float(top, size)
-    elif op == plan.DIVIDE:
+    elif op == DIVIDE:
         top = _bits(_double(top) / _double(a))
     elif size == 4:
         top, failed = _to_single(top)
@@ -217,15 +223,15 @@ def decode(
     while number < end:
         step = buffer + steps + number * STEP_WORDS
         op, start = tl.load(step + OP), tl.load(step + START)
-        if op <= plan.RUNS:
+        if op <= RUNS:
             fifth, fourth, third, second = fourth, third, second, top
             top, fails = _push(
                 buffer, tables, step, rows + start, first_row + start, last_row + start
             )
             failed |= fails
-        elif op <= plan.MASK:
+        elif op <= MASK:
             a = tl.load(step + A)
-            top = tl.where(op == plan.COMBINE, second * a + top, tl.where(top != 0, second, a))
+            top = tl.where(op == COMBINE, second * a + top, tl.where(top != 0, second, a))
             second, third, fourth = third, fourth, fifth
         else:
             top, fails = _change(

@@ -15,10 +15,23 @@ import pyarrow as pa
 from pyarrow import types
 
 from rowlane._errors import DataError
+from rowlane._features import bfloat16
 from rowlane._system.memory import Array, bits
 
 _OFFSET_BYTES = {pa.string(): 4, pa.binary(): 4, pa.large_string(): 8, pa.large_binary(): 8}
 _TEXT_IDS = {one.id for one in (*_OFFSET_BYTES, pa.string_view(), pa.binary_view(), pa.binary(1))}
+
+
+class CompactType(pa.ExtensionType):  # type: ignore[misc]
+    """One of ours, whose values take far more memory once they are expanded."""
+
+    @property
+    def plain(self) -> pa.DataType:
+        raise NotImplementedError
+
+    def expanded(self, array: pa.Array) -> pa.Array:
+        """As `plain`."""
+        raise NotImplementedError
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -26,9 +39,14 @@ def is_text(kind: pa.DataType) -> bool:
     return kind.id in _TEXT_IDS
 
 
+def is_floating(kind: pa.DataType) -> bool:
+    """Arrow's own floats, and bfloat16."""
+    return types.is_floating(kind) or kind == bfloat16.TYPE
+
+
 def is_number(kind: pa.DataType) -> bool:
     """Whether values have a numeric form, as bools and times do."""
-    tests = types.is_boolean, types.is_integer, types.is_floating, types.is_decimal, time_unit
+    tests = types.is_boolean, types.is_integer, is_floating, types.is_decimal, time_unit
     return any(test(kind) for test in tests)
 
 
@@ -40,10 +58,12 @@ def is_variable_list(kind: pa.DataType) -> bool:
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """The type of the values, whatever their encoding."""
-    if isinstance(kind, pa.FixedShapeTensorType):
+    if isinstance(kind, pa.FixedShapeTensorType) or kind == bfloat16.TYPE:
         return kind
     if isinstance(kind, pa.Bool8Type):
         return pa.bool_()
+    if isinstance(kind, CompactType):
+        return kind.plain
     if isinstance(kind, pa.BaseExtensionType):
         return plain_type(kind.storage_type)
     if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
@@ -65,6 +85,21 @@ def element_type(
         inner, shape = element_type(kind.value_type, expected[1:])
         return inner, (kind.list_size if types.is_fixed_size_list(kind) else expected[0], *shape)
     return kind, expected if types.is_null(kind) else ()
+
+
+def type_name(kind: pa.DataType) -> str:
+    """For people: fixed-size lists as a shape, as in float16[4, 768]."""
+    shape = []
+    while types.is_fixed_size_list(kind):
+        shape.append(kind.list_size)
+        kind = kind.value_type
+    if kind == bfloat16.TYPE:
+        return f"bfloat16{shape or ''}"
+    return (
+        f"float{kind.bit_width}{shape}"
+        if shape and types.is_floating(kind)
+        else f"{kind}{shape or ''}"
+    )
 
 
 def time_unit(kind: pa.DataType) -> str:
@@ -110,11 +145,13 @@ def in_unit(array: pa.Array, unit: str, column: str) -> pa.Array:
 
 
 def decoded(array: pa.Array, *, keep_dictionary: bool = False) -> pa.Array:
-    """The array without its dictionary, run or extension encoding."""
+    """The array without its dictionary, run or extension encoding. bfloat16 stays as it is."""
     kind = array.type
     if isinstance(kind, pa.Bool8Type):
         return array.storage.cast(pa.bool_())
-    if isinstance(kind, pa.BaseExtensionType):
+    if isinstance(kind, CompactType):  # which is kept as a dictionary is
+        return array if keep_dictionary else kind.expanded(array)
+    if isinstance(kind, pa.BaseExtensionType) and kind != bfloat16.TYPE:
         return decoded(array.storage, keep_dictionary=keep_dictionary)
     if types.is_run_end_encoded(kind):
         import pyarrow.compute as pc
@@ -176,7 +213,7 @@ def validity(array: pa.Array) -> Array | None:
 def validity_without_nan(array: pa.Array) -> Array | None:
     """As `validity`, if NaN is null too."""
     present = validity(array)
-    if not types.is_floating(array.type) or not (is_nan := np.isnan(numbers(array))).any():
+    if not is_floating(array.type) or not (is_nan := np.isnan(numbers(array))).any():
         return present
     return ~is_nan if present is None else present & ~is_nan
 
@@ -192,7 +229,9 @@ def zero_nulls(values: Array, present: Array | None) -> Array:
 
 
 def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
-    """The type of a fixed-width Arrow type's buffer."""
+    """The type of `numbers`, which for all but bools and bfloat16 is that of the buffer."""
+    if kind == bfloat16.TYPE:
+        return np.dtype(np.float32)
     if types.is_boolean(kind):
         return np.dtype(bool)
     letter = "f" if types.is_floating(kind) else "u" if types.is_unsigned_integer(kind) else "i"
@@ -201,6 +240,8 @@ def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
 
 def numbers(array: pa.Array) -> Array:
     """The values of a bool, number or time array. Those under nulls are arbitrary."""
+    if array.type == bfloat16.TYPE:
+        return bfloat16.widened(bfloat16.bits_of(array))
     dtype = numpy_type(array.type)
     if len(array) == 0:
         return np.empty(0, dtype)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -29,6 +30,10 @@ class Chunk(NamedTuple):
         is_whole = rows == slice(0, len(self.positions))
         return self if is_whole else Chunk(self.batch[rows], self.positions[rows], self.origin)
 
+    def pieces(self, cuts: Iterable[int]) -> Iterator[Chunk]:
+        bounds = sorted({0, *cuts, len(self.positions)})
+        return (self.cut(slice(*ends)) for ends in itertools.pairwise(bounds))
+
 
 class Scope(NamedTuple):
     """What a feature's leaves read of a chunk: its rows, or else the items of its lists."""
@@ -47,7 +52,10 @@ class Part(NamedTuple):
     start: int
     stop: int
     read: Callable[..., Iterator[Chunk]]
-    """Takes the names of columns, and a hint `batch_rows=`."""
+    """Takes the names of columns, and a hint `batch_rows=`.
+
+    Its chunks are small enough to expand their sparse columns, unless `expands=False`.
+    """
 
 
 class Table(Protocol):
@@ -55,7 +63,7 @@ class Table(Protocol):
 
     @property
     def _names(self) -> Columns: ...
-    def _parts(self) -> list[Part]: ...
+    def _parts(self, columns: Sequence[str]) -> list[Part]: ...
 
 
 class Encoded(NamedTuple):

@@ -21,6 +21,7 @@ from rowlane._features.arrow import (
     zero_nulls,
 )
 from rowlane._features.declared import declared_type, lists_like
+from rowlane._features.sparse.column import checked_items, is_sparse
 
 PANDAS_INDEX = "__index_level_"  # a frame gains such a column merely by being shuffled
 
@@ -90,8 +91,9 @@ class Columns:
         return path
 
     def _find_elsewhere(self, name: str) -> None:
-        if (top := name.partition(".")[0]) in self._unavailable:
-            raise DataError(self._unavailable[top])
+        for own in name, name.partition(".")[0]:
+            if own in self._unavailable:
+                raise DataError(self._unavailable[own])
         if self._others is None:
             raise unknown_name("column", name, self._found)
         others = self._others()
@@ -125,6 +127,8 @@ class Columns:
         array = batch.column(top)
         for field in inner:
             array = _field_of(array, field)
+        if is_sparse(array.type):
+            checked_items(array, f"column {name!r}")
         if name in self._float_keys:
             return _keys_in_floats(array, name, are_integers=self._float_keys[name])
         return array

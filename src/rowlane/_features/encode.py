@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -21,6 +21,14 @@ from rowlane._system.recycling import pooled
 from rowlane._torch.tensors import storage_dtype
 from rowlane._types import ArrayOrTensor
 from rowlane.trace._spans import stage
+
+EXPANDED_BYTES = 32 << 20
+"""About the most that one chunk expands from a dictionary, or from a sparse matrix."""
+
+
+def of_bounded_size(chunk: Chunk, features: Iterable[Feature], columns: Columns) -> Iterator[Chunk]:
+    """A reader bounds what it decodes, which for strings may be just their codes."""
+    return chunk.pieces(row for one in features for row in one.cuts(chunk, columns, EXPANDED_BYTES))
 
 
 def encode(feature: Feature, chunk: Chunk, columns: Columns) -> Encoded:

@@ -6,7 +6,7 @@ import bisect
 import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -20,9 +20,14 @@ from rowlane._errors import DataError
 from rowlane._features import arrow
 from rowlane._features.chunks import Chunk
 from rowlane._features.columns import Columns
-from rowlane._features.kinds.base import CodingLearner, Feature, Leaf, Learner
+from rowlane._features.encode import of_bounded_size
+from rowlane._features.kinds import sparse
+from rowlane._features.kinds.base import Feature, Leaf
 from rowlane._features.kinds.nested import Nested
+from rowlane._features.learners import CodingLearner, Learner
 from rowlane._features.recall import Recall
+from rowlane._features.statistics.moments import Moments
+from rowlane._features.statistics.statistic import StatisticLearner
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import idle_threads
 
@@ -40,6 +45,9 @@ class Task(NamedTuple):
 
 class Feed:
     """From one leaf's column."""
+
+    expands = True
+    """Whether it makes dense values of sparse columns."""
 
     def __init__(
         self, feature: Feature, leaf: Leaf, learner: Learner, columns: Columns, recall: Recall
@@ -132,6 +140,25 @@ class NestedFeed(Feed):
         self.leaf.teach(self._learner, self._feature.scope(chunk.cut(cut), self._columns))
 
 
+class SparseFeed(NestedFeed):
+    """For `Moments`, from entries alone. The blank counts once for each row that has none there."""
+
+    expands = False
+
+    def _add(self, chunk: Chunk, cut: slice) -> None:
+        moments = cast(Moments, cast(StatisticLearner, self._learner).statistic)
+        rows, columns = chunk.cut(cut), self._columns
+        sample = rows.cut(slice(sparse.SAMPLED_ROWS))
+        own = sparse.with_usual_blank(cast(Nested, self.leaf).inputs[0], [sample], columns)
+        blanks = np.full(own.width, len(rows.positions))
+        for piece in of_bounded_size(rows, [own], columns):
+            _, positions, values = own.stored(piece, columns)
+            moments.add_at(values.astype(np.float64, copy=False), positions)
+            blanks -= np.bincount(positions, minlength=own.width)
+        blank = np.full(own.width, own.blank_values, np.float64)
+        moments.add_at(blank, np.arange(own.width), blanks)
+
+
 def feed_for(
     feature: Feature, leaf: Leaf, learner: Learner, columns: Columns, recall: Recall
 ) -> Feed:
@@ -141,6 +168,9 @@ def feed_for(
         learner.expect(leaf, arrow.element_type(kind)[0])
     is_outermost = not leaf.children and any(one is leaf for one in feature.leaves)
     make = NestedFeed if leaf.children else Feed
+    has_moments = isinstance(learner, StatisticLearner) and isinstance(learner.statistic, Moments)
+    if has_moments and sparse.can_be_sparse(leaf.children[0], columns):
+        make = SparseFeed
     return make(feature, leaf, learner, columns, recall if is_outermost else Recall(()))
 
 

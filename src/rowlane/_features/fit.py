@@ -9,11 +9,13 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from rowlane._errors import ArgumentError, DataError
-from rowlane._features.chunks import Part, row_count, row_counts
+from rowlane._features.chunks import Part, Table, row_count, row_counts
 from rowlane._features.columns import Columns
-from rowlane._features.encode import encode
+from rowlane._features.encode import encode, of_bounded_size
 from rowlane._features.feed import Feed, feed_all, feed_for
-from rowlane._features.kinds.base import CodingLearner, Feature, Leaf, Learner
+from rowlane._features.kinds.base import Feature, Leaf
+from rowlane._features.kinds.sparse import as_dense, as_sparse
+from rowlane._features.learners import CodingLearner, Learner
 from rowlane._features.recall import Recall
 from rowlane._features.resolve import (
     LeafKey,
@@ -25,6 +27,7 @@ from rowlane._features.resolve import (
     with_changes,
     with_nodes,
 )
+from rowlane._features.sparse.column import is_sparse
 from rowlane._queue import Steps, run_parts
 from rowlane._queue.parallel import map_parts
 from rowlane._queue.ranks import ALONE, Ranks
@@ -56,15 +59,15 @@ def learn_to_pack(
     return _learn(features, _learners(features), parts, columns, ranks, recall), recall.parts(parts)
 
 
-def extend(
-    features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns
-) -> dict[str, Feature]:
+def extend(features: Mapping[str, Feature], table: Table) -> dict[str, Feature]:
     """It needs only the columns of the features that can grow."""
     refuse_unfitted(features)
     sized = {key for key, leaf in keyed_leaves(features) if leaf.size and leaf.id_count is None}
     names = {name for (name, _), leaf in nested_leaves(features) if leaf.extender()}
     names |= {name for name, _ in sized}
+    columns = table._names
     own = resolve({n: one for n, one in features.items() if n in names}, columns) if names else {}
+    parts = table._parts(source_columns(own.values(), columns)) if own else []
     extenders = {key: one for key, leaf in nested_leaves(own) if (one := leaf.extender())}
     grown = _learn(own, extenders, parts, columns, ALONE, Recall(()))
     return {**features, **fit_sizes(grown, parts, columns, sized)}
@@ -126,9 +129,11 @@ def _after_pass(
         if threads > 1 and isinstance(learner, CodingLearner):
             learner.expect_threads(threads * len(feeds) / len(every))
     wanted = source_columns((feed.leaf for feed in every), columns)
+    expanded = [name for feed in every if feed.expands for name in feed.leaf.sources]
+    expands = any(is_sparse(columns.type(name)) for name in expanded)
 
     def add(number: int) -> Steps:
-        for chunk in parts[number].read(wanted, batch_rows=LEARNED_ROWS):
+        for chunk in parts[number].read(wanted, batch_rows=LEARNED_ROWS, expands=expands):
             yield from feed_all(every, chunk)
 
     ranks.run(add, row_counts(parts), label="Fitting")
@@ -167,17 +172,21 @@ def fit_sizes(
     again: Collection[LeafKey] = (),
 ) -> dict[str, Feature]:
     """Finds the maximum of each integer column, in one pass over those columns alone."""
+    leaves = {key: one for key, one in keyed_leaves(features) if one.needs_range or key in again}
+    names = {name for name, _ in leaves}
+    features = {**features, **{name: as_sparse(features[name], parts, columns) for name in names}}
     measured = {
         key: features[key[0]] if features[key[0]].is_ragged else leaf
-        for key, leaf in keyed_leaves(features)
-        if leaf.needs_range or key in again
+        for key, leaf in leaves.items()
     }
     wanted = source_columns(measured.values(), columns)
+    lists = [one for one in measured.values() if one.is_ragged]
     ranges: dict[LeafKey, tuple[int, int]] = {}
     lock = threading.Lock()
 
     def measure(part: Part) -> Steps:
-        for chunk in part.read(wanted):
+        whole = part.read(wanted, expands=False)
+        for chunk in (one for own in whole for one in of_bounded_size(own, lists, columns)):
             for key, feature in measured.items():
                 (values,) = encode(feature, chunk, columns).columns
                 if values.size:
@@ -189,7 +198,7 @@ def fit_sizes(
 
     if measured:
         run_parts(measure, parts, label="Fitting sizes", total=row_count(parts))
-    return with_sizes(features, ranges)
+    return {name: as_dense(one) for name, one in with_sizes(features, ranges).items()}
 
 
 def with_sizes(

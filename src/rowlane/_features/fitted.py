@@ -159,7 +159,7 @@ class Features(Mapping[str, Feature]):
 
         if not hasattr(dataset, "_parts"):
             raise ArgumentTypeError(f"extend takes a dataset from rl.open, not {type(dataset)}")
-        grown = fit.extend(self._features, dataset._parts(), dataset._names)
+        grown = fit.extend(self._features, dataset)
         return Features({name: fit.detached(feature) for name, feature in grown.items()})
 
     def describe(self, data: Table | Taken | None = None) -> str:
@@ -201,9 +201,9 @@ def definition(feature: Feature) -> str:
     return hashlib.sha256(definitions_json({"": matching.bare(feature)}).encode()).hexdigest()[:16]
 
 
-def covering(packs: Sequence[Features]) -> Features:
+def covering(packs: Sequence[Features], origins: Sequence[str] = ()) -> Features:
     """Features that hold for several packs, which must agree but for sizes and extensions."""
-    return Features(matching.covering_all(packs))
+    return Features(matching.covering_all(packs, origins))
 
 
 def from_bytes(data: bytes, origin: str) -> Features:

@@ -31,7 +31,7 @@ def guess_features(
     for name in names or [name for name in columns if not pa.types.is_struct(columns.type(name))]:
         kind = arrow.plain_type(columns.type(name))
         inner, _ = arrow.element_type(kind.value_type if arrow.is_variable_list(kind) else kind)
-        is_float = pa.types.is_floating(inner) or pa.types.is_decimal(inner)
+        is_float = arrow.is_floating(inner) or pa.types.is_decimal(inner)
         guess = (
             (Hashed(name, size=BUCKETS) if hashes else Vocab(name))
             if arrow.is_text(inner)

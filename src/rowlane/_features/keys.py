@@ -29,7 +29,7 @@ def key_family(kind: pa.DataType, column: str) -> str:
         return unit.partition("[")[0]
     if types.is_null(kind):
         return ""
-    if types.is_floating(kind) or types.is_decimal(kind):
+    if arrow.is_floating(kind) or types.is_decimal(kind):
         raise DataError(
             f"column {column!r} is {kind}, and floats and decimals cannot be keys. "
             "Cast it to an integer or a string first, as map_batches can."

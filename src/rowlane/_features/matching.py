@@ -23,17 +23,21 @@ def _bare(leaf: Leaf) -> Leaf:
     return (replace(leaf, nan_is_null=None) if leaf.nan_is_null else leaf).without_measures()
 
 
-def covering_all(packs: Sequence[Mapping[str, Feature]]) -> dict[str, Feature]:
+def covering_all(
+    packs: Sequence[Mapping[str, Feature]], origins: Sequence[str] = ()
+) -> dict[str, Feature]:
     """With the largest sizes and vocabularies. An error names the first other difference."""
-    common = dict(packs[0])
+    common, named = dict(packs[0]), origins or range(len(packs))
     for number, features in enumerate(packs[1:], 1):
         if list(features) != list(common):
-            raise _mismatch(number, f"it has the features {list(features)}, and not {list(common)}")
+            other = f"it has the features {list(features)}, and not {list(common)}"
+            raise _mismatch(named[number], named[0], other)
         for name, feature in features.items():
             try:
                 common[name] = _covering(common[name], feature)
             except _MismatchError as difference:
-                raise _mismatch(number, f"{name!r} differs: {difference}") from None
+                other = f"{name!r} differs: {difference}"
+                raise _mismatch(named[number], named[0], other) from None
     return common
 
 
@@ -70,8 +74,8 @@ def _is_plain(value: object) -> bool:
     return all(isinstance(one, int | float | str | None) for one in items)
 
 
-def _mismatch(number: int, difference: str) -> DataError:
+def _mismatch(pack: str | int, first: str | int, difference: str) -> DataError:
     return DataError(
-        f"pack {number} cannot follow pack 0, because {difference}. Pack it with the same "
+        f"pack {pack} cannot follow pack {first}, because {difference}. Pack it with the same "
         "fitted features, as in dataset.pack(first.features), or with what their extend gives."
     )

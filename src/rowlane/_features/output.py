@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, unknown_name
-from rowlane._features import cpu
+from rowlane._features import bfloat16, cpu
 from rowlane._features.chunks import Encoded
 from rowlane._features.kinds.base import Feature
 from rowlane._features.padding import Padding
@@ -25,17 +25,6 @@ Batch: TypeAlias = dict[str, Any]
 Outputs: TypeAlias = Mapping[str, "ArrayOrTensor | Ragged | None"]
 
 
-def output_device(features: Mapping[str, Feature], device: object) -> TorchDevice | None:
-    """Checks that these features can be given on `device`, and resolves it."""
-    if device is None:
-        for name, feature in features.items():
-            if feature.dtype == tensors.BFLOAT16:
-                raise ArgumentError(
-                    f"feature {name!r} is bfloat16, which NumPy lacks. Pass device='cpu' or a GPU."
-                )
-    return tensors.resolve_device(device)
-
-
 def deliver(
     values: Array | Ragged, dtype: str, device: TorchDevice | None
 ) -> ArrayOrTensor | Ragged:
@@ -43,7 +32,16 @@ def deliver(
         return Ragged(
             deliver(values.values, dtype, device), deliver(values.offsets, "int64", device)
         )
+    if device is None:
+        return bfloat16.as_numbers(values, dtype)
     return values if dtype in ARROW_TYPES else tensors.to_device(values, dtype, device)
+
+
+def are_arrays(out: Outputs | None) -> bool:
+    """Whether all the places that a caller gave are NumPy's."""
+    if not isinstance(out, Mapping):
+        return out is None
+    return all(isinstance(one, np.ndarray | None) for one in out.values())
 
 
 def show_matrices(batch: Batch, paddings: Mapping[str, Padding]) -> Batch:
@@ -84,11 +82,15 @@ class Output:
 
     def _place(self, name: str, given: Tensor, dtype: str, shape: tuple[int, ...]) -> ArrayOrTensor:
         """The caller's own memory, if a kernel can write there."""
-        view = None if given is None else _on_host(given)
-        if view is not None and view.flags.c_contiguous and view.flags.aligned:
-            self._in_place.add(name)
-            return view
-        return pooled(shape, tensors.storage_dtype(dtype))
+        view, stored = None if given is None else _on_host(given), tensors.storage_dtype(dtype)
+        if (
+            view is None
+            or view.dtype != stored
+            or not (view.flags.c_contiguous and view.flags.aligned)
+        ):
+            return pooled(shape, stored)
+        self._in_place.add(name)
+        return view
 
     def write(self, name: str, start: int, encoded: Encoded) -> None:
         """Puts a chunk's values at row `start`. Chunks may come in any order, from any thread."""
@@ -196,13 +198,13 @@ def _check(name: str, given: Tensor, dtype: str, shape: tuple[int, ...]) -> None
     """Validates one of the caller's buffers."""
     if not (isinstance(given, np.ndarray) or tensors.is_tensor(given)):
         raise ArgumentTypeError(f"out[{name!r}] must be an array or a tensor, not {type(given)}")
-    given_dtype = str(given.dtype).removeprefix("torch.")
+    given_dtype, is_tensor = str(given.dtype).removeprefix("torch."), tensors.is_tensor(given)
+    dtype = "float32" if dtype == tensors.BFLOAT16 and not is_tensor else dtype
     if (given_dtype, tuple(given.shape)) != (dtype, shape):
         raise ArgumentError(
             f"out[{name!r}] must be {dtype} of shape {shape}, "
             f"not {given_dtype} of shape {tuple(given.shape)}"
         )
-    is_tensor = tensors.is_tensor(given)
     if is_tensor and given.requires_grad:
         raise ArgumentError(f"out[{name!r}] requires a gradient. Pass its detach().")
     strides = given.stride() if is_tensor else given.strides
@@ -217,7 +219,7 @@ def _fill(name: str, given: Tensor | Ragged, values: Tensor, dtype: str) -> Tens
         return _fill_ragged(name, given, values, dtype)
     if not tensors.is_tensor(given):
         if values is not None:
-            given[...] = tensors.on_host(values)
+            given[...] = bfloat16.as_numbers(tensors.on_host(values), dtype)
     elif values is None:
         tensors.mark_written(given)
     else:

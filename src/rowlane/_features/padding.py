@@ -13,6 +13,7 @@ from rowlane._features import cpu_padding
 from rowlane._features.cast import cast
 from rowlane._system.memory import Array, address
 from rowlane._system.recycling import pooled
+from rowlane._torch.gpu import runs_triton
 from rowlane._torch.tensors import host_view, on_host, to_device
 from rowlane._types import ArrayOrTensor, Tensor
 
@@ -47,7 +48,7 @@ def matrix_of(
     """Of checked lists, none of which is longer than `width`."""
     if isinstance(values, np.ndarray):
         return _by_kernel(values, on_host(offsets), width, padding)
-    if values.device.type == "cpu" and not values.requires_grad:
+    if values.device.type == "cpu" and not (values.requires_grad or runs_triton(values.device)):
         matrix = _by_kernel(host_view(values), on_host(offsets), width, padding)
         return to_device(matrix, dtype_of(values), values.device)
     torch = sys.modules["torch"]

@@ -24,7 +24,7 @@ NodeKey: TypeAlias = tuple[str, int]
 
 def resolve(features: FeatureSpecs, columns: Columns) -> dict[str, Feature]:
     """Features that are already resolved stay as they are, if this schema can give them."""
-    refuse_taken_names(named := _named(features))
+    refuse_taken_names(named := by_name(features))
     if columns.nan_is_null:
         named = {name: feature.mapped(_marked) for name, feature in named.items()}
     groups = collections.defaultdict[tuple[type[Leaf], str], dict[NodeKey, Leaf]](dict)
@@ -94,7 +94,7 @@ def source_columns(features: Iterable[Feature], columns: Columns) -> list[str]:
     return list(dict.fromkeys(columns.path(name)[0] for name in names))
 
 
-def _named(features: FeatureSpecs) -> dict[str, Feature]:
+def by_name(features: FeatureSpecs) -> dict[str, Feature]:
     if isinstance(features, Mapping):
         pairs = list(features.items())
     elif isinstance(features, Iterable) and not isinstance(features, str | bytes):

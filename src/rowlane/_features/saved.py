@@ -27,7 +27,7 @@ from rowlane._system.mapping import MappedFile
 from rowlane._system.memory import ALIGNMENT, Array
 
 MAGIC, APPENDIX_MAGIC = b"rowlane features", b"rowlane index 1\0"
-VERSION = 2
+VERSION = 3
 _DIGEST_AT = len(MAGIC) + 16
 _PREFIX_BYTES = _DIGEST_AT + 32
 _WORD = 8

@@ -11,7 +11,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
-from rowlane._features import arrow
+from rowlane._features import arrow, bfloat16
 from rowlane._features.chunks import Part, Scope, Table, row_count
 from rowlane._features.encode import encode
 from rowlane._features.fit import refuse_unfitted
@@ -24,7 +24,6 @@ from rowlane._features.strings import ARROW_TYPES, strings_of
 from rowlane._progress import progress
 from rowlane._queue import Steps, run_parts
 from rowlane._system.memory import Array
-from rowlane._torch.tensors import BFLOAT16
 
 VALUES_A_TAKE, STRING_BYTES_A_TAKE = 1 << 20, 64 << 20
 FORMULA_WIDTH = 60
@@ -91,13 +90,13 @@ class Tally:
 
 def tally_table(features: Mapping[str, Feature], table: Table) -> dict[LeafKey, Tally]:
     refuse_unfitted(features)
-    columns, parts = table._names, table._parts()
+    columns = table._names
     resolved = resolve(features, columns)
     lenient = {
         name: one.with_leaves(leaf.lenient() for leaf in one.leaves)
         for name, one in resolved.items()
     }
-    wanted = source_columns(lenient.values(), columns)
+    parts = table._parts(wanted := source_columns(lenient.values(), columns))
     tallies = {
         key: Tally(leaf, sees_nulls=True, given=resolved[key[0]].leaves[key[1]])
         for key, leaf in keyed_leaves(lenient)
@@ -113,17 +112,13 @@ def tally_table(features: Mapping[str, Feature], table: Table) -> dict[LeafKey, 
                     continue
                 scope = feature.scope(chunk, columns)
                 for number, (leaf, values) in enumerate(zip(feature.leaves, each, strict=True)):
-                    values = _widened(values) if feature.dtype == BFLOAT16 else values
+                    values = bfloat16.as_numbers(values, feature.dtype)
                     matrix = values.reshape(len(values), math.prod(values.shape[1:]))
                     tallies[name, number].add(matrix, _nulls_under(leaf, scope))
             yield len(chunk.positions)
 
     run_parts(count, parts, label="Describing", total=row_count(parts))
     return tallies
-
-
-def _widened(bfloat16: Array) -> Array:
-    return (bfloat16.astype(np.uint32) << 16).view(np.float32)
 
 
 def _nulls_under(leaf: Leaf, scope: Scope) -> Array | None:
@@ -135,7 +130,7 @@ def _nulls_under(leaf: Leaf, scope: Scope) -> Array | None:
             flat = arrow.decoded(arrow.elements(rows, node.shape or ()))
             present = arrow.validity(flat)
             is_null = np.zeros(len(flat), bool) if present is None else ~present
-            if pa.types.is_floating(flat.type):
+            if arrow.is_floating(flat.type):
                 is_null |= np.isnan(arrow.numbers(flat))
             is_null = is_null.reshape(len(rows), math.prod(node.shape or ()))
             found = is_null if found is None else found | is_null
@@ -147,7 +142,6 @@ def tally_rows(
 ) -> dict[LeafKey, Tally]:
     """Of all rows, or of `some`. What a fill has replaced can no longer be told."""
     features = {name: rows.features[name] for name in names}
-    features = {name: one for name, one in features.items() if one.dtype != BFLOAT16}
     tallies = {key: Tally(leaf, sees_nulls=False) for key, leaf in keyed_leaves(features)}
     if not features:
         return tallies

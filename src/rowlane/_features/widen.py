@@ -6,7 +6,15 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from rowlane._features.arrow import is_text, is_variable_list, numpy_type, time_type, time_unit
+from rowlane._features.arrow import (
+    is_floating,
+    is_text,
+    is_variable_list,
+    numpy_type,
+    time_type,
+    time_unit,
+)
+from rowlane._features.sparse.column import SparseType, is_sparse
 
 _STEPS = ("s", "ms", "us", "ns")
 
@@ -25,8 +33,11 @@ def widen(first: pa.DataType, second: pa.DataType, *, checked: bool = False) -> 
     if types.is_dictionary(second):
         return widen(first, second.value_type, checked=checked)
     pair = first, second
-    if all(types.is_integer(kind) or types.is_floating(kind) for kind in pair):
+    if all(types.is_integer(kind) or is_floating(kind) for kind in pair):
         return _widen_numbers(first, second, checked)
+    if all(map(is_sparse, pair)) and first.shape == second.shape:
+        values = widen(first.value_type, second.value_type, checked=checked)
+        return None if values is None else SparseType(values, first.shape)
     if all(map(is_text, pair)):
         strings = all(kind in (pa.string(), pa.large_string(), pa.string_view()) for kind in pair)
         return pa.large_string() if strings else pa.large_binary()

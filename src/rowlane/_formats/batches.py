@@ -10,7 +10,8 @@ from pyarrow import types
 
 from rowlane._decode.batch import AnyBatch, PlannedBatch
 from rowlane._decode.columns import Planned, positions
-from rowlane._features import arrow
+from rowlane._features import arrow, bfloat16
+from rowlane._features.sparse.column import is_sparse
 from rowlane._formats.reader import BATCH_ROWS
 from rowlane._system.memory import Array
 
@@ -53,6 +54,10 @@ def as_type(array: pa.Array, kind: pa.DataType) -> pa.Array:
         return array
     if array.null_count == len(array):
         return pa.nulls(len(array), kind)
+    if is_sparse(kind):
+        return kind.wrap_array(as_type(array.storage, kind.storage_type))
+    if array.type == bfloat16.TYPE:
+        return as_type(arrow.from_numpy(arrow.numbers(array), arrow.validity(array)), kind)
     if isinstance(array.type, pa.BaseExtensionType | pa.RunEndEncodedType):
         return as_type(arrow.decoded(array), kind)
     if types.is_struct(kind):
@@ -68,6 +73,9 @@ def as_type(array: pa.Array, kind: pa.DataType) -> pa.Array:
         builder = pa.ListArray if types.is_list(kind) else pa.LargeListArray
         items = as_type(array.flatten(), kind.value_type)
         return builder.from_arrays(offsets, items, type=kind, mask=array.is_null())
+    if types.is_fixed_size_list(kind) and (size := getattr(array.type, "list_size", 0)):
+        items = as_type(array.values.slice(array.offset * size, len(array) * size), kind.value_type)
+        return pa.FixedSizeListArray.from_arrays(items, type=kind, mask=array.is_null())
     if types.is_dictionary(array.type) and not types.is_dictionary(kind):
         return as_type(array.dictionary, kind).take(array.indices)
     return array.cast(kind)

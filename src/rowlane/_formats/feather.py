@@ -13,12 +13,8 @@ import pyarrow as pa
 
 from rowlane._formats.flat_tables import U8, U32, U64, FlatTable
 from rowlane._formats.ranges import Ranges
-from rowlane._formats.reader import (
-    FileReader,
-    Request,
-    SourceFile,
-    batch_rows,
-)
+from rowlane._formats.reader import FileReader, Request, batch_rows
+from rowlane._formats.source_file import SourceFile
 
 _TRAILER = 8  # the footer's size, and the magic
 _NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float double"

@@ -45,8 +45,7 @@ def innermost(system: pa.fs.FileSystem, path: str) -> tuple[pa.fs.FileSystem, st
 
 def stamp_of(system: pa.fs.FileSystem, path: str) -> Stamp:
     if isinstance(system, pa.fs.LocalFileSystem):
-        status = os.stat(path)
-        return _timed(status.st_size, status.st_ctime_ns, status.st_mtime_ns)
+        return local_stamp(os.stat(path))
     if system.type_name == "s3":
         with system.open_input_file(path) as stream:
             head = stream.metadata()
@@ -67,6 +66,22 @@ def stamp_of(system: pa.fs.FileSystem, path: str) -> Stamp:
     if not info.is_file:
         raise FileNotFoundError("no such file")
     return _timed(info.size, info.mtime_ns) if info.mtime_ns else Stamp(info.size, ())
+
+
+def local_stamp(status: os.stat_result) -> Stamp:
+    return _timed(status.st_size, status.st_ctime_ns, status.st_mtime_ns)
+
+
+def is_as_stamped(path: str, stamp: Stamp) -> bool:
+    """Of a local file. False if it cannot be asked about."""
+    try:
+        return fits_stamp(os.stat(path), stamp)
+    except OSError:
+        return False
+
+
+def fits_stamp(status: os.stat_result, stamp: Stamp) -> bool:
+    return status.st_size == stamp[0] and (status.st_ctime_ns, status.st_mtime_ns) == stamp[1]
 
 
 def _timed(size: int, nanoseconds: int, *more: int) -> Stamp:

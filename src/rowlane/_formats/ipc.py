@@ -11,11 +11,11 @@ from rowlane._formats.reader import (
     BATCH_ROWS,
     FileReader,
     Request,
-    SourceFile,
     batch_rows,
     batches_of,
     runs,
 )
+from rowlane._formats.source_file import SourceFile
 from rowlane.trace._spans import stage
 
 _CONTINUATION = b"\xff" * 4

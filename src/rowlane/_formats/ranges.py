@@ -76,6 +76,9 @@ class RangedFile:
     def __init__(self, ranges: Ranges) -> None:
         self._ranges, self._position, self.closed = ranges, 0, False
 
+    def seekable(self) -> bool:
+        return True
+
     def tell(self) -> int:
         return self._position
 

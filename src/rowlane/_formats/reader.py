@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import abc
-import hashlib
 import itertools
-import os
-import struct
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import MappingProxyType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.fs
 
 from rowlane._decode.batch import AnyBatch
-from rowlane._errors import Error, FileError, FormatError, file_error, hiding_secrets
-from rowlane._formats import identity
-from rowlane._formats.fsspec_files import reporting_failures
-from rowlane._formats.outages import Outage, StoreError, patiently, requested
-from rowlane._formats.ranges import RangedFile, Ranges, TracedFile
+from rowlane._errors import ArgumentError
+from rowlane._features import bfloat16
+from rowlane._formats.outages import Outage
+from rowlane._formats.source_file import SourceFile
 from rowlane._lazy import cached_property
 from rowlane._system.memory import Array
-from rowlane.trace import _recorder
 
 BATCH_ROWS = 1 << 16
 BATCH_BYTES = 32 << 20
 _SAMPLED_ROWS = 1024
+_LARGE_CHUNK_BYTES = 256 << 10
 REMOTE_BATCHES_A_CHECK = 8  # a check is a request, which takes longer than decoding a batch
-_FOOTER_BYTES = 1 << 16
-
-Result = TypeVar("Result")
 
 
 class Request(NamedTuple):
@@ -44,6 +37,21 @@ class Request(NamedTuple):
     """Whether strings may come with a dictionary, and a batch as a plan to decode it."""
     batch_rows: int = BATCH_ROWS
     """A hint: fewer for a caller that may stop early, more for one that has memory to spare."""
+
+
+class RowsInFile(NamedTuple):
+    """Where a column lies whose every row is its numbers, end to end."""
+
+    offset: int
+    stride: int
+    is_swapped: bool
+
+
+def not_in_place(reason: str) -> ArgumentError:
+    return ArgumentError(
+        f"in_place takes local, uncompressed arrays that are stored row by row, but {reason}. Use "
+        "dataset.pack(names), which takes any data."
+    )
 
 
 class Reader(abc.ABC):
@@ -67,6 +75,14 @@ class Reader(abc.ABC):
     """Whether its owner takes NaN for null, as pandas does. Features that are fitted on it do."""
     files: Sequence[SourceFile] = ()
     """Those that its rows come from."""
+    has_shapes = False
+    """Whether its fixed-size lists are the axes of arrays, which never widen to plain lists."""
+    is_uneven = False
+    """Whether its columns differ in length. Then it has no parts, and only `holding` gives rows."""
+
+    def holding(self, columns: Collection[str]) -> Reader:
+        """The one table within it that has these columns. Equal tables are the same object."""
+        return self
 
     def identity(self) -> object:
         """JSON that is equal only for equal rows, for a cache key. None if there is none."""
@@ -86,131 +102,15 @@ class Reader(abc.ABC):
         """As `read`, for some ascending rows of any parts."""
         raise NotImplementedError
 
+    def in_place(self, path: Sequence[str]) -> RowsInFile:
+        """Of a column of numbers, or of a field of one, in its one local file."""
+        raise not_in_place(
+            f"{self.name!r} is {self.format}" if self.files else f"{self.name} lies in no file"
+        )
+
     @cached_property
     def part_starts(self) -> list[int]:
         return [0, *itertools.accumulate(self.part_rows)]
-
-
-class SourceFile:
-    """A file, as it was when it was found. No descriptor is held between reads."""
-
-    def __init__(self, filesystem: pa.fs.FileSystem, path: str, name: str, location: str) -> None:
-        """`location` is what the user opened, which may hold secrets. `name` holds none."""
-        self.filesystem, path = identity.innermost(reporting_failures(filesystem), path)
-        self.name, self._location = name, location
-        self.is_local = isinstance(self.filesystem, pa.fs.LocalFileSystem)
-        self.path = os.path.realpath(path) if self.is_local else path
-        try:
-            self._stamp, self._content = self._request(self._current_state)
-        except Error:
-            raise
-        except OSError as error:
-            raise file_error("read", name, error) from error
-        self.size, self._is_stamp_sure = self._stamp.size, self._stamp.is_sure
-
-    def _current_state(self) -> tuple[identity.Stamp, str]:
-        """Without a time or a version, only the footer can show that a file has changed."""
-        stamp = identity.stamp_of(self.filesystem, self.path)
-        is_told = stamp.version or identity.is_inside_another(self.filesystem)
-        return stamp, "" if is_told else self._read_footer_digest(stamp.size)
-
-    def _read_footer_digest(self, size: int) -> str:
-        with self._open() as stream:
-            length = min(size, _FOOTER_BYTES)
-            tail = Ranges(stream, size, self._request).read_at(size - length, length)
-        return hashlib.sha256(tail).hexdigest()
-
-    @contextmanager
-    def open(self, *, reads_ahead: bool = False) -> Iterator[pa.NativeFile]:
-        """Each read outlasts an outage, and while tracing becomes a span.
-
-        But a library that `reads_ahead` gets pyarrow's own stream, whose requests run side by side.
-        """
-        # Not a mapping: if the file shrank, reading one would kill the process.
-        if self.is_local or (reads_ahead and not isinstance(self.filesystem, pa.fs.PyFileSystem)):
-            with self._open() as stream:
-                yield stream if _recorder.active is None else pa.PythonFile(TracedFile(stream), "r")
-        else:
-            with self.ranges() as ranges:
-                yield pa.PythonFile(RangedFile(ranges), "r")
-
-    @contextmanager
-    def ranges(self) -> Iterator[Ranges]:
-        with self._open() as stream:
-            ranges = Ranges(stream, self.size, self._request)
-            try:
-                yield ranges
-            except Exception:
-                if ranges.failure is None:
-                    raise
-                raise ranges.failure from ranges.failure.__cause__
-
-    def _request(self, request: Callable[[], Result]) -> Result:
-        return (patiently if self.is_local else requested)(self.name, request)
-
-    def _open(self) -> pa.NativeFile:
-        return self._request(self._open_once)
-
-    def _open_once(self) -> pa.NativeFile:
-        stream = self.filesystem.open_input_file(self.path)
-        if stream.closed:  # how Google's client says that a download failed. The other way says why
-            self.filesystem.open_input_stream(self.path).close()
-            raise ConnectionError("its download did not begin")
-        return stream
-
-    def check_unchanged(self) -> None:
-        with hiding_secrets(self._location):
-            try:
-                state = self._request(self._current_state)
-            except FileNotFoundError:
-                state = None
-            except Error:
-                raise
-            except OSError as error:
-                raise file_error("read", self.name, error) from error
-        if state != (self._stamp, self._content):
-            raise FileError(f"{self.name!r} changed or vanished after rl.open. Open it again.")
-
-    @cached_property
-    def footer_digest(self) -> str:
-        with self.reading():
-            digest = self._read_footer_digest(self.size)
-        self.check_unchanged()
-        return digest
-
-    def identity(self) -> list[object] | None:
-        """What a cache key knows of the file. None if another file could pass for it."""
-        self.check_unchanged()
-        if (system := identity.name_of(self.filesystem)) is None or not self._is_stamp_sure:
-            return None
-        return [system, self.path, *self._stamp, self.footer_digest]
-
-    @contextmanager
-    def reading(self, column: str | None = None) -> Iterator[None]:
-        """Words whatever a format's parser raises as an error that names this file."""
-        with hiding_secrets(self._location), self._wording(column):
-            yield
-
-    @contextmanager
-    def _wording(self, column: str | None) -> Iterator[None]:
-        try:
-            yield
-        except (Error, KeyboardInterrupt, SystemExit, GeneratorExit):
-            raise
-        except BaseException as error:  # a Rust panic is not an Exception
-            self.check_unchanged()
-            if isinstance(error, StoreError | FileNotFoundError) or (
-                isinstance(error, OSError) and error.errno is not None
-            ):
-                raise file_error("read", self.name, error) from error
-            reason = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
-            if isinstance(error, struct.error):
-                reason = "its metadata points outside itself"
-            where = "" if column is None else f"column {column!r} of "
-            raise FormatError(
-                f"cannot read {where}{self.name!r}: {ascii(reason)[1:-1]}. "
-                "If it is truncated or damaged, copy or write it again."
-            ) from error
 
 
 class FileReader(Reader):
@@ -292,11 +192,13 @@ def size_of(data: Array | pa.Array | pa.ChunkedArray | pa.Table) -> int:
 
 def batches_of(table: pa.Table) -> Iterator[pa.RecordBatch]:
     """A table in batches of the usual size, copied only where its chunks are small."""
-    step = batch_rows(table.num_rows, size_of(table))
+    step = batch_rows(table.num_rows, size := size_of(table))
+    are_large = size > _LARGE_CHUNK_BYTES * sum(column.num_chunks for column in table.columns)
     for start in range(0, table.num_rows, step):
         window = table.slice(start, step)
         batches = window.to_batches()
-        yield from batches if len(batches) <= 2 else window.combine_chunks().to_batches()
+        are_kept = are_large or len(batches) <= 2
+        yield from batches if are_kept else window.combine_chunks().to_batches()
 
 
 def with_plain_layouts(kind: pa.DataType) -> pa.DataType:
@@ -304,6 +206,8 @@ def with_plain_layouts(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_primitive(kind):
         return kind
     if isinstance(kind, pa.BaseExtensionType):
+        if bfloat16.is_alike(kind):
+            return bfloat16.TYPE
         storage = with_plain_layouts(kind.storage_type)
         return kind if storage == kind.storage_type else storage
     if pa.types.is_run_end_encoded(kind):

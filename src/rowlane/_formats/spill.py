@@ -59,12 +59,12 @@ class _File:
 
     def __init__(self) -> None:
         self.folder = cache_folder()
-        with _nameless_file() as file:
+        with nameless_file() as file:
             self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
 
-def _nameless_file() -> IO[bytes]:
+def nameless_file() -> IO[bytes]:
     """In the cache folder if that can be written to, since the temporary one may be RAM."""
     try:
         return tempfile.TemporaryFile(dir=made_folder())

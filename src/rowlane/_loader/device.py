@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from rowlane._features.output import Batch
+from rowlane._features.output import Batch, show_matrices
+from rowlane._features.padding import Padding
 from rowlane._features.ragged import Ragged
 from rowlane._loader.orders.order import Order
 from rowlane._stores.device.resident import expanded
@@ -24,26 +25,27 @@ from rowlane.trace._device import device_span
 # A run costs several launches, whatever its size. These count unpacked bytes.
 STAGED_RUN_BYTES, RESIDENT_RUN_BYTES = 16 << 20, 256 << 20
 RUNS_IN_MEMORY = 256  # a run takes no more than this share of the GPU
-FETCHING_WORKERS = 8
 
 
 class GpuStage:
     def __init__(self, store: DeviceStore, device: torch.device, order: Order) -> None:
         self.store, self._device, self._side = store, device, SideStream(device)
         self.to_rows = order.on_device if store.is_resident else None
-        self.most_workers = 1 if store.is_resident else FETCHING_WORKERS
         self.run_bytes = RESIDENT_RUN_BYTES if store.is_resident else STAGED_RUN_BYTES
         if device.type == "cuda":
             memory = torch.cuda.get_device_properties(device).total_memory
             self.run_bytes = min(self.run_bytes, memory // RUNS_IN_MEMORY)
 
-    def batches(self, rows: Array, shares: Array, sizes: list[int]) -> list[Batch]:
+    def batches(
+        self, rows: Array, shares: Array, sizes: list[int], paddings: Mapping[str, Padding]
+    ) -> list[Batch]:
         """The host's `rows` count only if the device does not compute them from `shares`."""
         with self._side.running():
             if self.to_rows is not None:
                 with device_span("order", self._device):
                     self.to_rows(rows := self._positions(shares, sum(sizes)))
-            tensors = self.store.take(rows)
+            # A run with paddings is one batch. Finding its width waits for the current stream.
+            tensors = show_matrices(self.store.take(rows), paddings)
             columns = [_split(values, sizes) for values in tensors.values()]
         self._side.hand_over(*(column[0] for column in columns))
         return [dict(zip(tensors, batch, strict=True)) for batch in zip(*columns, strict=True)]

@@ -42,17 +42,20 @@ class PlainFeed:
     ) -> None:
         self.rows, self._order_for = rows, order_for
         self._identity = states.Identity(len(rows), seed, shuffle)
-        self._sampled: states.Sampled | None = None
 
     def order(self, epoch: int) -> Order:
         return self._order_for(len(self.rows), self._identity.seed, epoch)
 
     def sample(self) -> None:
-        self._sampled = self._sampled or states.Sampled.of(self.rows._store)
+        _ = self._sampled
+
+    @cached_property
+    def _sampled(self) -> states.Sampled:
+        return states.Sampled.of(self.rows._store)
 
     @cached_property
     def _sample(self) -> states.Sample:
-        return (self._sampled or states.Sampled.of(self.rows._store)).by_definition()
+        return self._sampled.by_definition()
 
     def state(self, progress: Progress, order: str | None) -> states.State:
         return states.saved(self._identity, progress, self._sample, order)

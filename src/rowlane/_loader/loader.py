@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Generic, Literal, NamedTuple
 import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
-from rowlane._features.output import Batch, output_device
+from rowlane._features.output import Batch
 from rowlane._loader import ranks
 from rowlane._loader import state as states
 from rowlane._loader.agreement import Agreement, Description
@@ -96,7 +96,7 @@ class Loader(Generic[Item]):
         for name, function in (("order", order), ("transform", transform)):
             if function is not None and not callable(function):
                 raise ArgumentTypeError(f"{name} must be a function, not {type(function).__name__}")
-        output_device(rows.features, device)
+        resolve_device(device)
         if not isinstance(batch_size, Budget):
             self._batch_size = whole_number("batch_size", batch_size, 1)
         elif isinstance(rows, Mixture):
@@ -141,7 +141,7 @@ class Loader(Generic[Item]):
         order, schedule = self._plan(start, member)
         epoch, steps, step = start.epoch, schedule.steps, 0
         before = self._steps_before(start, member)
-        store, there = self._feed.rows._store, self._feed.rows._on_device(device)
+        store, there = self._feed.rows._store_for(device), self._feed.rows._on_device(device)
         runs = Pass(store, order, schedule, device, there, self._transform).runs()
         guard = self._guard(start, order, member)
         token = cursor.begin(member.has_others)
@@ -252,8 +252,8 @@ class Loader(Generic[Item]):
         """Makes the next pass continue from a state, at any batch size and world size.
 
         Args:
-            state: From `state_dict`, of a Loader with the same rows, seed and shuffle. A mixture
-                may have other weights and sources.
+            state: From `state_dict`, of a Loader with the same rows, seed and shuffle. Between
+                epochs, rows may have been added. A mixture may have other weights and sources.
 
         Example:
             >>> first = next(iter(loader))

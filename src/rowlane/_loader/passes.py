@@ -35,7 +35,8 @@ RUN_BYTES, MAX_RUN_BATCHES = 1 << 20, 128
 STAGE_RUN_BYTES, MAX_STAGE_BATCHES = 4 << 20, 256  # a command may wait 5 ms for the GIL
 MAX_TRANSFORMED_BATCHES = 4
 MAX_REMOTE_RUN_BYTES = 64 << 20
-MAX_BYTES_AHEAD = 1 << 30
+MAX_BYTES_AHEAD = 640 << 20
+"""With the batches that the caller holds, that fits the memory which is kept between passes."""
 
 _forks: list[None] = []  # cheaper to look at than the process's id
 os.register_at_fork(after_in_child=lambda: _forks.append(None))
@@ -65,7 +66,7 @@ class Pass:
             self._gpu = None if device_store is None else GpuStage(device_store, device, order)
         self._is_ordered_here = self._gpu is None or self._gpu.to_rows is None
         # The caller's thread makes runs too, whenever it would otherwise wait.
-        most_workers = self._gpu.most_workers if self._gpu else MAX_WORKERS
+        most_workers = 1 if self._gpu and self._gpu.store.is_resident else MAX_WORKERS
         self._workers = max(1, min(thread_count() - 1, most_workers))
         self._batches = self._batches_a_run()
         # Without a stage, so many that no worker waits for a post while the caller makes a run.
@@ -120,6 +121,7 @@ class Pass:
                     pace = self._depth(self._workers + 3, batches), max(1, batches // self._batches)
                     runs = self._transformer.in_turn(runs, self._workers, *pace)
                 yield from runs
+                store.check_every_file()
         finally:
             ring.stop()
             queue.close_later()
@@ -188,8 +190,7 @@ class Pass:
         with self._on_callers_stream():
             if self._gpu is not None:
                 shares = self._schedule.shares(slot.plan.steps)
-                batches = self._gpu.batches(indices, shares, slot.plan.sizes)
-                show_matrices(batches[0], self._store.paddings)
+                batches = self._gpu.batches(indices, shares, slot.plan.sizes, self._store.paddings)
             else:
                 if self._take is None:
                     slot.outputs.allocate(len(indices))

@@ -45,7 +45,7 @@ def warn_if_too_large(store: Store, kind: Order | type[Order], has_blocks: bool)
             "for such wide rows. Pack fewer features, or share them out with rl.distributed.pack"
         )
     warnings.warn(
-        f"the packed rows take {size / 1e9:.3g} GB, and this process may use {limit / 1e9:.3g} GB "
+        f"the rows take {size / 1e9:.3g} GB, and this process may use {limit / 1e9:.3g} GB "
         f"of memory, so the shuffle will wait for the disk at row after row. {remedy}"
         "(..., placement='sharded').",
         RuntimeWarning,
@@ -69,7 +69,7 @@ def _two_windows(store: Store, kind: Order | type[Order]) -> int:
 
 
 def _file_bytes(store: Store) -> int:
-    return sum(len(one.bytes) for one in store.containers)
+    return sum(one.nbytes for one in store.containers)
 
 
 class _Held(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Mapping
 from typing import NamedTuple, NotRequired, TypedDict, cast
@@ -22,6 +23,8 @@ class Sample(TypedDict):
     run: int
     digests: dict[str, str]
     """From a digest of each feature's definition to one of its values."""
+    first: NotRequired[dict[str, str]]
+    """The same for the first run alone, by which it is found among more rows."""
 
 
 class Source(TypedDict):
@@ -65,21 +68,34 @@ class Sampled(NamedTuple):
     run: int
     features: Features
     digests: dict[str, str]
+    of_first_run: dict[str, str]
 
     @classmethod
     def of(cls, store: Store, within: Store | None = None, first: int = 0) -> Sampled:
         """Its rows may be read `within` another store, where they begin at `first`."""
         bounds, run = store.bounds, digests.run_rows_for(store)
         found = (within or store).sample_digests(tuple(first + one for one in bounds), run)
-        return cls(bounds, run, store.features, found)
+        of_first_run = {}
+        if within is None:
+            (of_first_run,) = digests.of_runs(store, [0], _first_run_rows(bounds, run))
+        return cls(bounds, run, store.features, found, of_first_run)
 
     def by_definition(self) -> Sample:
-        by_definition = {
-            definition(feature): self.digests[name]
+        names = {
+            definition(feature): name
             for name, feature in self.features.items()
             if any(leaf.sources for leaf in feature.leaves)  # a row's number changes with its pack
         }
-        return Sample(bounds=self.bounds, run=self.run, digests=by_definition)
+        own = {key: self.digests[name] for key, name in names.items()}
+        sample = Sample(bounds=self.bounds, run=self.run, digests=own)
+        if self.of_first_run:
+            sample["first"] = {key: self.of_first_run[name] for key, name in names.items()}
+        return sample
+
+
+def _first_run_rows(bounds: list[int], run: int) -> int:
+    """It ends with the first pack that has rows."""
+    return min(run, next(filter(None, bounds), 0))
 
 
 def saved(identity: Identity, progress: Progress, sample: Sample, order: str | None) -> State:
@@ -91,7 +107,7 @@ def saved(identity: Identity, progress: Progress, sample: Sample, order: str | N
         epoch=progress.epoch,
         position=progress.position,
         batches=progress.batches,
-        sample=Sample(bounds=[*sample["bounds"]], run=sample["run"], digests={**sample["digests"]}),
+        sample=cast(Sample, {key: copy.copy(one) for key, one in sample.items()}),
     )
     if order is not None:
         state["order"] = order
@@ -102,7 +118,7 @@ def checked(
     state: Mapping[str, object], identity: Identity, store: Store, budget: int | None = None
 ) -> Progress:
     """Where a state resumes, if it fits this Loader."""
-    check_keys(state, identity._asdict(), is_mixture=False)
+    check_keys(state, {"seed": identity.seed, "shuffle": identity.shuffle}, is_mixture=False)
     if state.get("budget") != budget:
         then, now = (
             f"a budget of {n!r}" if n else "no budget" for n in (state.get("budget"), budget)
@@ -111,8 +127,26 @@ def checked(
             f"the state was saved with {then}, but this loader has {now}, so it would repeat or "
             "skip rows. Build the loader as before, or begin an epoch with set_epoch."
         )
-    progress = progress_of(state, 2**63 - 1 if identity.shuffle == "order" else identity.rows)
-    name = changed_feature(cast(Sample, state["sample"]), store) if "sample" in state else None
+    rows = whole_number("the state's rows", state["rows"], 0)
+    progress = progress_of(state, 2**63 - 1 if identity.shuffle == "order" else rows)
+    if rows > identity.rows:
+        raise _other("rows", rows, identity.rows)
+    if (has_grown := rows < identity.rows) and progress.position:
+        raise ArgumentError(
+            f"the state was saved within an epoch over rows={rows}, but this loader has "
+            f"rows={identity.rows}, so it would repeat or skip rows. Finish that epoch over "
+            f"rows.subset(slice({rows})). A state from after its loop then loads over all."
+        )
+    sample = cast(Sample, state.get("sample"))
+    name = changed_feature(sample, store) if "sample" in state else None
+    if name is not None and has_grown:
+        if _holds_first_run(sample, store):  # new files sort anywhere, as 10 does before 9
+            return progress
+        raise ArgumentError(
+            f"the {rows:,} rows over which the state was saved were not found among these: feature "
+            f"{name!r} has other values here. To go on all the same, call "
+            f"set_epoch({progress.epoch}) in place of loading the state."
+        )
     if name is not None:
         raise ArgumentError(
             f"the state was saved over other rows, or these in another sequence: feature "
@@ -143,10 +177,14 @@ def check_keys(
         raise ArgumentTypeError(f"a loader's state is a dict with the keys {needed}")
     for name, own in identity.items():
         if state[name] != own:
-            raise ArgumentError(
-                f"the state was saved with {name}={state[name]!r}, but this loader has "
-                f"{name}={own!r}, so it would repeat or skip rows. Build the loader as before."
-            )
+            raise _other(name, state[name], own)
+
+
+def _other(name: str, then: object, now: object) -> ArgumentError:
+    return ArgumentError(
+        f"the state was saved with {name}={then!r}, but this loader has {name}={now!r}, so it "
+        "would repeat or skip rows. Build the loader as before."
+    )
 
 
 def progress_of(state: Mapping[str, object], length: int) -> Progress:
@@ -168,10 +206,24 @@ def changed_feature(
             raise ValueError("the bounds do not rise")
     except (LookupError, TypeError, ValueError) as error:
         raise ArgumentError(f"the state's sample of the rows is damaged: {error!r}") from error
-    for name, now in (within or store).sample_digests(tuple(bounds), run).items():
-        if then.get(definition(store.features[name]), now) != now:
-            return name
-    return None
+    return _differing(then, (within or store).sample_digests(tuple(bounds), run), store.features)
+
+
+def _differing(then: Mapping[str, str], now: Mapping[str, str], features: Features) -> str | None:
+    """The digests are by definition, and by name."""
+    changed = (
+        name for name, own in now.items() if then.get(definition(features[name]), own) != own
+    )
+    return next(changed, None)
+
+
+def _holds_first_run(sample: Sample, store: Store) -> bool:
+    """Whether a pack or shard begins with the rows that the sample's began with."""
+    run, then = _first_run_rows(sample["bounds"], sample["run"]), sample.get("first")
+    each = digests.of_runs(store, store.file_starts, run)
+    return isinstance(then, dict) and any(
+        _differing(then, now, store.features) is None for now in each
+    )
 
 
 def check_lightning_resume(start: Progress, step_rows: int, left: int, length: int) -> None:

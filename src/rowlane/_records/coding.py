@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rowlane._decode.plan import word
-from rowlane._records import cpu
+from rowlane._records import cpu_codes
 from rowlane._records.codecs.field import Field
 from rowlane._records.codecs.sample import from_table
 from rowlane._system.memory import Array, address
 
 SPARSE_TABLE = 1 << 13
 """A table with fewer entries can afford so many slots that a search seldom takes a second step."""
-_NO_SLOTS = np.array([(0, cpu.EMPTY)] * 2, cpu.SLOT)
+_NO_SLOTS = np.array([(0, cpu_codes.EMPTY)] * 2, cpu_codes.SLOT)
 
 
 class Coding(NamedTuple):
@@ -30,7 +30,7 @@ class Codings:
 
     def __init__(self, codings: Iterable[Coding]) -> None:
         each = [_describe(*one) for one in codings]
-        self.described = np.array([row for row, _ in each], cpu.Coding.dtype)
+        self.described = np.array([row for row, _ in each], cpu_codes.Coding.dtype)
         self._kept = [kept for _, kept in each]
 
     def replacing(self, changes: Mapping[int, Coding]) -> Codings:
@@ -44,7 +44,7 @@ class Codings:
 def _describe(
     field: Field, plain_codes: int, dtype: np.dtype[np.generic]
 ) -> tuple[tuple[int, ...], object]:
-    """A `cpu.Coding`, and what it points to."""
+    """A `cpu_codes.Coding`, and what it points to."""
     entries = from_table(field.table, dtype) if len(field.table) else field.table
     to_points, slots = field.to_points(dtype.itemsize), _indexed(entries)
     shift = (field.step & -field.step).bit_length() - 1
@@ -68,6 +68,6 @@ def _indexed(table: Array) -> Array:
     if len(table) == 0:
         return _NO_SLOTS
     table_bits = (len(table) * (8 if len(table) < SPARSE_TABLE else 2)).bit_length()
-    slots = np.empty(1 << table_bits, cpu.SLOT)
-    cpu.index_table(table, slots, table_bits)
+    slots = np.empty(1 << table_bits, cpu_codes.SLOT)
+    cpu_codes.index_table(table, slots, table_bits)
     return slots

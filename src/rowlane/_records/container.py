@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Iterable
@@ -10,25 +9,25 @@ from pathlib import Path
 
 import numpy as np
 
+from rowlane import _safetensors
 from rowlane._compile.vector import OVERREAD
 from rowlane._errors import FileError, FormatError, file_error
+from rowlane._lazy import cached_property
 from rowlane._queue import Steps, run_parts
+from rowlane._safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, PACK_SIGNATURE
 from rowlane._system.files import mark_in_use
 from rowlane._system.mapping import MappedFile
 from rowlane._system.memory import Array, address
 from rowlane.trace._spans import stage
 
-VERSION = 2
+VERSION = 3
 """The newest. A pack is written as the earliest that can hold it."""
-MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 BLOCK_BYTES = 1 << 20
 BLOCK = np.dtype([("is_checked", bool), ("is_wanted", bool)])
 VERIFIED_AT_ONCE_BYTES = 16 << 20
 SETTLING_SECONDS = 2.0
 """A write sets a file's time as it begins, and may go on for this long."""
 _USE_STEP_NS = 999_983  # a prime, so that no clock ticks in multiples of it
-_SIGNATURE = b'{"__metadata__":{"format":"rowlane",'
-LENGTH_BYTES = 8
 _KEY_WITHIN_BYTES = 256
 
 
@@ -47,14 +46,14 @@ def is_pack(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(LENGTH_BYTES + len(_SIGNATURE))[LENGTH_BYTES:] == _SIGNATURE
+        return file.read(LENGTH_BYTES + len(PACK_SIGNATURE))[LENGTH_BYTES:] == PACK_SIGNATURE
 
 
 def lacks_key(path: Path, key: str) -> bool:
     """Whether a file is a pack, of any version, that was not made for this key."""
     with path.open("rb") as file:
         start = file.read(_KEY_WITHIN_BYTES)[LENGTH_BYTES:]
-    return start.startswith(_SIGNATURE) and f'"key":"{key}"'.encode() not in start
+    return start.startswith(PACK_SIGNATURE) and f'"key":"{key}"'.encode() not in start
 
 
 def note_use(path: Path) -> None:
@@ -122,18 +121,19 @@ class Container:
         """If this process has just written it, it `is_fresh`, and its blocks count as checked."""
         self.path, self.origin = path, "the packed rows" if path is None else repr(str(path))
         size = os.fstat(descriptor).st_size
-        start = os.pread(descriptor, LENGTH_BYTES + len(_SIGNATURE), 0)
-        if start[LENGTH_BYTES:] != _SIGNATURE:
+        start = os.pread(descriptor, LENGTH_BYTES + len(PACK_SIGNATURE), 0)
+        if start[LENGTH_BYTES:] != PACK_SIGNATURE:
             raise FormatError(
                 f"{self.origin} is not a pack. Dataset.pack writes packs, and rl.open reads "
-                "Parquet, Vortex and Arrow files."
+                "files of tables and arrays."
             )
-        header_size = LENGTH_BYTES + int.from_bytes(start[:LENGTH_BYTES], "little")
+        header_size = _safetensors.header_size(start)
         if header_size > min(size, MAX_HEADER_BYTES):
             raise damaged(self.origin, "it ends within its header")
         mark_in_use(descriptor)
         self._file = MappedFile(descriptor)
         self.bytes, self._stamp = self._file.bytes, self._file.status.st_mtime_ns % _USE_STEP_NS
+        self.nbytes = len(self.bytes)
         self._doubted, self._doubted_at, self._is_changed = self._stamp, 0.0, False
         try:
             self._parse(self.bytes[:header_size].tobytes(), self.bytes[header_size:], is_fresh)
@@ -143,22 +143,21 @@ class Container:
             raise damaged(self.origin, "its header is malformed") from error
 
     def _parse(self, header: bytes, body: Array, is_fresh: bool) -> None:
-        entries = json.loads(header[LENGTH_BYTES:])
-        self.metadata: dict[str, str] = entries.pop("__metadata__")
+        self.metadata, entries = _safetensors.parse(header)
         if (version := self.metadata["version"]) not in map(str, range(1, VERSION + 1)):
             raise FormatError(
                 f"{self.origin} has pack format version {version!r}, and this release reads "
                 f"up to version {VERSION}. Upgrade rowlane, or pack the data again."
             )
-        size, arrays = 0, {}
-        if (expected := entries["checksums"]["data_offsets"][1]) != len(body):
+        if (expected := _safetensors.body_size(entries.values())) != len(body):
             sizes = len(header) + len(body), len(header) + expected
             raise damaged(self.origin, "it has {:,} bytes where it should have {:,}".format(*sizes))
-        for name, entry in entries.items():
-            start, stop = entry["data_offsets"]
-            if start != size or not start <= stop <= len(body) or min(entry["shape"]) < 0:
-                raise ValueError("the sections do not tile the file")
-            arrays[name], size = body[start:stop].reshape(entry["shape"]), stop
+        starts = [one.start for one in entries.values()]
+        if starts != sorted(starts) or not all(one.shape for one in entries.values()):
+            raise ValueError("the sections are out of order, or have no rows")
+        arrays = {
+            name: body[at:stop].reshape(shape) for name, (_, shape, at, stop) in entries.items()
+        }
         if list(arrays)[-2:] != ["slack", "checksums"] or arrays["slack"].size < OVERREAD:
             raise ValueError("kernels need the slack after every section")
         stored = arrays.pop("checksums").reshape(-1)
@@ -182,6 +181,17 @@ class Container:
     @property
     def mapped(self) -> MappedFile:
         return self._file
+
+    @cached_property
+    def _filled(self) -> list[Section]:
+        return [one for one in self.sections.values() if len(one.blocks)]
+
+    @property
+    def extents(self) -> Array:
+        return np.array([(one.address, np.prod(one.shape)) for one in self._filled], np.int64)
+
+    def verify_block(self, extent: int, block: int) -> None:
+        self._filled[extent].verify_block(block)
 
     def verify(self) -> None:
         """Checks every byte now."""

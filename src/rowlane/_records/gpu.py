@@ -18,6 +18,7 @@ BIT, WIDTH, REFERENCE, STEP, FLAG, OWN_WORDS, FIRST_EXCEPTION, TABLE = map(
 )
 TILE = tl.constexpr(1024)
 FLAGS = {codec: 1 << number for number, codec in enumerate(CODECS)}
+LAST_FLAG = tl.constexpr(max(FLAGS.values()))
 
 
 def _jitted(function: Callable[..., Lanes], suffix: str, **names: object) -> triton.JITFunction:
@@ -31,16 +32,21 @@ def _jitted(function: Callable[..., Lanes], suffix: str, **names: object) -> tri
 
 
 @triton.jit
-def _values(point: Lanes, flag: Lanes, words: Lanes, size: Lanes, flags: Lanes) -> Lanes:
+def _values(
+    point: Lanes, flag: Lanes, words: Lanes, size: Lanes, flags: Lanes, OWN_FLAG: tl.constexpr
+) -> Lanes:
     return point
 
 
-# Each codec adds a link to a chain of functions, in which these three names are its own.
-OWN_FLAG = OWN_VALUES = EARLIER_VALUES = _values
+# Each codec adds a link to a chain of functions, in which these two names are its own. Its flag
+# is an argument: Triton's cache key lists constants of one name in the order of their addresses.
+OWN_VALUES = EARLIER_VALUES = _values
 
 
-def _link(point: Lanes, flag: Lanes, words: Lanes, size: Lanes, flags: Lanes) -> Lanes:
-    value = EARLIER_VALUES(point, flag, words, size, flags)
+def _link(
+    point: Lanes, flag: Lanes, words: Lanes, size: Lanes, flags: Lanes, OWN_FLAG: tl.constexpr
+) -> Lanes:
+    value = EARLIER_VALUES(point, flag, words, size, flags, OWN_FLAG // 2)
     if flags & OWN_FLAG:
         is_own = flag == OWN_FLAG
         value = tl.where(is_own, OWN_VALUES(point, words, is_own, size), value)
@@ -49,11 +55,7 @@ def _link(point: Lanes, flag: Lanes, words: Lanes, size: Lanes, flags: Lanes) ->
 
 for _codec, _kind in CODECS.items():
     _values = _jitted(
-        _link,
-        _codec,
-        OWN_FLAG=tl.constexpr(FLAGS[_codec]),
-        OWN_VALUES=_jitted(_kind.unpack_on_gpu, _codec),
-        EARLIER_VALUES=_values,
+        _link, _codec, OWN_VALUES=_jitted(_kind.unpack_on_gpu, _codec), EARLIER_VALUES=_values
     )
 
 
@@ -68,7 +70,8 @@ def _codes(records: Lanes, bit: Lanes, width: Lanes) -> Lanes:
 
 
 @triton.jit(
-    do_not_specialize=["stride", "member_words", "rows", "columns", "count", "size", "flags"]
+    do_not_specialize=["stride", "member_words", "rows", "columns", "count", "size", "flags"],
+    do_not_specialize_on_alignment=["members"],
 )
 def unpack(
     records: Lanes,
@@ -109,7 +112,8 @@ def unpack(
     code = _codes(records, bit, width.to(tl.int32))
 
     point = code * tl.load(field + STEP) + tl.load(field + REFERENCE)
-    value = _values(point, tl.load(field + FLAG), words + tl.load(field + OWN_WORDS), size, flags)
+    own_words = words + tl.load(field + OWN_WORDS)
+    value = _values(point, tl.load(field + FLAG), own_words, size, flags, LAST_FLAG)
     entry, table = code - tl.load(field + FIRST_EXCEPTION), tl.load(field + TABLE)
     is_exception = (table > 0) & (entry >= 0)
     value = tl.where(

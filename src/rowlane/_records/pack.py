@@ -12,7 +12,7 @@ from rowlane._compile.lanes import LANES, WORD
 from rowlane._decode.cpu_narrow import TILE_WORDS
 from rowlane._decode.narrow import Narrow
 from rowlane._errors import DataError
-from rowlane._records import cpu
+from rowlane._records import cpu, cpu_codes
 from rowlane._records.coding import Coding, Codings
 from rowlane._records.layout import Record
 from rowlane._system.memory import Array, address
@@ -49,7 +49,7 @@ class Encoder:
         self._places["bit"] = starts + items * widths
         tables = address(self._places), address(self._codings.described)
         self._encoding = cpu.Encoding(
-            *tables, cast(int, cpu.find_codes.compiled.address), record.size
+            *tables, cast(int, cpu_codes.find_codes.compiled.address), record.size
         )
 
     def encode(self, pieces: Sequence[Narrow], rows: range, copied: Mapping[str, Array]) -> Array:

@@ -16,6 +16,8 @@ from rowlane._records.codecs.tallies import Range, width_for
 
 # An array is faster to copy than to unpack, so it must shrink to this share of its size.
 ARRAY_SHARE = 3 / 4
+# With so short a significand, even noise takes under 12 bits, which would not repay a survey.
+MAX_BFLOAT16_WIDTH = 8
 
 
 def field_for_ids(size: int) -> Field:
@@ -26,10 +28,10 @@ def field_for_ids(size: int) -> Field:
 class Survey:
     """What is known of one field's values."""
 
-    def __init__(self, sample: Sample, values_a_row: int) -> None:
+    def __init__(self, sample: Sample, values_a_row: int, max_width: int = MAX_WIDTH) -> None:
         self.dtype, self._raw = sample.dtype, Raw(8 * sample.dtype.itemsize)
         worthwhile = int(self._raw.width * ARRAY_SHARE) if values_a_row > 1 else self._raw.width - 1
-        self._max_width, self.seen = min(MAX_WIDTH, worthwhile), Range()
+        self._max_width, self.seen = min(max_width, worthwhile), Range()
         proposals: list[Proposal] = []
         for codec in CODECS.values():
             proposals = codec.propose(sample, proposals)

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from rowlane._decode.narrow import Narrow
-from rowlane._records import cpu
+from rowlane._records import cpu_codes, cpu_survey
 from rowlane._records.codecs.field import Proposal
 from rowlane._records.codecs.raw import Raw
 from rowlane._records.codecs.tallies import Extremes
@@ -27,7 +27,7 @@ class Seen:
     """The count and the extremes of each of some columns, to which kernels add."""
 
     def __init__(self, columns: int) -> None:
-        self._nothing = np.array([(0, 2**63 - 1, -(2**63))], cpu.SEEN).repeat(columns)
+        self._nothing = np.array([(0, 2**63 - 1, -(2**63))], cpu_survey.SEEN).repeat(columns)
         self._by_thread: dict[int, Array] = {}
 
     def of_this_thread(self) -> Array:
@@ -58,7 +58,7 @@ class Surveyor:
         """Each has a row of values, and one of the numbers of the proposals that lacked them."""
         self._waiting, self._lock = 0, threading.Lock()
         self._at_once = min(max(FEWEST_FOUND, FOUND_A_PROPOSAL * len(self._proposals)), MOST_FOUND)
-        self._find_codes = cast(int, cpu.find_codes.compiled.address)
+        self._find_codes = cast(int, cpu_codes.find_codes.compiled.address)
 
     def add(self, pieces: Sequence[Narrow]) -> None:
         seen = self._seen.of_this_thread()
@@ -67,7 +67,7 @@ class Surveyor:
             while len(tiles):
                 known = self._known  # which another thread may replace
                 given = seen, self._by_column, known.described, found, self._find_codes
-                done, count = cpu.survey(tiles, data, *given)
+                done, count = cpu_survey.survey(tiles, data, *given)
                 tiles = tiles[done:]
                 if count:
                     self._hand_in(found[:, :count].copy())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -46,9 +48,9 @@ def find_members(
 ) -> list[Member]:
     """The files of each location in turn, sorted by path. Locations without an order are too."""
     is_single = isinstance(source, str | bytes | os.PathLike)
-    tables, matches = Tables(), list[Match]()
+    tables, matches, real_folder = Tables(), list[Match](), functools.cache(os.path.realpath)
     for location in _locations(source):
-        with (place := Place(location, filesystem)).listing():
+        with (place := Place(location, filesystem, real_folder)).listing():
             matches += _matches(place, tables, is_single)
     if not is_ordered:
         matches.sort(key=lambda one: one.place.name(one.path))
@@ -58,9 +60,11 @@ def find_members(
             chosen.setdefault(match.table, []).append(match.inside)
     ignored = {table for table, paths in chosen.items() if not table.governs(paths)}
     members: list[Member] = []
-    for match in matches:
-        with match.place.listing():
-            members += _members(match._replace(table=None) if match.table in ignored else match)
+    for place, own in itertools.groupby(matches, lambda one: one.place):
+        with place.listing():
+            for match in own:
+                is_ignored = match.table in ignored
+                members += _members(match._replace(table=None) if is_ignored else match)
     if not members:
         raise next(iter(chosen)).not_current("no file that matches is")
     return members
@@ -112,7 +116,8 @@ def _matches(place: Place, tables: Tables, is_single: bool) -> Iterator[Match]:
 def _members(match: Match) -> Iterator[Member]:
     place, top, path, listed, table, inside = match
     if table is None:
-        yield _in_folders(Member(place.name(path), place.opener(path, listed)), match)
+        member = Member(place.name(path), place.opener(path, listed), is_local=place.is_local)
+        yield _in_folders(member, match)
     elif listed is None:
         for inside, member in table.whole().items():
             own = match._replace(path=posixpath.join(path, inside), inside=inside)
@@ -124,6 +129,8 @@ def _members(match: Match) -> Iterator[Member]:
 
 
 def _in_folders(member: Member, match: Match) -> Member:
+    if "=" not in match.path:
+        return member
     folders = match.path.removesuffix(match.place.query).split("/")[:-1]
     if match.table is not None and not match.table.has_key_folders:
         folders = folders[: max(0, len(folders) - match.inside.count("/"))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
@@ -65,7 +65,9 @@ def as_key(text: str | None) -> int | str | None:
     return int(text) if prints_back else text
 
 
-def _pairs(folders: Iterable[str]) -> dict[str, str | None]:
+def _pairs(folders: Sequence[str]) -> dict[str, str | None]:
+    if not folders:
+        return {}
     return {
         unquote(key): None if value == _HIVE_NULL else unquote(value)
         for key, equals, value in (folder.partition("=") for folder in folders)

@@ -17,3 +17,5 @@ class Member(NamedTuple):
     folders: Folders = Folders()
     partition: Mapping[str, pa.Scalar] = {}
     """The columns of which a table's log says that all of this file's rows have one value."""
+    is_local: bool = False
+    """Whether it is known to open without a request."""

@@ -7,6 +7,7 @@ import functools
 import os
 import posixpath
 import re
+import stat
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
@@ -45,8 +46,15 @@ Entries: TypeAlias = dict[str, pa.fs.FileInfo]
 
 
 class Place:
-    def __init__(self, location: str, filesystem: FileSystem | None) -> None:
+    def __init__(
+        self,
+        location: str,
+        filesystem: FileSystem | None,
+        real_folder: Callable[[str], str] = os.path.realpath,
+    ) -> None:
+        """`real_folder` may remember its answers, for the thousands of files that share one."""
         self.location, self._is_users = location, filesystem is not None
+        self._real_folder = real_folder
         with self.listing():
             system, self.pattern, self._scheme = _locate(location, filesystem)
         self.system = reporting_failures(system)
@@ -62,10 +70,10 @@ class Place:
         return shown(self._scheme + path) if self._is_users else self._scheme + path
 
     def absolute(self, path: str) -> str:
-        return posixpath.join(self._base, path)
+        return posixpath.join(self._base, path) if self._base else path
 
     def canonical(self, folder: str) -> str:
-        return os.path.realpath(self.absolute(folder)) if self.is_local else folder.rstrip("/")
+        return self._real_folder(self.absolute(folder)) if self.is_local else folder.rstrip("/")
 
     def info(self, path: str) -> pa.fs.FileInfo:
         info = patiently(self.name(path), lambda: self.system.get_file_info(self.absolute(path)))
@@ -94,6 +102,15 @@ class Place:
         with hiding_secrets(self.location):
             return SourceFile(self.system, self.absolute(path), self.name(path), self.location)
 
+    def _local_file(self, path: str) -> SourceFile:
+        """As `file`, with one question to the system unless it is a link or an error."""
+        folder, slash, name = path.rpartition("/")
+        real = f"{self.canonical(folder or slash).rstrip('/')}/{name}"
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG((status := os.lstat(real)).st_mode):
+                return SourceFile(self.system, real, self.name(path), self.location, status)
+        return self.file(path)
+
     def read(self, path: str) -> bytes:
         with (file := self.file(path)).reading(), file.ranges() as ranges:
             return ranges.read_at(0, file.size) if file.size else b""
@@ -103,7 +120,7 @@ class Place:
     ) -> Callable[[Format | None], Reader]:
         """Opens a file later on, if it is still as it was `listed`. Only a local one is touched."""
         if self.is_local and listed is not None:
-            return functools.partial(_open_unchanged, self.file(path))
+            return functools.partial(_open_unchanged, self._local_file(path))
         is_described = listed is not None and listed.size is not None  # a page of links is not
         return functools.partial(
             self._open, path, _size_and_second(listed) if is_described else None

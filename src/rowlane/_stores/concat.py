@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Iterable, Sequence
 from typing import cast
+
+import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, FileError
 from rowlane._features.fitted import Features, covering
 from rowlane._features.kinds.base import Feature
 from rowlane._features.kinds.viewed import Viewed
 from rowlane._lazy import cached_property
+from rowlane._stores.arrays.store import ArrayStore, joined
 from rowlane._stores.pack import MEMBER_SHIFT, FileStore, PackStore
 from rowlane._stores.rows import Rows, view
 from rowlane._stores.store import Store
 from rowlane._stores.views.chained import Chained
+from rowlane._stores.views.expanded import Expanded, as_stored
 from rowlane._stores.views.firsts import Stretches
 from rowlane._stores.views.subset import Subset
 from rowlane._stores.views.view import common_sides
 from rowlane._stores.views.windows import Windows
-from rowlane._system.watch import Watch
+from rowlane._system.memory import address
+from rowlane._system.watch import FEW_FILES, Watch, canaries_at
 
 MAX_MEMBERS = 2 ** (62 - MEMBER_SHIFT)
-FEW_FILES = 8
 SECONDS_A_FILE = 200e-6  # asking the system about one takes a hundredth of this
 
 
@@ -54,14 +57,20 @@ def concat(packs: Iterable[Rows]) -> Rows:
     return view(end_to_end(stores))
 
 
-def end_to_end(stores: Sequence[Store]) -> Store:
-    """The fastest store for the rows of these, whose features must agree."""
+def end_to_end(stores: Sequence[Store], origins: Sequence[str] = ()) -> Store:
+    """The fastest store for the rows of these, whose features must agree. Errors name `origins`."""
     packs = [one for one in stores if isinstance(one, FileStore)]
     members = [member for store in packs for member in store.members]
     if not stores or len(members) > MAX_MEMBERS:
         raise ArgumentError(f"rl.concat takes 1 to {MAX_MEMBERS:,} packs, not {len(members):,}")
     # An error counts packs as the caller does.
-    covered = covering([Features(dict(map(_as_packed, one.features.items()))) for one in stores])
+    packed = [Features(dict(map(_as_packed, one.features.items()))) for one in stores]
+    covered = covering(packed, origins)
+    arrays = [one for one in stores if isinstance(one, ArrayStore)]
+    if 1 < len(stores) == len(arrays) and (whole := joined(arrays, covered)) is not None:
+        return whole
+    if (stored := as_stored(stores)) is not stores:
+        return Expanded(end_to_end(stored))
     if len(packs) < len(stores) and (folded := _as_one_view(stores)) is not None:
         return folded
     if len(packs) < len(stores):
@@ -87,7 +96,7 @@ def _as_one_view(stores: Sequence[Store]) -> Store | None:
         for one in (() if are_windows else stores)
     ] or cast(Sequence[Windows], stores)
     bases = list(dict.fromkeys(one.base for one in spans))
-    if len(bases) > 1 and not all(isinstance(one, FileStore) for one in bases):
+    if len(bases) > 1 and not all(isinstance(one, FileStore) for one in as_stored(bases)):
         return None
     starts = dict(zip(bases, itertools.accumulate([0, *(one.rows for one in bases)]), strict=False))
     whole = end_to_end(bases) if len(bases) > 1 else bases[0]
@@ -101,8 +110,8 @@ class ConcatStore(FileStore):
     def __init__(self, members: list[PackStore]) -> None:
         self._members = members
         super().__init__(members, covering([one.features for one in members]))
-        self._files = self.containers
-        self._checked_at, self._has_failed = 0.0, False
+        self._files = list(dict.fromkeys(one.container for one in members))
+        self._has_failed = False
 
     @property
     def members(self) -> Sequence[PackStore]:
@@ -113,16 +122,18 @@ class ConcatStore(FileStore):
 
     @cached_property
     def _watch(self) -> Watch:
-        canaries = [(one.canary, one.expected_canary) for one in self._files]
-        return Watch([one.mapped for one in self._files], canaries)
+        files = [one.mapped for one in self._files]
+        places = [address(np.asarray(one.canary)) for one in self._files]
+        canaries = canaries_at(places, b"".join(one.expected_canary for one in self._files))
+        descriptors = [one.descriptor for one in files]
+        return Watch(descriptors, canaries, lambda at: files[at].is_as_mapped(), SECONDS_A_FILE)
 
     def check(self) -> None:
         """Reads every pack's canary, and asks about as many files as there is time for."""
-        now = time.monotonic()
-        due, self._checked_at = int((now - self._checked_at) / SECONDS_A_FILE), now
         files = self._files
         if len(files) > FEW_FILES and not self._has_failed:
-            files = [files[at] for at in self._watch.doubted(max(1, min(due, len(files))))]
+            doubted = self._watch.doubted()
+            files = files if doubted is None else [files[at] for at in doubted]
         try:
             for file in files:
                 file.check_unchanged()

@@ -6,11 +6,12 @@ Loader states keep those of samples, so the sampled rows and their hashing can n
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rowlane._features.output import Batch, slice_rows
 from rowlane._features.ragged import Ragged
 from rowlane._system.memory import Array
 
@@ -41,13 +42,27 @@ def of_sample(store: Store, bounds: Sequence[int], run_rows: int) -> dict[str, s
         runs.append((firsts[:, None] + np.arange(length)).reshape(-1))
     rows = np.concatenate(runs)
     step = max(1, CHUNK_BYTES // store.row_bytes)
-    return _digests(store, (rows[first : first + step] for first in range(0, len(rows), step)))
+    chunks = (rows[first : first + step] for first in range(0, len(rows), step))
+    return _digests(store, map(store.take, chunks))
+
+
+def of_runs(store: Store, starts: Sequence[int], run_rows: int) -> Iterator[dict[str, str]]:
+    """For each of these runs that lies within the rows, a digest of each feature."""
+    starts = [start for start in starts if start + run_rows <= store.rows]
+    step = max(1, CHUNK_BYTES // (store.row_bytes * max(1, run_rows)))
+    for first in range(0, len(starts), step):
+        some = np.array(starts[first : first + step], np.int64)
+        batch = store.take((some[:, None] + np.arange(run_rows)).reshape(-1))
+        for number in range(len(some)):
+            rows = number * run_rows, (number + 1) * run_rows
+            yield _digests(store, [{name: slice_rows(one, *rows) for name, one in batch.items()}])
 
 
 def of_all(store: Store) -> dict[str, str]:
     step = max(1, CHUNK_BYTES // store.row_bytes)
     firsts = range(0, store.rows, step)
-    return _digests(store, (np.arange(first, min(first + step, store.rows)) for first in firsts))
+    chunks = (np.arange(first, min(first + step, store.rows)) for first in firsts)
+    return _digests(store, map(store.take, chunks))
 
 
 def of_bytes(*parts: bytes | Array) -> str:
@@ -59,12 +74,12 @@ def of_bytes(*parts: bytes | Array) -> str:
     return digest.hexdigest()
 
 
-def _digests(store: Store, chunks: Iterable[Array]) -> dict[str, str]:
+def _digests(store: Store, batches: Iterable[Batch]) -> dict[str, str]:
     import xxhash
 
     states = {name: (xxhash.xxh3_64(), xxhash.xxh3_64()) for name in store.features}
-    for indices in chunks:
-        for name, values in store.take(indices).items():
+    for batch in batches:
+        for name, values in batch.items():
             parts = (values.values, values.lengths) if isinstance(values, Ragged) else (values,)
             for state, part in zip(states[name], parts, strict=False):
                 state.update(np.asarray(part).data)

@@ -93,7 +93,7 @@ class FileStore(Store):
         return all(one.is_verified for own in self.sections.values() for one in own.unverified)
 
     @property
-    def containers(self) -> list[Container]:
+    def containers(self) -> list[pieces.Mapped]:
         return list(dict.fromkeys(one.container for one in self.members))
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, RowIndexError
 from rowlane._features.fitted import Features
-from rowlane._features.output import Batch, Output, Outputs, filled, output_device, show_matrices
+from rowlane._features.output import Batch, Output, Outputs, are_arrays, filled, show_matrices
 from rowlane._features.ragged import Ragged
 from rowlane._features.strings import as_shown, show_strings
 from rowlane._queue import Steps, run_parts
@@ -20,6 +20,7 @@ from rowlane._stores.device.strings import for_device
 from rowlane._stores.joined_lists import JoinedLists
 from rowlane._stores.pack import PackStore, open_container
 from rowlane._stores.store import DeviceStore, Store
+from rowlane._stores.views.expanded import as_stored, expanded
 from rowlane._stores.views.groups import groups
 from rowlane._stores.views.join import Missing, join
 from rowlane._stores.views.key_table import KeyTable
@@ -31,6 +32,7 @@ from rowlane._stores.views.sequences import sequences
 from rowlane._stores.views.split import split
 from rowlane._stores.views.subset import subset
 from rowlane._stores.views.view import with_axes
+from rowlane._stores.views.widened import for_numpy
 from rowlane._stores.views.windows import windows
 from rowlane._system.files import local_path
 from rowlane._system.memory import Array
@@ -39,20 +41,6 @@ from rowlane._torch.tensors import index_array, resolve_device, row_indices
 from rowlane._types import ArrayOrTensor, Device, Indices, PathName, TorchDevice
 
 PART_BYTES = 2 << 20  # of output; less is not worth waking a thread for
-
-
-def open_packed(path: PathName) -> Rows:
-    """Maps a pack. Each block's checksum is checked at its first use.
-
-    Args:
-        path: A file that `Dataset.pack` wrote.
-
-    Example:
-        >>> rl.open({"x": [7, 8, 9]}).pack(["x"], path="day.rowlane").close()
-        >>> len(rl.open_packed("day.rowlane"))
-        3
-    """
-    return open_pack(path)
 
 
 def open_pack(path: PathName) -> PackedRows:
@@ -75,6 +63,7 @@ class Rows:
 
     def __init__(self, store: Store) -> None:
         self._open_store: Store | None = store
+        self._numpy_store: Store | None = for_numpy(store)
         self._count, self._nbytes = store.rows, store.nbytes
         self._features = as_shown(store.features) if store.strings else store.features
         self._device_stores: dict[TorchDevice, DeviceStore | None] = {}
@@ -85,6 +74,10 @@ class Rows:
         if (store := self._open_store) is None:
             raise ArgumentError("the rows are closed")
         return store
+
+    def _store_for(self, device: TorchDevice | None) -> Store:
+        """That of the batches which users get there."""
+        return (self._numpy_store if device is None else None) or self._store
 
     @property
     def _as_base(self) -> Store:
@@ -140,7 +133,10 @@ class Rows:
         if (array := index_array(indices)).ndim != 1:
             return self._take_shaped(array, out, device)
         store, rows = self._store, row_indices(array, self._count)
-        device = output_device(self._features, device)
+        device, features = resolve_device(device), self._features
+        if self._numpy_store is not store and are_arrays(out):
+            store = self._store_for(device)
+            features = as_shown(store.features)
         for name in store.paddings:
             if isinstance(out, Mapping) and out.get(name) is not None:
                 raise ArgumentError(f"out needs a width for {name!r}. Give padded a length.")
@@ -148,7 +144,7 @@ class Rows:
             with store.reading():
                 batch = filled(self._features, len(rows), out, lambda: there.take(rows))
             return show_matrices(batch, store.paddings)
-        output = Output(self._features, len(rows), out, device)
+        output = Output(features, len(rows), out, device)
         step = max(1, PART_BYTES // store.row_bytes)
         parts: dict[int, Batch] = {start: {} for start in range(0, len(rows) or 1, step)}
 
@@ -408,10 +404,9 @@ class Rows:
             raise ArgumentTypeError(
                 f"rows[i] takes one integer, not {index!r}. Use take."
             ) from None
-        store, count = self._store, self._count
+        store, count = self._store_for(None), self._count
         if not -count <= number < count:
             raise RowIndexError(f"index {number} is out of range for {count} rows")
-        output_device(self._features, None)
         batch = store.take(np.array([number % count]))
         _as_python(batch, store)
         return {
@@ -421,11 +416,11 @@ class Rows:
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         """torch's DataLoader calls this, to take a batch's rows at once."""
-        output_device(self._features, None)
-        arrays = self._store.take(rows := row_indices(indices, self._count))
-        self._store.expect(len(rows))
-        _as_python(arrays, self._store)
-        show_matrices(arrays, self._store.paddings)
+        store = self._store_for(None)
+        arrays = store.take(rows := row_indices(indices, self._count))
+        store.expect(len(rows))
+        _as_python(arrays, store)
+        show_matrices(arrays, store.paddings)
         columns = [
             np.split(values.values, values.offsets[1:-1]) if isinstance(values, Ragged) else values
             for values in arrays.values()
@@ -442,7 +437,7 @@ class Rows:
             >>> rows.close()
         """
         store, self._open_store, self._device_stores = self._open_store, None, {}
-        self._key_tables = {}
+        self._key_tables, self._numpy_store = {}, None
         if store is not None and self._closes_store:
             store.close()
 
@@ -467,11 +462,11 @@ class PackedRows(Rows):
     """The rows of one pack."""
 
     def __init__(self, container: Container, features: Features | None = None) -> None:
-        super().__init__(PackStore(container, features))
+        super().__init__(expanded(PackStore(container, features)))
 
     @property
-    def _store(self) -> PackStore:
-        return cast(PackStore, super()._store)
+    def _pack(self) -> PackStore:
+        return cast(PackStore, as_stored([self._store])[0])
 
 
 def _flat(values: ArrayOrTensor, axes: int) -> ArrayOrTensor:

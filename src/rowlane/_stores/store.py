@@ -15,7 +15,7 @@ from rowlane._features.output import Batch
 from rowlane._features.ragged import Ragged
 from rowlane._features.strings import as_stored, stored_names, strings_of
 from rowlane._lazy import cached_property
-from rowlane._records.container import Container, damaged
+from rowlane._records.container import damaged
 from rowlane._records.layout import RECORDS, groups_of
 from rowlane._stores import callback, cpu, digests
 from rowlane._stores.outputs import Outputs
@@ -29,7 +29,7 @@ from rowlane.trace._spans import past_span
 if TYPE_CHECKING:
     from rowlane._stores.heap import Heap
     from rowlane._stores.mapped import MappedSection
-    from rowlane._stores.pieces import Piece
+    from rowlane._stores.pieces import Mapped, Piece
 
 
 Sides: TypeAlias = Mapping[tuple[str, int], range]
@@ -141,6 +141,11 @@ class Store:
         for child in self.children:
             child.check()
 
+    def check_every_file(self) -> None:
+        """As a pass ends. Of many files, `check` may ask about only some at a time."""
+        for child in self.children:
+            child.check_every_file()
+
     def verify_wanted(self) -> None:
         """Verifies the blocks for which a take has given `cpu.UNCHECKED`."""
         for child in self.children:
@@ -152,7 +157,7 @@ class Store:
         return all(child.is_verified for child in self.children)
 
     @property
-    def containers(self) -> list[Container]:
+    def containers(self) -> list[Mapped]:
         """The files that a shuffle needs in this host's page cache, once each."""
         return list(dict.fromkeys(one for child in self.children for one in child.containers))
 
@@ -187,6 +192,11 @@ class Store:
     def bounds(self) -> list[int]:
         """Where each part that was packed on its own begins, and then the number of rows."""
         return [0, self.rows]
+
+    @property
+    def file_starts(self) -> list[int]:
+        """Where each pack or shard begins, as far as it knows."""
+        return self.bounds[:-1]
 
     @property
     def most_string_bytes(self) -> int:

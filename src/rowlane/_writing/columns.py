@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from rowlane._decode.cpu_narrow import Tile
 from rowlane._decode.narrow import Narrow, NarrowColumns
 from rowlane._features.chunks import Chunk, Part
 from rowlane._features.columns import Columns
-from rowlane._features.encode import encode
+from rowlane._features.encode import encode, of_bounded_size
 from rowlane._features.kinds.base import Feature
 from rowlane._features.kinds.strings import Strings
 from rowlane._features.resolve import LeafKey, source_columns
@@ -26,8 +25,6 @@ from rowlane.trace._spans import stage
 
 CHUNK_ROWS, NARROW_ROW_BYTES = 1 << 18, 512
 """Wider rows, and lists, come in chunks of half as many."""
-STRING_BYTES = 32 << 20
-"""About the most that one chunk expands from a dictionary."""
 _INT64, _NO_TILES = np.dtype(np.int64), np.empty(0, Tile.dtype)
 
 
@@ -105,23 +102,17 @@ class ColumnReader:
     def read(self, part: Part, *, is_kept: bool = False) -> Iterator[NarrowChunk]:
         """Chunks that are not kept share memory with later ones, once they are dropped."""
         records = dict.fromkeys([RECORDS, *(one.section for one in self._lists)], range(0))
-        for chunk in part.read(self._wanted, batch_rows=self._rows):
+        for chunk in part.read(self._wanted, batch_rows=self._rows, expands=False):
             # A plan may cover more rows than were asked for, which is cheaper but takes memory.
             is_cut = not is_kept and len(chunk.positions) > self._rows
             for first in range(0, len(chunk.positions), self._rows) if is_cut else [0]:
                 own = chunk.cut(slice(first, first + self._rows)) if is_cut else chunk
-                for bounded in self._of_bounded_size(own):
+                for bounded in of_bounded_size(
+                    own, (one.feature for one in self._lists), self._names
+                ):
                     narrowed = self._narrow(bounded, records, is_kept)
                     records = narrowed.records
                     yield narrowed
-
-    def _of_bounded_size(self, chunk: Chunk) -> Iterator[Chunk]:
-        """A reader bounds what it decodes, which for strings may be just their codes."""
-        bounds = {0, len(chunk.positions)}
-        for leaf in self._lists:
-            if isinstance(leaf.feature, Strings):
-                bounds.update(leaf.feature.cuts(chunk, self._names, STRING_BYTES))
-        return (chunk.cut(slice(*ends)) for ends in itertools.pairwise(sorted(bounds)))
 
     def _narrow(self, chunk: Chunk, before: Mapping[str, range], is_kept: bool) -> NarrowChunk:
         counts, longest = {RECORDS: len(chunk.positions)}, {}

@@ -16,7 +16,8 @@ import numpy as np
 from rowlane._compile.vector import OVERREAD
 from rowlane._queue import Steps, WorkerPool
 from rowlane._queue.ranks import ALONE, Ranks
-from rowlane._records.container import BLOCK_BYTES, LENGTH_BYTES, block_count, checksum
+from rowlane._records.container import BLOCK_BYTES, block_count, checksum
+from rowlane._safetensors import LENGTH_BYTES
 from rowlane._system import flushing
 from rowlane._system.files import write_at
 from rowlane._system.filling import WriteQueue, reserve

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowlane._features.cast import is_float
 from rowlane._features.chunks import Part, row_count, row_counts
 from rowlane._features.columns import Columns
 from rowlane._features.fit import with_sizes
 from rowlane._features.kinds.base import Feature
+from rowlane._features.kinds.sparse import SparseValues
 from rowlane._features.resolve import LeafKey
 from rowlane._progress import progress
 from rowlane._queue import Steps
@@ -73,6 +75,8 @@ class PackPlan:
         has_arrays = bool(heaps) or any(one.may_be_copied for one in self.leaves)
         self._is_small = size <= SMALL_TABLE_BYTES and not has_arrays
         memory = math.inf if self._is_small else min(held.MEMORY_BYTES, memory_limit() // 16)
+        if any(isinstance(one, SparseValues) for one in features.values()):
+            memory = 0  # entries are about as quick to read again
         self.holder = Holder(memory, source.spill_folder, size)
 
     def decide(self) -> None:
@@ -104,7 +108,7 @@ class PackPlan:
     def observe_copied(self, copied: Mapping[str, Array]) -> None:
         """Integers need their sizes, even if they needed no survey."""
         for name, values in copied.items():
-            if values.dtype.kind != "f":
+            if not is_float(str(self.features[name].dtype)):
                 self._surveys[name, 0][0].seen.add(values.size, Extremes.of(values.reshape(-1)))
 
     def fitted_features(self) -> dict[str, Feature]:
@@ -125,7 +129,8 @@ class PackPlan:
         if leaf.section != RECORDS or leaf.key not in self._surveys:
             return leaf.section == RECORDS
         first, *others = self._surveys[leaf.key]
-        return first.is_settled and not others and (leaf.may_be_copied or leaf.dtype.kind == "f")
+        has_no_size = is_float(str(leaf.feature.dtype))
+        return first.is_settled and not others and (leaf.may_be_copied or has_no_size)
 
     def _read_and_sample(self, leaves: Sequence[PackedLeaf]) -> list[Sampled]:
         """Reads all leaves, and samples these."""

@@ -11,18 +11,20 @@ import numpy as np
 from rowlane._decode.narrow import Narrow
 from rowlane._features.chunks import Part
 from rowlane._features.columns import Columns
-from rowlane._features.encode import encode
+from rowlane._features.encode import encode, of_bounded_size
 from rowlane._features.fills import bits_of
 from rowlane._features.resolve import source_columns
 from rowlane._queue.parallel import map_parts
-from rowlane._records import cpu
+from rowlane._records import cpu_survey
+from rowlane._records.codecs.field import MAX_WIDTH
 from rowlane._records.codecs.sample import Sample
 from rowlane._records.codecs.tallies import Extremes, integers
 from rowlane._records.layout import RECORDS
-from rowlane._records.survey import ARRAY_SHARE, Survey
+from rowlane._records.survey import ARRAY_SHARE, MAX_BFLOAT16_WIDTH, Survey
 from rowlane._records.surveyor import Seen
 from rowlane._system.memory import Array
 from rowlane._system.recycling import pooled
+from rowlane._torch.tensors import BFLOAT16
 from rowlane._writing.columns import PackedLeaf
 
 SAMPLED_PARTS = 4
@@ -51,8 +53,9 @@ def sampled_parts(parts: int) -> list[int]:
 def read_sample(part: Part, leaves: Sequence[PackedLeaf], names: Columns, rows: int) -> list[Array]:
     """Whole rows or items of each leaf, as flat `integers`."""
     wanted = source_columns((one.feature for one in leaves), names)
-    chunk, samples = next(part.read(wanted, batch_rows=rows)).cut(slice(rows)), []
+    first, samples = next(part.read(wanted, batch_rows=rows, expands=False)).cut(slice(rows)), []
     for leaf in leaves:
+        chunk = next(of_bounded_size(first, [leaf.feature], names))
         (values,) = encode(leaf.feature, chunk, names).columns
         most = max(1, min(rows, MOST_VALUES // max(len(leaf.columns), 1)))
         # An odd stride reaches every position of the usual, even-sized lists.
@@ -80,7 +83,7 @@ class SpreadSample:
         """Their rows count from `first`."""
         for tiles, data, rows in pieces:
             runs = self._origin - first - rows.start, self._period, RUN_ROWS
-            cpu.sample(tiles, data, runs, self._values, self.seen.of_this_thread())
+            cpu_survey.sample(tiles, data, runs, self._values, self.seen.of_this_thread())
 
     def of(self, columns: range) -> Array:
         """As `read_sample` gives a leaf."""
@@ -111,7 +114,9 @@ def _surveys(wanted: Sequence[Sampled]) -> Iterator[Survey]:
         some = wanted[first : first + SORTED_AT_ONCE]
         is_shared = sum([len(one.values) for one in some]) >= VALUES_TO_SHARE
         samples = map_parts(sort_sample, some) if is_shared else map(sort_sample, some)
-        yield from map(Survey, samples, [one.width for one in some])
+        for one, sample in zip(some, samples, strict=True):
+            is_bfloat16 = one.leaf.feature.dtype == BFLOAT16
+            yield Survey(sample, one.width, MAX_BFLOAT16_WIDTH if is_bfloat16 else MAX_WIDTH)
 
 
 def sort_sample(sampled: Sampled) -> Sample:

@@ -58,7 +58,7 @@ def write_pack(
 def draft_for(plan: PackPlan, descriptor: int, key: str | None) -> Draft:
     fields = layout.fields_text(plan.sections)
     shapes = {name: (plan.firsts[name][-1], record.size) for name, record in plan.sections.items()}
-    metadata = {"version": str(layout.version_for(plan.sections))}
+    metadata = {"version": str(layout.version_for(plan.sections, plan.features))}
     return Draft(
         descriptor, metadata | ({} if key is None else {"key": key}) | {"fields": fields}, shapes
     )

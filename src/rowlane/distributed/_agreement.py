@@ -19,7 +19,8 @@ from rowlane.distributed._team import Subteam, Team
 
 
 def agree(team: Team, dataset: Dataset, features: Mapping[str, Feature], placement: str) -> None:
-    union, steps = dataset._union, [step.key for step in dataset._steps]
+    union = dataset._union.holding(_columns(dataset, features))
+    steps = [step.key for step in dataset._steps]
     rows = sum(piece.rows for piece in union.pieces)
     # What they would differ in, and how an error shows this rank's side.
     facts = {
@@ -37,10 +38,14 @@ def agree_on_contents(team: Team, dataset: Dataset, features: Mapping[str, Featu
     identity = dataset._union.identity()
     holders = Subteam(team, team.rank if identity is None else _digest(identity))
     if holders.size < team.size:
-        columns = source_columns(features.values(), dataset._names)
-        columns += [name for step in dataset._steps for name in step.columns(dataset._union)]
-        found = _contents.digests(dataset._union, list(dict.fromkeys(columns)), holders)
+        columns = _columns(dataset, features)
+        found = _contents.digests(dataset._union.holding(columns), columns, holders)
         _compare(team, {f"data, in {what}": f"#{digest}" for what, digest in found.items()})
+
+
+def _columns(dataset: Dataset, features: Mapping[str, Feature]) -> list[str]:
+    columns = dataset._with_steps(source_columns(features.values(), dataset._names))
+    return list(dict.fromkeys(columns))
 
 
 def _compare(team: Team, facts: dict[str, str]) -> None:

@@ -47,9 +47,13 @@ def digests(union: Union, columns: Sequence[str], holders: Ranks) -> dict[str, s
 def _of_column(union: Union, name: str) -> str:
     sums = []
     for piece in union.pieces:
-        arrays = [arrow.decoded(one.column(name)) for one in union.read(piece, Request([name]))]
+        arrays = [_decoded(one.column(name)) for one in union.read(piece, Request([name]))]
         sums.append(of_bytes(*_canonical(pa.concat_arrays(arrays))).encode())
     return of_bytes(*sums)
+
+
+def _decoded(array: pa.Array) -> pa.Array:
+    return array.storage if isinstance(array.type, arrow.CompactType) else arrow.decoded(array)
 
 
 def _canonical(array: pa.Array) -> Iterator[bytes | Array]:

@@ -15,7 +15,7 @@ from rowlane._compile.intrinsics import (
     sleep_microseconds,
     store_release,
 )
-from rowlane._compile.kernel import inline
+from rowlane._compile.kernel import always_inline, inline
 from rowlane._compile.native import NativeFunction, record_at
 from rowlane._compile.records import Record, size_of
 from rowlane._compile.vector import OVERREAD
@@ -25,9 +25,12 @@ from rowlane._transfer import framing
 from rowlane._transfer.moving import cpu as moving
 from rowlane._transfer.streaming.cpu import (
     CHUNK_BYTES,
+    NO_WAIT,
     NOTHING,
     SIZE,
     SIZE_BYTES,
+    SLEEP,
+    SPIN,
     Stream,
     expect_one,
 )
@@ -40,15 +43,16 @@ FREE, TAKEN, BROKEN = range(3)
 _ASKING, _RECEIVING, _FINISHED = range(3)
 _TABLE = 8 + framing.HEAD_BYTES + framing.PART_BYTES  # after a word that ends in the request's size
 _TURN_NANOSECONDS = 2_000_000
+_SOON_SENT_BYTES = 64 << 10  # for more, spinning would only keep a core from other work
+_GATEWAY_BITS = 16
 
 
 class Shard(Record):
     """A rank's records."""
 
-    first: int
     stop: int
-    base: int
-    """Their address in this process, or in its gateway's."""
+    origin: int
+    """Where the section would begin if all lay as these do, in this process or its gateway's."""
     gateway: int
 
 
@@ -88,8 +92,8 @@ class Share(Record):
     runs: int
     nbytes: int
     request: int
+    request_end: int
     landing: int
-    next_run: int
     next_landing: int
     stage: int
 
@@ -112,54 +116,46 @@ class Take(Record):
     tuning: int
 
 
-@inline
-def _shard_of(section: Section, start: int) -> Shard:
-    """The last shard takes what lies beyond."""
-    shard = Shard(
-        section.shards, int(np.int64(item_at(section.guide, start >> section.shift, np.uint16(0))))
-    )
-    last = Shard(section.shards, section.shard_count - 1)
-    while start >= shard.stop and shard.address != last.address:
-        shard = Shard(shard.address, 1)
-    return shard
-
-
-@inline
+@always_inline
 def _locate(
-    section: Section, spans: int, count: int, width: int, out: int, gateways: int, shares: int
+    section: Section, spans: int, count: int, width: int, out: int, places: int, shares: int
 ) -> bool:
-    """Each run's gateway and address there, and what each gateway is asked for in all."""
-    size, rows = section.size, Shard(section.shards, section.shard_count - 1).stop
+    """Each run's address and place, and what each gateway is asked for in all.
+
+    A place is a gateway's number, and above that the run's among those of the gateway.
+    """
+    size, shards, guide, shift = section.size, section.shards, section.guide, section.shift
+    rows, no_bytes = Shard(shards, section.shard_count - 1).stop, section.no_bytes
     for row in range(count):
-        start, length = (
-            words_at(spans)[width * row],
-            words_at(spans)[2 * row + 1] if width == 2 else 1,
-        )
-        if not 0 <= start <= rows:
+        start = words_at(spans)[width * row]
+        length = words_at(spans)[2 * row + 1] if width == 2 else 1
+        if length < 0 or not 0 <= start <= rows - length:
             return False
-        shard = _shard_of(section, start)
-        if not 0 <= length <= shard.stop - start:
-            return False
-        gateway, address = shard.gateway, shard.base + (start - shard.first) * size
-        if length * size == 0:  # no byte is needed, but an unpack may read a little ahead
-            gateway, address = HERE, section.no_bytes
-        words_at(out)[width * row], words_at(gateways)[row] = address, gateway
-        if width == 2:
-            words_at(out)[2 * row + 1] = length
+        gateway, address = HERE, no_bytes  # an unpack may read a little even if it needs no byte
+        if size and length:
+            shard = Shard(shards, int(np.int64(item_at(guide, start >> shift, np.uint16(0)))))
+            while start >= shard.stop:
+                shard = Shard(shard.address, 1)
+            if width == 2 and length > shard.stop - start:
+                return False
+            gateway, address = shard.gateway, shard.origin + start * size
         share = Share(shares, gateway)
-        share.runs, share.nbytes = share.runs + 1, share.nbytes + length * size
+        place, share.runs = gateway | share.runs << _GATEWAY_BITS, share.runs + 1
+        words_at(out)[width * row], words_at(places)[row] = address, place
+        if width == 2:
+            words_at(out)[2 * row + 1], share.nbytes = length, share.nbytes + length * size
     return True
 
 
 @inline
 def _write_heads(section: Section, width: int, shares: int, requests: int, landing: int) -> int:
-    """Gives each gateway its places, and returns where the last one's records end."""
+    """Gives each gateway its memory, and returns where the last one's records end."""
     for gateway in range(section.lines.width):
         share, words = Share(shares, gateway), words_at(requests)
-        share.request, share.next_run = requests, requests + _TABLE
-        share.landing = share.next_landing = landing
+        share.request, share.landing, share.next_landing = requests, landing, landing
+        share.nbytes = share.nbytes if width == 2 else share.runs * section.size
         share.stage = _ASKING if gateway != HERE and share.runs else _FINISHED
-        requests += _TABLE + 8 * width * share.runs
+        requests = share.request_end = requests + _TABLE + 8 * width * share.runs
         words[0], words[2] = (requests - share.request - 8) << 32, section.size
         words[1] = framing.head_of(framing.READ, width, 1, share.runs)
         words[3], words[4] = words_at(section.regions)[gateway], 1
@@ -167,20 +163,23 @@ def _write_heads(section: Section, width: int, shares: int, requests: int, landi
     return landing
 
 
-@inline
-def _list_runs(size: int, count: int, width: int, out: int, gateways: int, shares: int) -> None:
+@always_inline
+def _list_runs(size: int, count: int, width: int, out: int, places: int, shares: int) -> None:
     """Points the remote ones to where they will land. It has no branch that the order decides."""
     for row in range(count):
-        gateway, address = words_at(gateways)[row], words_at(out)[width * row]
-        share, nbytes = (
-            Share(shares, gateway),
-            size * (words_at(out)[2 * row + 1] if width == 2 else 1),
+        place, address = words_at(places)[row], words_at(out)[width * row]
+        gateway, number = place & (1 << _GATEWAY_BITS) - 1, place >> _GATEWAY_BITS
+        share = Share(shares, gateway)
+        run, landing = words_at(share.request + _TABLE + 8 * width * number), share.next_landing
+        if width == 2:
+            run[1] = nbytes = size * words_at(out)[2 * row + 1]
+            share.next_landing = landing + nbytes
+        else:
+            landing += number * size
+        run[0], words_at(out)[width * row] = (
+            address,
+            address + (landing - address) * min(gateway, 1),
         )
-        run, landing = share.next_run, share.next_landing
-        words_at(run)[width - 1] = nbytes
-        words_at(run)[0] = address
-        words_at(out)[width * row] = address + (landing - address) * min(gateway, 1)
-        share.next_run, share.next_landing = run + 8 * width, landing + nbytes
 
 
 @inline
@@ -198,10 +197,11 @@ def _take_line(lines: Lines) -> int:
 
 
 @inline
-def _advance(share: Share, stream: Stream, may_wait: int) -> bool:
-    """False if the connection has ended, or the gateway has refused."""
+def _advance(share: Share, stream: Stream, wait: int) -> bool:
+    """False if the connection has ended, or the gateway has refused. `wait` is in nanoseconds."""
+    waiting = NO_WAIT if not wait else SPIN if share.nbytes < _SOON_SENT_BYTES else SLEEP
     while share.stage != _FINISHED:
-        status = call_program(stream.pump, (stream.address, clock() + _TURN_NANOSECONDS, may_wait))
+        status = call_program(stream.pump, (stream.address, clock() + wait, waiting))
         if status != moving.DONE:
             return status != moving.CLOSED
         if share.stage == _ASKING:
@@ -220,21 +220,23 @@ def _exchange(lines: Lines, streams: int, shares: int) -> bool:
         share, stream = Share(shares, gateway), Stream(words_at(streams)[gateway])
         if share.stage == _ASKING:
             start = share.request + 8 - SIZE_BYTES
-            expect_one(stream, start, share.next_run - start, 1)
+            expect_one(stream, start, share.request_end - start, 1)
             stream.awaited, stream.capacity = SIZE, CHUNK_BYTES
-    awaited, heard_at = HERE, clock()
+    awaited, wait, heard_at = HERE, 0, clock()
     while clock() - heard_at < lines.tolerance:
-        first_unfinished = HERE
+        first_unfinished, unfinished = HERE, 0
         for gateway in range(lines.width - 1, 0, -1):
             share, stream = Share(shares, gateway), Stream(words_at(streams)[gateway])
             traffic = stream.traffic
-            if not _advance(share, stream, 1 if gateway == awaited else 0):
+            if not _advance(share, stream, wait if gateway == awaited else 0):
                 return False
             heard_at = heard_at if stream.traffic == traffic else clock()
-            first_unfinished = first_unfinished if share.stage == _FINISHED else gateway
-        if first_unfinished == HERE:
+            if share.stage != _FINISHED:
+                first_unfinished, unfinished = gateway, unfinished + 1
+        if not unfinished:
             return True
         awaited = first_unfinished
+        wait = _TURN_NANOSECONDS if unfinished > 1 else moving.SLICE_NANOSECONDS
     return False
 
 
@@ -261,15 +263,22 @@ def fetch(context: int, spans: int, count: int, width: int, out: int, landing: i
     shares = allocate(share_bytes + gateway_count * _TABLE + 8 * most * (1 + width))
     if not shares:
         return FAILED
-    gateways = shares + share_bytes
+    places = shares + share_bytes
     while count and status == DONE:
         runs = min(count, most)
         fill_bytes(shares, 0, share_bytes)
-        if not _locate(section, spans, runs, width, out, gateways, shares):
+        if not (  # with a constant width, the loops take a third less time
+            _locate(section, spans, runs, 1, out, places, shares)
+            if width == 1
+            else _locate(section, spans, runs, 2, out, places, shares)
+        ):
             status = OUTSIDE
         elif Share(shares, HERE).runs < runs:
-            landing = _write_heads(section, width, shares, gateways + 8 * most, landing)
-            _list_runs(section.size, runs, width, out, gateways, shares)
+            landing = _write_heads(section, width, shares, places + 8 * most, landing)
+            if width == 1:
+                _list_runs(section.size, runs, 1, out, places, shares)
+            else:
+                _list_runs(section.size, runs, 2, out, places, shares)
             status = _read_remote(section.lines, shares)
         count, spans, out = count - runs, spans + 8 * width * runs, out + 8 * width * runs
     release(shares)

@@ -26,6 +26,7 @@ from rowlane._stores.mapped import MappedSection, native_take
 from rowlane._stores.outputs import Outputs
 from rowlane._stores.rows import Rows
 from rowlane._stores.store import DeviceStore, Store
+from rowlane._stores.views.expanded import expanded
 from rowlane._system.cgroups import memory_limit
 from rowlane._system.memory import Array, address
 from rowlane._system.recycling import pooled
@@ -59,7 +60,7 @@ def pack_sharded(team: Team, dataset: Dataset, features: Mapping[str, Feature]) 
     store = ShardedStore(fitted, plan.sections, sections, team, Service(team))
     team.barrier()
     store.service.start()
-    return Rows(store)
+    return Rows(expanded(store))
 
 
 def _check_memory(team: Team, plan: PackPlan) -> None:

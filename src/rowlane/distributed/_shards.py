@@ -42,7 +42,7 @@ def native_fetch(
     count = int(shards["stop"][-1])
     shift = max(0, count.bit_length() - GUIDE_BITS)
     marks = np.arange((count >> shift) + 1) << shift
-    guide = (np.searchsorted(shards["first"], marks, "right") - 1).astype(np.uint16)
+    guide = np.searchsorted(shards["stop"], marks, "right").astype(np.uint16)
     section = np.zeros(1, _cpu.Section.dtype)
     section["shards"], section["shard_count"] = address(shards), len(shards)
     section["guide"], section["shift"] = address(guide), shift
@@ -131,7 +131,8 @@ class Shards:
             rank: (address(memory), _cpu.HERE) for rank, memory in self._mapped.items()
         }
         shards = [
-            (*pair, *places[rank]) for rank, pair in enumerate(itertools.pairwise(self._firsts))
+            (self._firsts[rank + 1], base - self._bounds[rank][0], gateway)
+            for rank, (base, gateway) in sorted(places.items())
         ]
         table, kept = np.array(shards, _cpu.Shard.dtype), (gateways, self._mapped)
         return native_fetch(table, self._size, gateways.lines, gateways.regions(name), *kept)

@@ -99,7 +99,7 @@ class Team(Ranks):
         if long_ones:
             self.agent.register(_region(self._round), long_ones)
             self._offered.append(_region(self._round))
-        return [peer.notify(notes[id(values[rank])].encode()) for rank, peer in self.peers.items()]
+        return [self._notify(rank, notes[id(values[rank])]) for rank in self.peers]
 
     def receive(self, sent: list[Event]) -> dict[int, Value]:
         """The second half."""
@@ -157,10 +157,13 @@ class Team(Ranks):
         note = Note(_FAILED, self.rank, 0, 0, cause.encode(errors="replace")[:MAX_INLINE_BYTES])
         try:
             with contextlib.suppress(Error):
-                sent = [peer.notify(note.encode()) for peer in self.peers.values()]
+                sent = [self._notify(rank, note) for rank in self.peers]
                 _settle(sent, time.monotonic() + LAST_WORDS_SECONDS)
         finally:
             self.close()
+
+    def _notify(self, rank: int, note: Note) -> Event:
+        return _started(self.peers[rank].notify(note.encode()))
 
     def _await_notes(self) -> None:
         pulses: dict[int, Event] = {}
@@ -176,7 +179,8 @@ class Team(Ranks):
                 pulse_at = time.monotonic() + PULSE_SECONDS
                 for rank in late:
                     if rank not in pulses or pulses[rank].done():
-                        pulses[rank] = self.peers[rank].read(_PULSE, [(0, 1)], out=bytearray(1))
+                        pulse = self.peers[rank].read(_PULSE, [(0, 1)], out=bytearray(1))
+                        pulses[rank] = _started(pulse)
 
     def _collect(self, timeout: float) -> None:
         with self._collecting:
@@ -216,6 +220,13 @@ def failure_of(name: str, error: BaseException) -> str:
 
 def _region(round_number: int) -> str:
     return f"round {round_number}"
+
+
+def _started(transfer: Event) -> Event:
+    """Python 3.12 starts no thread at exit, and then a transfer that nobody awaits never runs."""
+    if not transfer._queue._workers.count:
+        transfer._run_if_ready()
+    return transfer
 
 
 def _settle(events: Sequence[Event], deadline: float | None = None) -> None:

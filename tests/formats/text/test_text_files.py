@@ -74,7 +74,9 @@ def test_content_wins_over_the_suffix(opened, tmp_path):
 def test_a_folder_of_text_and_columnar_files_is_refused(tmp_path, parsed):
     write_parquet(tmp_path / "a.parquet", COLUMNS)
     (tmp_path / "b.csv").write_bytes(TEXTS["csv"])
-    with refused(ValueError, "b.csv' is CSV, but .*a.parquet' is Parquet.*glob"):
+    with refused(
+        ValueError, "b.csv' is CSV, but .*a.parquet' is Parquet.*glob such as '.\\.parquet' or"
+    ):
         rl.open(tmp_path)
     assert parsed == []
 

@@ -112,7 +112,18 @@ def test_other_columns_show_the_decimal_mark(opened):
         ("bool", {}, "1", True, "2"),
         ("date32", {"date_format": "%Y%m%d"}, "20240131", NOON.date(), "20240231"),
         ("date32", {}, "2024-01-31 00:00", NOON.date(), "2024-01-31 12:30"),
-        (pa.timestamp("s", "+01:00"), {}, "2024-01-31 13:30", NOON.replace(tzinfo=UTC), "noon"),
+        pytest.param(
+            *(
+                pa.timestamp("s", "+01:00"),
+                {},
+                "2024-01-31 13:30",
+                NOON.replace(tzinfo=UTC),
+                "noon",
+            ),
+            marks=pytest.mark.xfail(
+                pa.__version__.startswith("21."), reason="it computes in no zone that is an offset"
+            ),
+        ),
     ],
 )
 def test_a_named_type_is_kept_or_the_line_is_named(opened, kind, options, cell, value, wrong):

@@ -5,13 +5,12 @@ import hashlib
 import numpy as np
 import pytest
 from documents import documents, lists_in
-from gpu_checks import assert_same_on
 from packing_models import sequences_of
 from store_kinds import assert_loads
 from support import assert_same, refused
 
 import rowlane as rl
-from rowlane._stores.views import device_sequences, layout
+from rowlane._stores.views import layout
 
 MODES = "concat", "best_fit"
 every_mode = pytest.mark.parametrize("mode", MODES)
@@ -128,17 +127,6 @@ def test_features_describe_the_output():
         "position_ids": ("int64", (5,), 5),
         "segment_ids": ("int64", (5,), 6),
     }
-
-
-@every_mode
-def test_a_device_unpacks_a_few_rows_at_a_time(mode, monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setenv("ROWLANE_KERNELS", "triton")
-    monkeypatch.setattr(device_sequences, "ITEMS_AT_ONCE", 30)
-    rows = documents([3, 40, 0, 9, 17, 2], labels="uint16").to("cpu")
-    packed = rows.sequences(8, mode=mode, pad={"labels": 65535}, blank_first="labels")
-    assert_same_on("cpu", everything(packed, device="cpu"), everything(packed))
-    assert packed._device_stores.popitem()[1].is_resident
 
 
 def test_errors_name_the_feature_and_the_row():

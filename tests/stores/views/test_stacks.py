@@ -1,9 +1,7 @@
 """Views compose in any order. Sharded rows pass the same checks in `rank_jobs`."""
 
-import numpy as np
 import pytest
 import view_stacks
-from gpu_checks import assert_same_on
 from store_kinds import Decoded, assert_takes
 from view_stacks import STEPS, assert_describes, assert_pickles, assert_resumes, random_stack
 
@@ -52,17 +50,3 @@ def test_a_stack_over_a_store_that_waits_in_python(in_python, seed):
     print(stack.story)
     assert_takes(stack.rows, stack.take, 300)
     assert_resumes(stack, True)
-
-
-@pytest.mark.parametrize("seed", range(2 * len(STEPS)))
-def test_a_stack_on_a_device(packed, seed, monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setenv("ROWLANE_KERNELS", "triton")
-    stack = random_stack(packed, seed, depth=3)
-    print(stack.story)
-    rows = stack.rows.to("cpu") if seed < len(STEPS) else stack.rows
-    indices = np.random.default_rng(0).integers(0, len(rows) or 1, min(len(rows), 7))
-    assert_same_on("cpu", rows.take(indices[:0], device="cpu"), stack.take([]))
-    assert all(rows._device_stores.values())
-    for batch in rl.Loader(rows, 9, order=lambda epoch: indices, device="cpu"):
-        assert_same_on("cpu", batch, stack.take(indices))

@@ -10,7 +10,7 @@ import abc
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias, cast
 
 import pyarrow as pa
 
@@ -20,10 +20,9 @@ from rowlane._errors import ArgumentTypeError
 from rowlane._features import arrow
 from rowlane._features.chunks import Chunk, Encoded, Scope
 from rowlane._features.columns import Columns
+from rowlane._features.learners import Learner
 from rowlane._features.padding import Padding
-from rowlane._features.recall import Codebook, Receipt
 from rowlane._features.requests.forms import Form
-from rowlane._queue.ranks import Ranks
 from rowlane._system.memory import Array
 
 if TYPE_CHECKING:
@@ -124,6 +123,10 @@ class Feature(abc.ABC):
     def encode(self, chunk: Chunk, columns: Columns) -> Encoded:
         return Encoded([leaf.compute(chunk, columns, str(self.dtype)) for leaf in self.leaves])
 
+    def cuts(self, chunk: Chunk, columns: Columns, size: int) -> list[int]:
+        """Rows that lie about `size` bytes apart, if it makes far more of a chunk than is there."""
+        return []
+
     def source_type(self, leaf: Leaf, columns: Columns) -> pa.DataType:
         """The type of `source_values`."""
         return leaf.view_of(columns).type(leaf.sources[0])
@@ -190,41 +193,6 @@ def _combined(symbol: str, left: Operand, right: Operand) -> Feature:
 
 class NoStepsError(Exception):
     """A feature cannot be encoded by steps, and must go by way of a table."""
-
-
-class Learner(Protocol):
-    """Fits a leaf, or a group of them, in one pass over its column."""
-
-    def expect(self, leaf: Leaf, kind: pa.DataType) -> None:
-        """Once for each member, before any values."""
-        return
-
-    def add(self, values: pa.Array) -> None:
-        """From any thread."""
-
-    def fitted(self, leaf: Leaf, ranks: Ranks) -> Leaf:
-        """All ranks ask in the same order, and get the same."""
-
-
-class CodingLearner(Learner):
-    """One that numbers the values as they come. Its leaf takes a column of `recall.IDS` too."""
-
-    @property
-    @abc.abstractmethod
-    def value_count(self) -> int:
-        """About how many distinct values it has been given."""
-
-    @abc.abstractmethod
-    def expect_threads(self, threads: float) -> None:
-        """Before any values: how many will be adding at a time, which may be less than one."""
-
-    @abc.abstractmethod
-    def add_coded(self, values: pa.Array) -> Receipt | None:
-        """As `add`. None if the values must be read again to be converted."""
-
-    @abc.abstractmethod
-    def fill_in(self, books: Iterable[Codebook]) -> None:
-        """Before `fitted`, which will then give these their ids."""
 
 
 @dataclass(frozen=True)
@@ -296,6 +264,11 @@ class Leaf(Feature):
     def learned(self) -> dict[str, object]:
         """The statistics that fitting finds, by the names of their attributes."""
         return {}
+
+    @property
+    def positional(self) -> dict[str, tuple[float, ...]]:
+        """Those of them that have a number for each position of its shape."""
+        return {name: one for name, one in self.learned.items() if isinstance(one, tuple)}
 
     @property
     def label(self) -> str:

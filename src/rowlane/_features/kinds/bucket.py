@@ -17,8 +17,9 @@ from rowlane._compile.native import NativeFunction
 from rowlane._errors import ArgumentError, ArgumentTypeError, whole_number
 from rowlane._features.chunks import Scope
 from rowlane._features.encode import values_of
-from rowlane._features.kinds.base import Feature, Leaf, Learner
+from rowlane._features.kinds.base import Feature, Leaf
 from rowlane._features.kinds.computed import Computed, applied, real_number
+from rowlane._features.learners import Learner
 from rowlane._features.statistics.quantiles import Quantiles
 from rowlane._features.statistics.statistic import StatisticLearner
 from rowlane._features.steps import FLOAT, INTEGER, Program
@@ -99,11 +100,17 @@ class Bucket(Computed, kind="bucket"):
     def learned(self) -> dict[str, object]:
         return {"edges": self.edges}
 
+    @property
+    def positional(self) -> dict[str, tuple[float, ...]]:
+        return {}
+
     def learner(self) -> Learner | None:
         def result() -> Leaf:
             return replace(self, edges=tuple(sorted({*found.at(self.quantiles or ())[0]})))
 
-        return StatisticLearner(found := Quantiles(1), result) if self.edges is None else None
+        if self.edges is not None:
+            return None
+        return StatisticLearner(found := Quantiles(1, self.width), result)
 
     def teach(self, learner: Learner, scope: Scope) -> None:
         """All positions of a shape share their edges, as they will an embedding table."""

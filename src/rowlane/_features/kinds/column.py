@@ -17,7 +17,7 @@ from rowlane._decode.batch import PlannedBatch
 from rowlane._decode.plan import DecodeStep, word
 from rowlane._decode.run import OutputColumn
 from rowlane._errors import DataError, UnknownNameError, whole_number
-from rowlane._features import arrow, decimals, fills, fuse
+from rowlane._features import arrow, bfloat16, decimals, fills, fuse
 from rowlane._features.cast import DTypeLike, cast, cast_steps, dtype_name, exact_integers, is_float
 from rowlane._features.columns import Columns
 from rowlane._features.kinds.base import Feature, Leaf, Measured, NoStepsError, column_name, larger
@@ -26,6 +26,7 @@ from rowlane._features.requests import forms
 from rowlane._features.steps import EXACT, integer_bounds
 from rowlane._lazy import cached_property
 from rowlane._system.memory import Array, bits
+from rowlane._torch.tensors import BFLOAT16
 
 if TYPE_CHECKING:
     from rowlane._features.requests.program import RequestProgram
@@ -123,6 +124,17 @@ class Column(Elementwise, Measured, kind="column"):
                 f"column {name!r} has nulls, which {dtype} cannot hold. Give it a fill, as in "
                 f"rl.column({name!r}, fill=0), or a float dtype."
             )
+        if dtype == BFLOAT16 and array.type == bfloat16.TYPE:
+            values = arrow.zero_nulls(bfloat16.bits_of(array), present)
+        else:
+            values = self._cast(array, present)
+        if present is None or not (fill := fills.bits_of(self.null_value, dtype)):
+            return values
+        return (bits(values) | bits(values).dtype.type(fill) * ~present).view(values.dtype)
+
+    def _cast(self, array: pa.Array, present: Array | None) -> Array:
+        """With zeros for nulls."""
+        name, dtype = self.column, str(self.dtype)
         if types.is_null(array.type):
             source: Array = np.zeros(len(array), np.uint8)
         elif types.is_decimal(array.type):
@@ -132,23 +144,22 @@ class Column(Elementwise, Measured, kind="column"):
         source = arrow.zero_nulls(source, present)
         values = cast(source, dtype, f"column {name!r}")
         if self.rounds is False and source.dtype.kind in "iu":
+            floats = bfloat16.as_numbers(values, dtype)
             with np.errstate(invalid="ignore"):
-                rounded = source[values.astype(source.dtype) != source]
+                rounded = source[floats.astype(source.dtype) != source]
             if rounded.size:
                 raise DataError(
                     f"column {name!r} holds {rounded[0]}, which would round to the {dtype} that it "
                     'was fitted as, so ids could merge. Fit it with dtype="int64", or a float one.'
                 )
-        if present is None or not (fill := fills.bits_of(self.null_value, dtype)):
-            return values
-        return (bits(values) | bits(values).dtype.type(fill) * ~present).view(values.dtype)
+        return values
 
     def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
         found = fuse.numbers(batch, columns.path(self.column), self.shape or ())
         if found is None or self.dtype != dtype:
             return None
         stored, plans = found
-        if self.nan_is_null and types.is_floating(stored.type) and self.fill is not None:
+        if self.nan_is_null and arrow.is_floating(stored.type) and self.fill is not None:
             return None
         steps = self._cast_steps(stored.type, stored.dtype)
         return None if steps is None else OutputColumn(plans, steps, self._null_word)
@@ -187,6 +198,8 @@ class Column(Elementwise, Measured, kind="column"):
         return None if null_bits is None else word(null_bits)
 
     def _cast_steps(self, kind: pa.DataType, stored: np.dtype) -> tuple[DecodeStep, ...] | None:
+        if kind == bfloat16.TYPE:  # the decoder has its bits as integers
+            return () if self.dtype == BFLOAT16 else None
         if self.rounds is False and types.is_integer(kind):
             return None
         if self.unit and (self.unit != arrow.time_unit(kind) or types.is_date64(kind)):
@@ -218,6 +231,8 @@ class Column(Elementwise, Measured, kind="column"):
 
 
 def _own_dtype(kind: pa.DataType, name: str) -> str:
+    if kind == bfloat16.TYPE:
+        return BFLOAT16
     if types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind):
         return arrow.numpy_type(kind).name
     if types.is_decimal(kind) or types.is_null(kind):

@@ -20,11 +20,12 @@ from rowlane._features.cast import check_ids_fit, is_float
 from rowlane._features.chunks import Chunk, Scope
 from rowlane._features.columns import Columns
 from rowlane._features.encode import values_of
-from rowlane._features.kinds.base import Feature, Leaf, Learner, Measured
+from rowlane._features.kinds.base import Feature, Leaf, Measured
 from rowlane._features.kinds.column import Column
 from rowlane._features.kinds.lists import Lists
 from rowlane._features.kinds.nested import Nested
 from rowlane._features.kinds.stack import Stack
+from rowlane._features.learners import Learner
 from rowlane._features.statistics.statistic import StatisticLearner
 from rowlane._features.steps import EXACT, FLOAT, HALF_FLOATS, ArrayProgram, Program
 from rowlane._lazy import cached_property

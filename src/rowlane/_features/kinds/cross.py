@@ -29,12 +29,13 @@ from rowlane._features.chunks import Chunk, Scope
 from rowlane._features.columns import Columns
 from rowlane._features.encode import values_of
 from rowlane._features.keys import HUGE_KEY, INTEGER_KEY, NULL_KEY, as_words
-from rowlane._features.kinds.base import Feature, Leaf, Learner
+from rowlane._features.kinds.base import Feature, Leaf
 from rowlane._features.kinds.column import Column
 from rowlane._features.kinds.elementwise import Elementwise
 from rowlane._features.kinds.hashed import Hashed
 from rowlane._features.kinds.nested import Nested
 from rowlane._features.kinds.vocab import Vocab
+from rowlane._features.learners import Learner
 from rowlane._features.steps import INTEGER, KEY, NO_CONTEXT, REGISTER_BYTES, Frame
 from rowlane._lazy import cached_property
 from rowlane._system.memory import Array, address

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from rowlane._errors import DataError
-from rowlane._features import arrow
+from rowlane._features import arrow, bfloat16
 from rowlane._features.cast import cast
 from rowlane._features.chunks import Chunk
 from rowlane._features.columns import Columns
@@ -86,7 +86,9 @@ class Elementwise(Leaf):
             values = self.convert_rows(self.source_values(self, chunk, columns))
         except arrow.LengthError as error:
             raise self.other_length(error, chunk.positions[error.row]) from None
-        return values if self.dtype == dtype else cast(values, dtype, f"column {self.column!r}")
+        if self.dtype == dtype:
+            return values
+        return cast(bfloat16.as_numbers(values, self.dtype), dtype, f"column {self.column!r}")
 
     def convert_rows(self, array: pa.Array) -> Array:
         shape = self.shape or ()

@@ -10,7 +10,7 @@ import numpy as np
 from rowlane._compile.floats import floats_at
 from rowlane._compile.native import NativeFunction
 from rowlane._features.cast import cast, is_float
-from rowlane._features.kinds.base import Leaf, Learner
+from rowlane._features.kinds.base import Leaf
 from rowlane._features.kinds.computed import (
     NUMERIC_MEMBERS,
     Fitted,
@@ -19,6 +19,7 @@ from rowlane._features.kinds.computed import (
     position_count,
     statistic_at,
 )
+from rowlane._features.learners import Learner
 from rowlane._features.statistics.moments import Moments
 from rowlane._features.statistics.quantiles import Quantiles
 from rowlane._features.statistics.statistic import StatisticLearner

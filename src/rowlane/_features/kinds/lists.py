@@ -17,6 +17,7 @@ from rowlane._features.columns import Columns
 from rowlane._features.kinds.base import Feature, Leaf
 from rowlane._features.kinds.column import Column
 from rowlane._features.kinds.elementwise import Elementwise
+from rowlane._features.sparse.column import is_sparse
 from rowlane._system.memory import Array
 
 
@@ -108,6 +109,12 @@ class Lists(Feature, kind="ragged"):
     def _item_columns(self, columns: Columns) -> Columns:
         kinds = {name: columns.type(name) for name in self.leaf.sources}
         for name in self.names:
+            if is_sparse(kinds[name]):
+                raise DataError(
+                    f"rl.ragged cannot take {name!r}, which is a sparse matrix. Without rl.ragged "
+                    "it is stored sparse, and comes as [rows, width]. For lists of its entries, "
+                    "open rl.Ragged(csr.indices, csr.indptr) and rl.Ragged(csr.data, csr.indptr)."
+                )
             if _has_lists(kind := arrow.plain_type(kinds[name])):
                 kinds[name] = kind.value_type
             elif not types.is_null(kind):

@@ -10,9 +10,10 @@ from typing import Self, cast
 from rowlane._features import arrow
 from rowlane._features.chunks import Scope
 from rowlane._features.columns import Columns
-from rowlane._features.kinds.base import Feature, Leaf, Learner
+from rowlane._features.kinds.base import Feature, Leaf
 from rowlane._features.kinds.elementwise import Elementwise
 from rowlane._features.kinds.lists import Lists
+from rowlane._features.learners import Learner
 from rowlane._lazy import cached_property
 
 

@@ -12,7 +12,6 @@ from rowlane._features.cast import DTypeLike, check_ids_fit, dtype_name
 from rowlane._features.columns import Columns
 from rowlane._features.kinds.base import Feature, Leaf
 from rowlane._features.kinds.column import Column
-from rowlane._torch.tensors import BFLOAT16
 
 Statistic = TypeVar("Statistic")
 
@@ -105,7 +104,5 @@ class Stack(Feature, kind="stack"):
                     f"a stack mixes {dtype} ({leaves[0].label}) with {leaf.dtype} ({leaf.label}). "
                     "Give it a dtype."
                 )
-            if leaf.dtype != dtype and leaf.dtype == BFLOAT16:
-                raise DataError(f"{leaf.label} is bfloat16, so its stack must be too")
             check_ids_fit(leaf.id_count or 0, dtype, leaf.label)
         return replace(self, leaves=leaves, dtype=dtype, fill=None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from rowlane._compile.floats import floats_at
 from rowlane._compile.native import NativeFunction
 from rowlane._features.cast import DTypeLike, dtype_name
-from rowlane._features.kinds.base import Feature, Leaf, Learner
+from rowlane._features.kinds.base import Feature, Leaf
 from rowlane._features.kinds.computed import (
     NUMERIC_MEMBERS,
     Fitted,
@@ -18,6 +18,7 @@ from rowlane._features.kinds.computed import (
     position_count,
     statistic_at,
 )
+from rowlane._features.learners import Learner
 from rowlane._features.statistics.moments import Moments
 from rowlane._features.statistics.statistic import StatisticLearner
 from rowlane._features.steps import FLOAT, Frame, Program

@@ -64,7 +64,7 @@ class Valid(Leaf, kind="valid"):
         program.load_presence(self)
 
     def fused(self, batch: PlannedBatch, columns: Columns, dtype: str) -> OutputColumn | None:
-        if self.nan_is_null and types.is_floating(arrow.plain_type(columns.type(self.column))):
+        if self.nan_is_null and arrow.is_floating(arrow.plain_type(columns.type(self.column))):
             return None
         plans = fuse.validities(batch, columns.path(self.column))
         return fuse.output(plans, cast_steps(np.dtype(bool), dtype), None)

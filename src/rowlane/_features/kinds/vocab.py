@@ -17,8 +17,9 @@ from rowlane._features import arrow, fuse
 from rowlane._features.cast import cast_steps
 from rowlane._features.columns import Columns
 from rowlane._features.keys import NULL_ID, RESERVED_IDS, UNKNOWN_ID, key_family
-from rowlane._features.kinds.base import CodingLearner, Feature, Leaf, Learner, column_name
+from rowlane._features.kinds.base import Feature, Leaf, column_name
 from rowlane._features.kinds.elementwise import REFIT, Elementwise
+from rowlane._features.learners import CodingLearner, Learner
 from rowlane._features.recall import IDS, Codebook, Recalled, Receipt
 from rowlane._features.requests import forms
 from rowlane._features.steps import INTEGER, KEY

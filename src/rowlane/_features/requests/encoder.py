@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from rowlane._errors import DataError
 from rowlane._features.cast import cast
 from rowlane._features.kinds.base import Feature, NoStepsError
-from rowlane._features.output import Batch, deliver, output_device
+from rowlane._features.output import Batch, deliver
 from rowlane._features.ragged import Ragged
 from rowlane._features.requests.inputs import Request, rows_of
 from rowlane._features.requests.program import RequestProgram, can_run
 from rowlane._features.requests.tables import encode_as_table
 from rowlane._features.steps import HALF_FLOATS
-from rowlane._torch.tensors import BFLOAT16
+from rowlane._torch.tensors import BFLOAT16, resolve_device
 
 
 class Encoder:
@@ -52,7 +52,7 @@ class Encoder:
             return batch  # type: ignore[return-value]
         if device is None and self._is_delivered:
             return self._on_host(request)
-        target, batch = output_device(self._features, device), self._on_host(request)
+        target, batch = resolve_device(device), self._on_host(request)
         return {
             name: deliver(batch[name], str(one.dtype), target)
             for name, one in self._features.items()

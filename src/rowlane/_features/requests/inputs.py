@@ -14,6 +14,7 @@ from rowlane._features import arrow
 from rowlane._features.kinds.base import Feature, Leaf
 from rowlane._features.kinds.lists import Lists
 from rowlane._features.requests.forms import Form, is_null
+from rowlane._features.sparse.matrices import Matrix, is_matrix
 from rowlane._system.memory import Array
 from rowlane._torch.tensors import is_tensor
 
@@ -74,7 +75,7 @@ class Input(NamedTuple):
 
     def _plain(self, value: object, depth: int, number: int) -> object:
         if type(value) not in _NEVER_NULL:
-            value = _unwrapped(value)
+            value = _unwrapped(self._dense(value, depth, number) if is_matrix(value) else value)
             if is_null(value, self.nan_is_null):
                 return None
         if not depth:
@@ -85,6 +86,16 @@ class Input(NamedTuple):
         if not isinstance(value, list | tuple):
             raise self._error(value, number, TypeError("is not a list"))
         return [self._plain(item, depth - 1, number) for item in value]
+
+    def _dense(self, row: object, depth: int, number: int) -> Array:
+        """A row of one of SciPy's matrix classes is still a matrix."""
+        try:
+            matrix = Matrix(row, f"in row {number} of the request, {self.name!r}")
+            if len(matrix.shape) > depth and len(matrix) != 1:
+                raise TypeError("is not one row")
+            return matrix.dense()[0] if len(matrix.shape) > depth else matrix.dense()
+        except TypeError as error:
+            raise self._error(row, number, error) from None
 
     def _error(self, value: object, number: int, reason: Exception) -> Exception:
         is_vast = isinstance(value, int) and value.bit_length() > 4096  # too long even to print

@@ -10,6 +10,7 @@ import numpy as np
 from rowlane._compile.hashing import high_product
 from rowlane._compile.kernel import kernel
 from rowlane._errors import DataError
+from rowlane._features.statistics.scattered import ScatteredSums
 from rowlane._features.statistics.statistic import Statistic
 from rowlane._queue.ranks import Ranks
 from rowlane._system.memory import Array, frozen
@@ -51,6 +52,7 @@ class Moments(Statistic):
         self._sums, self._label = [[0, 0, 0] for _ in range(width)], label
         """For each column: the count, and the sums of the values and their squares in units."""
         self._lock = threading.Lock()
+        self._scattered: ScatteredSums | None = None
 
     def add(self, values: Array, rows: range, lengths: Array | None) -> None:
         table = np.zeros(2 * (_SPECIAL + 1), _SUMS)
@@ -58,11 +60,21 @@ class Moments(Statistic):
             columns = frozen(values[first : first + VALUES_A_CALL].T).view(np.uint64)
             self._absorb([self._sums_of(column, table) for column in columns])
 
+    def add_at(self, values: Array, columns: Array, repeats: Array | None = None) -> None:
+        """Single values, each of which counts once or so many times. The columns must exist."""
+        with self._lock:
+            self._scattered = self._scattered or ScatteredSums(len(self._sums))
+            if self._scattered.add(values, columns, repeats):
+                raise self._infinite()
+
+    def _infinite(self) -> DataError:
+        return DataError(
+            f"{self._label} has an infinite value, and so no mean. Bound it with rl.clip."
+        )
+
     def _sums_of(self, bits: Array, table: Array) -> list[int]:
         if _add_up(bits, table):
-            raise DataError(
-                f"{self._label} has an infinite value, and so no mean. Bound it with rl.clip."
-            )
+            raise self._infinite()
         places, count, total, squares = np.flatnonzero(table["count"]), 0, 0, 0
         for place, sums in zip(places.tolist(), table[places].tolist(), strict=True):
             if (exponent := max(place & _SPECIAL, 1)) != _SPECIAL:
@@ -79,6 +91,9 @@ class Moments(Statistic):
             self._sums = [[a + b for a, b in zip(*pair, strict=True)] for pair in pairs]
 
     def unite(self, ranks: Ranks) -> None:
+        if self._scattered is not None:
+            self._absorb(self._scattered.sums())
+            self._scattered = None
         for theirs in ranks.others(self._sums):
             self._absorb(theirs)
 

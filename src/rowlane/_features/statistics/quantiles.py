@@ -61,8 +61,10 @@ def _thinned(summary: Summary) -> Summary:
 
 
 class Quantiles(Statistic):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, least_length: int = 1) -> None:
+        """If rows are lists, `least_length` is what they are known to have."""
         self._width, self._lock = width, threading.Lock()
+        self._row_values = max(width * least_length, 1)
         self._begun: dict[int, tuple[int, int, list[Array]]] = {}
         """By block: its rows, how many it still lacks, and the values of the others."""
         self._nodes: dict[tuple[int, int], list[Summary]] = {}
@@ -70,7 +72,7 @@ class Quantiles(Statistic):
 
     def add(self, values: Array, rows: range, lengths: Array | None) -> None:
         most = BLOCK_ROWS if lengths is None else BLOCK_LISTS
-        size = max(1, min(most, BLOCK_VALUES // max(self._width, 1)))
+        size = max(1, min(most, BLOCK_VALUES // self._row_values))
         offsets = range(len(rows) + 1) if lengths is None else offsets_of(lengths)
         for block in range(rows.start // size, -(-rows.stop // size)):
             start, stop = max(block * size - rows.start, 0), (block + 1) * size - rows.start

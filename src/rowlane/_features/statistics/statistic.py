@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from rowlane._features.kinds.base import Leaf, Learner
+from rowlane._features.kinds.base import Leaf
+from rowlane._features.learners import Learner
 from rowlane._queue.ranks import Ranks
 from rowlane._system.memory import Array
 

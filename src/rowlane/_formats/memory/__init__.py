@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from rowlane._errors import ArgumentError, ArgumentTypeError
+from rowlane._features.sparse.matrices import is_matrix
 from rowlane._formats.memory import (
     arrays,
     arrow_datasets,
@@ -51,6 +52,8 @@ def readers_of(source: object) -> list[Reader]:
 
 
 def _held(source: object) -> Reader | None:
+    if is_matrix(source):
+        raise ArgumentTypeError("a sparse matrix is one column, so name it, as in {'x': matrix}")
     return next((kind.open_held(source) for kind in _HELD if kind.accepts(source)), None)
 
 

@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from rowlane._errors import ArgumentError, ArgumentTypeError, Error
-from rowlane._features import arrow
+from rowlane._features import arrow, bfloat16
 from rowlane._features.ragged import Ragged
-from rowlane._formats.memory import polars_frames
+from rowlane._features.sparse.matrices import Matrix, is_matrix
+from rowlane._formats.memory import polars_frames, sparse
 from rowlane._formats.memory.sliced import CONVERSION_ERRORS, SlicedReader, is_a
 from rowlane._formats.reader import Reader, size_of
-from rowlane._system.memory import Array
-from rowlane._torch.tensors import is_tensor
+from rowlane._system.memory import Array, bits
+from rowlane._torch.tensors import BFLOAT16, dtype_name, host_view, is_tensor
 from rowlane._types import Tensor
 
 
@@ -29,6 +30,7 @@ def open_held(given: Mapping[object, object]) -> Reader:
         if not isinstance(name, str):
             raise ArgumentTypeError(f"a column's name must be a string, not {name!r}")
         column = list(value) if isinstance(value, Iterator) else value
+        column = Matrix(value, f"column {name!r}") if is_matrix(value) else column
         _check_is_column(name, column)
         try:
             columns[name] = _sliceable(name, column)
@@ -48,13 +50,24 @@ def open_held(given: Mapping[object, object]) -> Reader:
         return pa.table({name: _to_arrow(columns[name][start:stop]) for name in names or columns})
 
     size = sum(map(size_of, columns.values()))
-    return SlicedReader(max(lengths.values()), size, slicer, unconvertible)
+    cuts = [row for one in columns.values() if isinstance(one, sparse.Rows) for row in one.cuts]
+    return SlicedReader(max(lengths.values()), size, slicer, unconvertible, cuts)
+
+
+def from_array(values: Array) -> pa.Array:
+    """With its further axes as fixed-size lists."""
+    return _to_arrow(_sliceable("", values))
 
 
 def _check_is_column(name: str, column: object) -> None:
     if is_a(column, "datasets", "Dataset", "IterableDataset"):
         raise ArgumentTypeError(
             f"a DatasetDict holds several tables: open one, as in data[{name!r}]"
+        )
+    if is_a(column, "anndata.abc", "CSRDataset", "CSCDataset"):
+        raise ArgumentTypeError(
+            f"column {name!r} is a matrix that lies in a file. Open its rows in batches, as in "
+            f"rl.open({{{name!r}: x[at : at + 2000]}} for at in range(0, x.shape[0], 2000))."
         )
     is_single = column is None or isinstance(column, int | float | str | bytes)
     if (
@@ -69,18 +82,22 @@ def _sliceable(name: str, column: object) -> Array | Tensor | pa.Array:
     """Numbers stay where they are, to be converted a slice at a time. The rest becomes Arrow."""
     if isinstance(column, Ragged):
         return _lists(name, column)
+    if isinstance(column, Matrix):
+        return sparse.sliceable(column)
     if is_tensor(column) and not (tensor := cast(Tensor, column)).is_complex():
         return tensor.detach().to_dense()
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
+    if str(getattr(column, "dtype", None)) == BFLOAT16:  # of ml_dtypes, in NumPy or JAX
+        return np.asanyarray(column)
     if isinstance(column, np.ndarray):
         if column.dtype.kind in "biuf" and column.itemsize <= 8:
             return column
         flat = column.reshape(-1)
         if flat.dtype.kind in "SU":  # pyarrow would end each at its first zero byte
             kind = pa.large_binary() if flat.dtype.kind == "S" else pa.large_string()
-            return _shaped(pa.array(flat.tolist(), kind), column.shape)
-        return _shaped(arrow.from_python(flat), column.shape)
+            return shaped(pa.array(flat.tolist(), kind), column.shape)
+        return shaped(arrow.from_python(flat), column.shape)
     cells, dtype = cast(Iterable[object], column), getattr(column, "dtype", None)
     if is_a(column, "polars", "Series"):
         if reason := polars_frames.obstacle(dtype):
@@ -105,17 +122,19 @@ def _lists(name: str, ragged: Ragged) -> pa.Array:
 def _to_arrow(column: Array | Tensor | pa.Array) -> pa.Array:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
+    dtype = dtype_name(column.dtype)
     if not isinstance(column, np.ndarray):
-        lacks_numpy_type = str(column.dtype).startswith(("torch.bfloat", "torch.float8"))
-        column = (column.float() if lacks_numpy_type else column).cpu().numpy()
+        column = host_view((column.float() if dtype.startswith("float8") else column).cpu())
     present = (
         ~np.ma.getmaskarray(column).reshape(-1) if isinstance(column, np.ma.MaskedArray) else None
     )
     values: Array = np.ascontiguousarray(column, column.dtype.newbyteorder("="))
-    return _shaped(arrow.from_numpy(values.reshape(-1), present), column.shape)
+    if dtype == BFLOAT16:
+        return shaped(bfloat16.from_bits(bits(values).reshape(-1), present), column.shape)
+    return shaped(arrow.from_numpy(values.reshape(-1), present), column.shape)
 
 
-def _shaped(flat: pa.Array, shape: tuple[int, ...]) -> pa.Array:
+def shaped(flat: pa.Array, shape: tuple[int, ...]) -> pa.Array:
     for axis in range(len(shape) - 1, 0, -1):
         kind, length = pa.list_(flat.type, shape[axis]), int(np.prod(shape[:axis]))
         flat = pa.Array.from_buffers(kind, length, [None], children=[flat])

@@ -12,15 +12,8 @@ from rowlane._formats.memory import arrow_streams
 from rowlane._formats.memory.sliced import is_a
 from rowlane._formats.outages import patiently
 from rowlane._formats.pandas_index import index_of
-from rowlane._formats.reader import (
-    BATCH_ROWS,
-    FileReader,
-    Reader,
-    Request,
-    SourceFile,
-    batch_rows,
-    runs,
-)
+from rowlane._formats.reader import BATCH_ROWS, FileReader, Reader, Request, batch_rows, runs
+from rowlane._formats.source_file import SourceFile
 from rowlane._queue.parallel import map_parts
 from rowlane._secrets import shown
 

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from rowlane._errors import DataError
 from rowlane._formats.memory import arrow_tables
-from rowlane._formats.memory.sliced import CONVERSION_ERRORS
 from rowlane._formats.reader import Reader
 
 
@@ -21,7 +20,7 @@ def pieces(source: object) -> Iterator[Reader]:
         stream = pa.RecordBatchReader.from_stream(source)
         yield arrow_tables.open_held(pa.Table.from_batches([], stream.schema))  # it may be all
         yield from map(arrow_tables.open_held, stream)
-    except (*CONVERSION_ERRORS, OSError) as error:  # the last is any failure of the producer
+    except Exception as error:  # a producer that fails at once raises its own kind
         raise DataError(
             f"cannot read the {type(source).__name__} as Arrow: {error}. Drop or convert that."
         ) from error

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import pyarrow as pa
 
@@ -21,11 +22,15 @@ class SlicedReader(Reader):
         size: int,
         slicer: Callable[[list[str] | None, int, int], pa.Table],
         unconvertible: Mapping[str, object] | None = None,
+        cuts: Iterable[int] = (),
     ) -> None:
-        """The `slicer` gives nulls for the `unconvertible` columns, each of which has a reason."""
-        self._slicer, self._step = slicer, batch_rows(rows, size)
-        self.schema = slicer(None, 0, 0).schema
-        self.part_rows = [min(self._step, rows - start) for start in range(0, rows, self._step)]
+        """The `slicer` gives nulls for the `unconvertible` columns, each of which has a reason.
+
+        Further parts begin at the `cuts`.
+        """
+        self._slicer, self.schema = slicer, slicer(None, 0, 0).schema
+        bounds = sorted({*range(0, rows, batch_rows(rows, size)), *cuts, rows})
+        self.part_rows = [stop - start for start, stop in itertools.pairwise(bounds)]
         self.unavailable = {
             name: f"column {name!r} cannot become an Arrow array: {str(reason).rstrip('.')}. "
             "Convert it, or leave it out."
@@ -33,8 +38,7 @@ class SlicedReader(Reader):
         }
 
     def read(self, part: int, request: Request) -> Iterator[pa.RecordBatch]:
-        start = part * self._step
-        return batches_of(self._slicer(request.columns, start, start + self.part_rows[part]))
+        return batches_of(self._slicer(request.columns, *self.part_starts[part : part + 2]))
 
 
 def is_a(source: object, module: str, *names: str) -> bool:

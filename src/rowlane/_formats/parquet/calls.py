@@ -12,7 +12,7 @@ import numpy as np
 from rowlane._formats.parquet.cpu import records, scratch
 from rowlane._formats.parquet.memory import Regions, allocate
 from rowlane._formats.ranges import trace_read
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._system import zstd
 from rowlane._system.memory import Array, address
 from rowlane.trace import _recorder

@@ -10,7 +10,7 @@ import numpy as np
 
 from rowlane._formats.parquet.memory import Regions
 from rowlane._formats.ranges import Ranges
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._queue import WorkerPool
 from rowlane._system.memory import Array
 

@@ -10,7 +10,7 @@ from rowlane._compile.native import Native
 from rowlane._formats import wide_integers
 from rowlane._formats.parquet.cpu import records, spec, thrift
 from rowlane._formats.parquet.cpu.thrift import ABSENT, path
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._lazy import cached_property
 from rowlane._system import zstd
 from rowlane._system.memory import Array, address

@@ -13,7 +13,8 @@ from rowlane._features import arrow
 from rowlane._formats.parquet.calls import share_out
 from rowlane._formats.parquet.footer import Footer
 from rowlane._formats.parquet.parts import Part
-from rowlane._formats.reader import Request, SourceFile
+from rowlane._formats.reader import Request
+from rowlane._formats.source_file import SourceFile
 from rowlane._queue.parallel import map_parts
 from rowlane._system.threads import thread_count
 from rowlane.trace import _recorder

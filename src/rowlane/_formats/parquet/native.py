@@ -18,7 +18,7 @@ from rowlane._formats.parquet.groups import RowGroups
 from rowlane._formats.parquet.parts import Part
 from rowlane._formats.parquet.shapes import Shape
 from rowlane._formats.parquet.sharing import shared
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._queue.parallel import idle_threads
 from rowlane._system.threads import thread_count
 

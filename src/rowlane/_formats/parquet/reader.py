@@ -14,7 +14,8 @@ from rowlane._formats.parquet import native, parts
 from rowlane._formats.parquet.footer import Footer
 from rowlane._formats.parquet.foreign import ForeignColumns
 from rowlane._formats.parquet.shapes import Shape, agrees_with_footer, leaf_count, shape_of
-from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows
+from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, batch_rows
+from rowlane._formats.source_file import SourceFile
 from rowlane._lazy import cached_property
 from rowlane._system.memory import Array
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from rowlane._decode.plan import sign_bit
-from rowlane._features import arrow
+from rowlane._features import arrow, bfloat16
 from rowlane._formats.parquet.cpu import records
 from rowlane._formats.parquet.cpu.levels import DEEPEST_LEVEL
 from rowlane._formats.parquet.footer import Footer
@@ -146,7 +146,10 @@ def _storage(kind: pa.DataType, physical: str, length: int) -> tuple[int, int, n
         offsets = np.dtype(f"i{_TEXT_OFFSET_BYTES[kind]}")
         return records.TEXT, 4, offsets, offsets
     size = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8, "BOOLEAN": 1}.get(physical, length)
-    if types.is_decimal(kind):
+    if kind == bfloat16.TYPE:
+        if physical == "FIXED_LEN_BYTE_ARRAY" and size == kind.byte_width:
+            return records.FLOATS, size, bfloat16.BITS, bfloat16.BITS
+    elif types.is_decimal(kind):
         if kind.byte_width >= 8 and physical in ("INT32", "INT64"):
             return records.INTEGERS, size, np.dtype(f"i{size}"), _WORD
         if kind.byte_width >= 8 and physical == "FIXED_LEN_BYTE_ARRAY" and 0 < size <= 8:

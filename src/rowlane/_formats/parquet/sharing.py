@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar, cast
 
+from rowlane._compile.forks import hold_during_forks
 from rowlane._lock import Lock
 from rowlane._queue.parallel import map_parts
 
@@ -37,10 +38,10 @@ def _forget() -> None:
     """Their locks may be held by threads that a forked child does not have."""
     _in_use.clear()
     _awaited.clear()
-    _lock.release()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget)
+hold_during_forks(_lock)
+os.register_at_fork(after_in_child=_forget)
 
 
 class _Share:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._formats.text import cells, stream
 from rowlane._formats.text.cells import Column, Rules
 from rowlane._formats.text.dialect import SAMPLE_BYTES, Dialect, Sniffer

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 from pyarrow import types
 
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._formats.text import cells, stream
 from rowlane._formats.text.cells import EXACT_INTEGERS, Column, Rules
 from rowlane._formats.text.evidence import Evidence, Example

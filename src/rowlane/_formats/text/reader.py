@@ -12,7 +12,8 @@ from rowlane._decode.columns import Numbers
 from rowlane._errors import DataError, FormatError, unknown_name
 from rowlane._features import arrow
 from rowlane._formats.batches import as_type
-from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batches_of, runs
+from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, batches_of, runs
+from rowlane._formats.source_file import SourceFile
 from rowlane._formats.text.evidence import AS_STORED, INTEGER, Verdict, merged, or_null, settle
 from rowlane._formats.text.options import Format
 from rowlane._formats.text.source import (

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rowlane._errors import FileError, FormatError
 from rowlane._formats import remembered
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._formats.text.evidence import Evidence, Example, or_null
 from rowlane._formats.text.options import Format
 from rowlane._lazy import cached_property

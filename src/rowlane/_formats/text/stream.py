@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from rowlane._errors import FormatError
 from rowlane._formats.ranges import Ranges
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

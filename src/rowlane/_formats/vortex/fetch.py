@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from rowlane._decode.cpu_copy import copy_ranges
 from rowlane._formats.ranges import Ranges, trace_read
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._queue import WorkerPool
 from rowlane._queue.parallel import idle_threads
 from rowlane._system.memory import ALIGNMENT, Array, address

@@ -19,7 +19,7 @@ from rowlane._decode.columns import indices
 from rowlane._decode.run import RowNumbers, unfused
 from rowlane._errors import MissingPackageError
 from rowlane._formats.ranges import Ranges
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._formats.vortex.cpu.nodes import Node
 from rowlane._formats.vortex.unsupported import UnsupportedError
 from rowlane.trace._spans import stage

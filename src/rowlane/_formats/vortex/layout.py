@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from rowlane._compile.forks import hold_during_forks
 from rowlane._decode.plan import DamagedError
 from rowlane._decode.run import RowNumbers
 from rowlane._formats.flat_tables import U16, U64, Allowance, FlatTable
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._formats.vortex.cpu import layouts, types
 from rowlane._formats.vortex.cpu.layouts import Chunk, Leaf, Listing
 from rowlane._formats.vortex.footer import Footer, id_at
@@ -24,9 +24,7 @@ from rowlane._system.memory import Array, address
 TYPICAL_COMPRESSION = 4
 
 _listing = Lock()
-os.register_at_fork(
-    before=_listing.acquire, after_in_parent=_listing.release, after_in_child=_listing.release
-)
+hold_during_forks(_listing)
 
 
 class StructLayout(NamedTuple):

@@ -14,7 +14,7 @@ from rowlane._decode.cpu_plan import Arena, NoRoomError
 from rowlane._decode.lifting import Lifter
 from rowlane._decode.plan import DamagedError
 from rowlane._decode.run import FAILED_STEP, KernelTables
-from rowlane._formats.reader import SourceFile
+from rowlane._formats.source_file import SourceFile
 from rowlane._formats.vortex.cpu.layouts import NO_DICTIONARY, Chunk
 from rowlane._formats.vortex.cpu.nodes import NUMBERS, EncodingError, Walk
 from rowlane._formats.vortex.cpu.segments import Job, plan_chunks, rule_numbers

@@ -12,7 +12,8 @@ from rowlane._decode.batch import AnyBatch, PlannedBatch
 from rowlane._decode.columns import Planned
 from rowlane._decode.plan import BLOCK
 from rowlane._decode.run import RowNumbers
-from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, SourceFile, batch_rows
+from rowlane._formats.reader import BATCH_ROWS, FileReader, Request, batch_rows
+from rowlane._formats.source_file import SourceFile
 from rowlane._formats.vortex.assembly import Assembly
 from rowlane._formats.vortex.footer import Footer
 from rowlane._formats.vortex.foreign import ForeignFile

@@ -14,7 +14,7 @@ from rowlane._compile.lanes import LANES
 from rowlane._records.codecs.field import Candidate, Field, Proposal
 from rowlane._records.codecs.sample import NOWHERE, Sample, as_table
 from rowlane._records.codecs.tallies import Distinct, Extremes, Range, width_for
-from rowlane._records.cpu import OFF_GRID
+from rowlane._records.cpu_codes import OFF_GRID
 from rowlane._system.memory import Array, address
 
 TAIL = 1 / 1000  # the share of a sample, at each end, that may be outliers

@@ -17,7 +17,7 @@ from rowlane._compile.vector import EXACT_INTEGERS, EXACT_SINGLES, Value
 from rowlane._records.codecs.field import Proposal, require
 from rowlane._records.codecs.grid import TAIL, GridField, with_narrowest_grid
 from rowlane._records.codecs.sample import Sample
-from rowlane._records.cpu import OFF_GRID
+from rowlane._records.cpu_codes import OFF_GRID
 from rowlane._system.memory import Array
 
 if TYPE_CHECKING:

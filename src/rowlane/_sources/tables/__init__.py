@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import posixpath
 from collections.abc import Collection, Iterator
 
@@ -31,11 +33,11 @@ class Tables:
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str, type[Table]], Table | None] = {}
-        self._canonical: dict[tuple[Place, str], str] = {}
+        self._possible = functools.cache(_possible_tables)
 
     def at(self, place: Place, folder: str, names: Collection[str] | None = None) -> Table | None:
         """The table in this very folder, whose entries have these `names`."""
-        root = self._root(place, folder)
+        root = place.canonical(folder)
         for kind in KINDS:
             if names is not None and kind.marker not in names:
                 self._known[_key(place, root, kind)] = None
@@ -45,24 +47,18 @@ class Tables:
         """The nearest table that a file lies in, and the file's path within it."""
         folder, name = posixpath.split(path)
         candidates = [
-            (root, kind, inside)
-            for root, inside in _folders_above(self._root(place, folder), name)
-            # A list of files may lie in thousands of those, and each would cost requests.
-            if place.is_local or not is_key_folder(posixpath.basename(root))
-            for kind in KINDS
-            if kind.may_hold(inside)
+            (root, kind, between + name)
+            for root, kind, between in self._possible(place.canonical(folder), place.is_local)
+            if kind.may_hold(between + name)
         ]
+        if not candidates:
+            return None, ""
         unknown = [one[:2] for one in candidates if _key(place, *one[:2]) not in self._known]
         place.side_by_side(lambda one: self._find(place, *one), unknown)
         for root, kind, inside in candidates:
             if (table := self._find(place, root, kind)) is not None:
                 return table, inside
         return None, ""
-
-    def _root(self, place: Place, folder: str) -> str:
-        if (place, folder) not in self._canonical:
-            self._canonical[place, folder] = place.canonical(folder)
-        return self._canonical[place, folder]
 
     def _find(self, place: Place, root: str, kind: type[Table]) -> Table | None:
         if (key := _key(place, root, kind)) not in self._known:
@@ -80,8 +76,21 @@ def _key(place: Place, root: str, kind: type[Table]) -> tuple[str, str, type[Tab
     return place.name(root), place.query, kind
 
 
-def _folders_above(folder: str, inside: str) -> Iterator[tuple[str, str]]:
+def _possible_tables(folder: str, is_local: bool) -> list[tuple[str, type[Table], str]]:
+    """Those that a folder may lie in: each one's root and kind, and the path from it to there."""
+    return [
+        (root, kind, between)
+        for root, between in _folders_above(folder)
+        # A list of files may lie in thousands of those, and each would cost requests.
+        if is_local or not is_key_folder(posixpath.basename(root))
+        for kind in KINDS
+        if not is_local or os.path.lexists(f"{root}/{kind.marker}")
+    ]
+
+
+def _folders_above(folder: str) -> Iterator[tuple[str, str]]:
     """No table counts what lies in its hidden folders."""
+    inside = ""
     while (name := posixpath.basename(folder)) or folder:
         yield folder, inside
         if not name or (is_hidden(name) and not is_key_folder(name)):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -70,22 +72,29 @@ class _Section:
         return self._unpacker.unpack(self._words, len(indices), indices, members)
 
 
+@contextlib.contextmanager
+def moving_to(device: torch.device, nbytes: int) -> Iterator[None]:
+    """Around the copying of rows, after which any stream may read them."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise NoMemoryError(
+            f"{device} has no room for {nbytes:,} bytes of rows. Leave them on the host, and give "
+            "the Loader the device."
+        ) from error
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 class ResidentStore:
     is_resident = True
 
     def __init__(self, store: FileStore, device: torch.device) -> None:
         self._device, self._heaps = device, store.heaps
-        try:
+        with moving_to(device, store.nbytes):
             self._sections = {
                 name: _Section(store, name, device) for name in store.members[0].layout
             }
-        except torch.OutOfMemoryError as error:
-            raise NoMemoryError(
-                f"{device} has no room for {store.nbytes:,} bytes of rows. Leave them on the "
-                "host, and give the Loader the device."
-            ) from error
-        if device.type == "cuda":  # any stream may read them
-            torch.cuda.current_stream(device).synchronize()
 
     def take(self, indices: Array | Tensor) -> dict[str, Tensor | Ragged]:
         indices, records = to_device(indices, "int64", self._device), self._sections[RECORDS]

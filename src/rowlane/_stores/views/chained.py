@@ -13,7 +13,7 @@ from rowlane._features.output import Batch
 from rowlane._stores.heap import Heap
 from rowlane._stores.store import Store
 from rowlane._stores.views import cpu
-from rowlane._stores.views.view import View, common_sides
+from rowlane._stores.views.view import View, common_sides, in_tiles
 from rowlane._system.memory import Array, address
 from rowlane._torch.tensors import on_host
 from rowlane._types import ArrayOrTensor
@@ -56,8 +56,7 @@ class Chained(View):
         if self.heaps or any(one.native is None for one in self.children):
             return take
         rows = max(TILE_BYTES // self.row_bytes, LEAST_MEMBER_ROWS * len(members))
-        tiles = take.function, take.context, address(outputs), len(outputs), rows
-        return Native(cpu.take_in_tiles, np.array([tiles], cpu.TILES), take)
+        return in_tiles(take, self, rows)
 
     def heap(self) -> Heap:
         spans = [one.heap().spans for one in self.children]

@@ -17,7 +17,8 @@ from rowlane._features.output import Batch
 from rowlane._lazy import cached_property
 from rowlane._stores import digests
 from rowlane._stores.store import DeviceStore, Sides, Store
-from rowlane._system.memory import Array
+from rowlane._stores.views import cpu
+from rowlane._system.memory import Array, address
 from rowlane._types import ArrayOrTensor, TorchDevice
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class View(Store):
     ) -> None:
         """`reads` has each child, with about how many of its rows go into one of the view's."""
         self.children, self._reads = [child for child, _ in reads], reads
-        in_files = sum(len(one.bytes) for one in self.containers)
+        in_files = sum(one.nbytes for one in self.containers)
         nbytes = in_files or max(child.nbytes for child in self.children)
         super().__init__(Features(features), rows, nbytes, items)
         self.sides = {key: one for child in self.children for key, one in child.sides.items()}
@@ -131,6 +132,13 @@ def with_axes(
             f"with select{other}."
         )
     return {name: Viewed(one, view, name, axes, has_lists) for name, one in store.features.items()}
+
+
+def in_tiles(take: Native, store: Store, rows: int) -> Native:
+    """The take of a store without lists, called for so many rows at a time."""
+    outputs = np.array([(one.row_bytes, False) for one in store.values], cpu.OUTPUT)
+    words = take.function, take.context, address(outputs), len(outputs), rows
+    return Native(cpu.take_in_tiles, np.array([words], cpu.TILES), take, outputs)
 
 
 def common_sides(stores: Sequence[Store]) -> Sides:

@@ -1,0 +1,1 @@
+"""Sparse matrices, from a user's objects to a column of Arrow."""
