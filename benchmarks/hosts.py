@@ -53,14 +53,16 @@ def lone_host():
 
 
 @contextlib.contextmanager
-def two_hosts():
-    """Joined by a virtual Ethernet pair."""
+def two_hosts(congestion_control: str | None = None):
+    """Joined by a virtual Ethernet pair. By default TCP has the machine's settings there."""
     with lone_host() as first, lone_host() as second:
         first.ip(f"link add {_LINK} type veth peer name {_LINK} netns {second.holder}")
         hosts = Host(first.holder, "10.0.0.1", _LINK), Host(second.holder, "10.0.0.2", _LINK)
         for host in hosts:
             host.ip(f"address add {host.address}/24 dev {_LINK}")
             host.ip(f"link set {_LINK} up")
+            if congestion_control:
+                host.ip(f"route change 10.0.0.0/24 dev {_LINK} congctl {congestion_control}")
         yield hosts
 
 

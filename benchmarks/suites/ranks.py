@@ -4,7 +4,9 @@ Every rank has one thread. Functions that take no preset run on the ranks.
 """
 
 import collections
+import contextlib
 import os
+import socket
 import sys
 import time
 from pathlib import Path
@@ -21,6 +23,7 @@ from rowlane._bench.clicks import FEATURES
 from rowlane._bench.timing import take_turns
 from rowlane._dataset.cache import cached_packs, clear_cache
 from rowlane._records.layout import RECORDS
+from rowlane.distributed._sharded import ROWS_A_REQUEST
 
 BATCH_SIZE = 4096
 TAKES = (1, 1000), (16_384, 100)
@@ -42,6 +45,8 @@ def run(preset):
             yield from compare_reading(launcher, "tcp", path, preset, pair)
             yield from costs(launcher, path, pair)
             yield from confirming(launcher, "tcp", [pair[0]] * 2)
+        with hosts.two_hosts("cubic") as pair:  # Linux's default, which unlike BBR sets no timers
+            yield from compare_reading(launcher, "tcp_cubic", path, preset, pair, with_floor=True)
 
 
 def compare_packing(launcher, name, path, features, rounds):
@@ -51,9 +56,13 @@ def compare_packing(launcher, name, path, features, rounds):
     yield from (duration(f"ranks.pack.{name}.{who}", times) for who, times in seconds.items())
 
 
-def compare_reading(launcher, via, path, preset, pair):
-    seconds, _ = launcher.run("time_reading", 2, path, preset.rounds, hosts=pair)
+def compare_reading(launcher, via, path, preset, pair, *, with_floor=False):
+    """A floor needs a sender that does not pace, or its waits would count as work."""
+    seconds, _ = launcher.run("time_reading", 2, path, preset.rounds, with_floor, hosts=pair)
     yield ratio(f"ranks.read.{via}.sharded_over_local", seconds["local"], seconds["sharded"])
+    if with_floor:
+        least = np.add(seconds["local"], seconds["bytes_alone"]).tolist()
+        yield ratio(f"ranks.read.{via}.ceiling", seconds["local"], least)
     for placement, times in seconds.items():
         yield rate(f"ranks.read.{via}.{placement}", preset.rows, times)
 
@@ -113,7 +122,7 @@ def time_packing(path, features, rounds):
     return {name: seconds[name] for name in turns}
 
 
-def time_reading(path, rounds):
+def time_reading(path, rounds, with_floor):
     join_group()
     local = rl.distributed.pack(rl.open(path), FEATURES)
     with rl.distributed.pack(rl.open(path), FEATURES, placement="sharded") as sharded:
@@ -124,7 +133,39 @@ def time_reading(path, rounds):
             name: together(lambda loader=loader: collections.deque(loader, maxlen=1))
             for name, loader in loaders.items()
         }
-        return take_turns(epochs, rounds, warm_each_turn=True)
+        with contextlib.ExitStack() as stack:
+            if with_floor:
+                link, size = stack.enter_context(plain_link()), sharded._store.record_bytes
+                epochs["bytes_alone"] = together(lambda: trade_an_epoch(link, len(local), size))
+            return take_turns(epochs, rounds, warm_each_turn=True)
+
+
+def plain_link():
+    """A socket between the two ranks, which never blocks."""
+    address, ports = os.environ["MASTER_ADDR"], [None]
+    if dist.get_rank() == 0:
+        with socket.create_server((address, 0)) as listener:
+            dist.broadcast_object_list([listener.getsockname()[1]])
+            link = listener.accept()[0]
+    else:
+        dist.broadcast_object_list(ports)
+        link = socket.create_connection((address, *ports))
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.setblocking(False)
+    return link
+
+
+def trade_an_epoch(link, rows, record_bytes):
+    """As many bytes as an epoch's requests and replies, with no other work and no thread woken."""
+    outgoing, incoming = (memoryview(bytearray(ROWS_A_REQUEST * record_bytes)) for _ in range(2))
+    for _ in range(rows // 2 // ROWS_A_REQUEST):
+        for size in ROWS_A_REQUEST // 2 * 8, ROWS_A_REQUEST // 2 * record_bytes:
+            sent = received = 0
+            while min(sent, received) < size:
+                with contextlib.suppress(BlockingIOError):
+                    sent += link.send(outgoing[sent:size]) if sent < size else 0
+                with contextlib.suppress(BlockingIOError):
+                    received += link.recv_into(incoming[received:size]) if received < size else 0
 
 
 def time_confirming():
