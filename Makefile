@@ -83,14 +83,13 @@ bench: .venv/bench.installed
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs
 
 # It installs nothing, and uses the machine's own Python, so that it works offline.
-gpu: export ROWLANE_TEST_DEVICE ?= cuda
-gpu: export PYTHONPATH := src:$(PYTHONPATH)
+gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
 gpu:
-	$(PYTHON) -m pytest -n 4 tests/gpu
-	$(PYTHON) -m benchmarks run --preset gpu
+	$(PYTHON) -m benchmarks.gpu $(if $(PARTS),--only $(PARTS)) $(if $(RESULTS),--results "$(RESULTS)") \
+		$(if $(LIMIT),--seconds $(LIMIT))
 
 gpu-inputs: .venv/dev.installed
-	$(BIN)/python -m benchmarks gpu-inputs
+	$(BIN)/python -m benchmarks.gpu.inputs
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

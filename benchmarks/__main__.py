@@ -1,4 +1,4 @@
-"""python -m benchmarks run | gpu-inputs | compare | report | chart | heat-map"""
+"""python -m benchmarks run | compare | report | chart | heat-map"""
 
 import argparse
 import datetime
@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, data, heat_map
+from benchmarks import chart, heat_map
 from benchmarks.gate import compare, report
 from benchmarks.gate.history import GateError, Run, load_history
 from benchmarks.suites import PRESETS
@@ -28,10 +28,6 @@ def run_suites(options) -> None:
                 print(f"{result.name:60} {result.value:12.4g} {result.unit}", flush=True)
                 results.append(result)
     Run.here(options.preset, results).save(options.output)
-
-
-def write_gpu_inputs(options) -> None:
-    print(data.clicks_vortex(PRESETS["gpu"].rows))
 
 
 def compare_run(options) -> int:
@@ -85,11 +81,8 @@ def parser() -> argparse.ArgumentParser:
 
     add = command("run", run_suites, "Run benchmarks, and save their results as JSON.")
     add("--preset", choices=PRESETS, default="quick")
-    suites = PRESETS["full"].suites + PRESETS["gpu"].suites
-    add("--suite", choices=suites, action="append", help="only this; repeatable")
+    add("--suite", choices=PRESETS["full"].suites, action="append", help="only this; repeatable")
     add("--output", type=Path, default=LATEST)
-
-    command("gpu-inputs", write_gpu_inputs, "Write the file that needs vortex-data, beforehand.")
 
     add = command("compare", compare_run, "Hold a run against its machine's history.")
     add("run", type=Path, nargs="?", default=LATEST)

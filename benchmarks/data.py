@@ -1,5 +1,6 @@
 """The benchmarks' tables. Files are written once, under benchmarks/data."""
 
+import os
 import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
@@ -20,7 +21,7 @@ def stored(name: str, write) -> Path:
     path = FOLDER / name
     if not path.exists():
         FOLDER.mkdir(exist_ok=True)
-        draft = path.with_name(f"draft-{name}")
+        draft = path.with_name(f"draft-{os.getpid()}-{name}")
         write(draft)
         draft.rename(path)
     return path
@@ -31,11 +32,13 @@ def clicks_parquet(rows: int) -> Path:
 
 
 def vortex_file(name: str, make_table, *, compact: bool = False) -> Path:
-    from vortex.io import VortexWriteOptions
+    def write(path):
+        from vortex.io import VortexWriteOptions
 
-    options = VortexWriteOptions.compact() if compact else VortexWriteOptions.default()
-    name = f"{name}{'-compact' * compact}.vortex"
-    return stored(name, lambda path: options.write(make_table(), str(path)))
+        options = VortexWriteOptions.compact() if compact else VortexWriteOptions.default()
+        options.write(make_table(), str(path))
+
+    return stored(f"{name}{'-compact' * compact}.vortex", write)
 
 
 def clicks_vortex(rows: int, *, compact: bool = False) -> Path:

@@ -25,6 +25,7 @@ EXPECTED_SKIPS = [
     "extended attributes",
     "files go over the TCP connection",
     "others' sample files are absent",
+    "lays tensors out otherwise",
     "tests/nn compiles the same operators",
     "Triton runs here",
 ]

@@ -1,7 +1,12 @@
+import os
+
 import pyarrow as pa
 from support import assert_same
 
 import rowlane as rl
+
+GPU = None if (_name := os.environ.get("ROWLANE_TEST_DEVICE", "cpu")) == "cpu" else _name
+"""The real one, under `make gpu`."""
 
 
 def assert_same_on(device, got, expected):

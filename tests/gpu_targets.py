@@ -1,9 +1,12 @@
 """Compiles the kernels that a test launches, for NVIDIA's and AMD's GPUs, without having either."""
 
+import collections
 import contextlib
 import functools
 import importlib
+import inspect
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -12,6 +15,20 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 TARGETS = {"ptx": GPUTarget("cuda", 90, 32), "amdgcn": GPUTarget("hip", "gfx942", 64)}
+MOST_SHARED_BYTES = 48 << 10  # which every GPU has
+
+
+@contextlib.contextmanager
+def recording(*kernels):
+    """Gives a dict, which gets every form in which one of these kernels is launched."""
+    forms = {}
+    for kernel in kernels:
+        kernel.run = _recording(kernel, forms)
+    try:
+        yield forms
+    finally:
+        for kernel in kernels:
+            del kernel.run
 
 
 @contextlib.contextmanager
@@ -20,14 +37,9 @@ def compiling(*kernels):
 
     Gives a list, which then holds the PTX and the AMDGCN text of each.
     """
-    forms, assembly = {}, []
-    for kernel in kernels:
-        kernel.run = _recording(kernel, forms)
-    try:
+    assembly = []
+    with recording(*kernels) as forms:
         yield assembly
-    finally:
-        for kernel in kernels:
-            del kernel.run
     assert {form[1] for form in forms.values()} == {kernel.fn.__name__ for kernel in kernels}
     assembly.extend(_compiler().map(_compile, forms.values()))
 
@@ -66,6 +78,27 @@ def _recording(kernel, forms):
 def _compile(form):
     module, name, text, source, options = form
     source = triton.compiler.ASTSource(getattr(importlib.import_module(module), name), *source)
-    assembly = triton.compile(source, target=TARGETS[text], options=options).asm
-    assert assembly["cubin" if text == "ptx" else "hsaco"]
-    return assembly[text]
+    compiled = triton.compile(source, target=TARGETS[text], options=options)
+    assert compiled.asm["cubin" if text == "ptx" else "hsaco"]
+    assert compiled.metadata.shared <= MOST_SHARED_BYTES
+    assert not re.search(r"\b(div\.full|\w+\.approx|\w+\.ftz)\.f\d", compiled.asm[text]), "inexact"
+    _assert_cached_soundly(source.fn)
+    return compiled.asm[text]
+
+
+def _assert_cached_soundly(kernel):
+    """Its key in Triton's cache holds all that it depends on, and is the same in every process."""
+    constants = collections.defaultdict(set)
+    for (name, _), (value, _) in kernel.used_global_vals.items():
+        if isinstance(value, triton.language.constexpr):
+            constants[name].add(value.value)
+    assert all(len(values) == 1 for values in constants.values()), "a name has several values"
+    functions = [kernel]
+    for function in functions:
+        code = function.fn.__code__
+        for name in set(code.co_names) & function.fn.__globals__.keys():
+            value = function.fn.__globals__[name]
+            is_ours = inspect.ismodule(value) and value.__name__.startswith("rowlane")
+            assert not is_ours, f"{code.co_name} reads {name}, whose numbers are not in the key"
+            if isinstance(value, JITFunction) and not any(value is one for one in functions):
+                functions.append(value)

@@ -23,7 +23,10 @@ FULL = (
     "first_epoch",
     "text",
     "strings",
+    "bfloat16",
+    "sparse",
     "concat",
+    "in_place",
     "sequences",
     "mixtures",
     "views",
@@ -45,5 +48,4 @@ FULL = (
 PRESETS = {
     "quick": Preset(QUICK, 9, 200_000, None),
     "full": Preset(FULL, 11, 2_000_000, 20_000_000),
-    "gpu": Preset(("gpu_rows", "gpu_scan", "gpu_index"), 5, 500_000, 8_000_000),
 }

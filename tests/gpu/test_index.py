@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from gpu_targets import compiling
+from gpu_targets import compiling, recording
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from layouts import arrays, indexed, numbers
@@ -28,6 +28,11 @@ KERNELS = (
     *(bags.add_bags, bags.list_items, bags.dot_rows),
 )
 few_examples = settings(max_examples=20, suppress_health_check=list(HealthCheck))
+
+
+@pytest.fixture
+def device(torch_device):
+    return torch_device
 
 
 @pytest.fixture(autouse=True)
@@ -264,7 +269,7 @@ def test_accelerate_leaves_the_rest_to_torch(put):
             x.index_put_((put([0]),), put([1.0, 2.0, 3.0]), accumulate=True)
     assert x.tolist() == [[0, 3], [2, 2], [5, 5]]
     for place, outcome in ("meta", None), (x.device, x):  # without a GPU, torch never calls this
-        assert _index_put_on_gpu(x, [put([0]).to(place)], x[2], True) is outcome
+        assert _index_put_on_gpu(x, [put([0]).to(place)], put([5.0, 5]), True) is outcome
     assert x[0].tolist() == [5, 8]
 
 
@@ -345,6 +350,15 @@ def test_bags_may_be_rows_of_a_matrix_or_absent(put, device, sparse):
     assert module.weight.grad.to_dense()[:, 0].tolist() == [1, 2, 0, 0, 1]
 
 
+def test_where_bags_lie_in_a_batch_never_compiles_anew(put, device):
+    module = rl.nn.EmbeddingBag(5, 2, device=device)
+    ids, bounds = put([1] * 4), put([0] * 3)
+    with recording(bags.add_bags, bags.list_items) as forms:
+        for start in 0, 1:
+            module(rl.Ragged(ids[start:], bounds[start:])).sum().backward()
+    assert len(forms) == 4  # of each, for each make
+
+
 def test_operators_have_second_derivatives(put):
     table, weights = (put(whole(shape, "f8")).requires_grad_() for shape in [(5, 2), 7])
     ids, bounds = put(IDS), put(BOUNDS)
@@ -370,7 +384,7 @@ BAD_CALLS = {
     "rl.nn.Embedding(3, 2, device=x.device)(ids([-1]))": "an index is out of range",
     "rl.nn.EmbeddingBag(3, 2, device=x.device)(ids([[0, 3]]))": "an index is out of range",
     "rl.nn.EmbeddingBag(3, 2, device=x.device)(ids([0]), ids([0, 2]))": "offsets must start at 0",
-    "with rl.nn.accelerate(): x.index_put_((ids([3]),), x[0], True)": "an index is out of range",
+    "with rl.nn.accelerate(): x.index_put_((ids([3]),), -x[0], True)": "an index is out of range",
 }
 
 

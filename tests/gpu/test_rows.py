@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 import torch
 from gpu_checks import assert_same_on
-from gpu_targets import compiling
+from gpu_targets import compiling, recording
 from support import FIXTURES, assert_same, numbered, refused
 
 import rowlane as rl
@@ -17,14 +17,10 @@ from rowlane._loader.orders import gpu as loader_gpu
 from rowlane._loader.orders.shuffled import Shuffled
 from rowlane._records import gpu as packed_gpu
 from rowlane._records.codecs import CODECS
+from rowlane._records.unpack_device import DeviceUnpacker
 from rowlane._torch import gpu
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
-
-
-@pytest.fixture(params=["staged", "resident"])
-def placed(request, device):
-    return lambda rows: rows.to(device) if request.param == "resident" else rows
 
 
 def table(count, seed=0):
@@ -86,6 +82,18 @@ def test_lists_of_vectors_bfloat16_and_the_stored_fixture(device, placed):
     assert_takes_alike(device, placed, stored, [len(stored) - 1, 0, 1])
 
 
+def test_bfloat16_keeps_its_bits(device, placed):
+    bits = np.int16([[0x7F81, -1, -0x8000, 1] * 5, [0x7FC1, 0x3FC0, 0, -0x7FFF] * 5])
+    values = torch.from_numpy(bits).view(torch.bfloat16)
+    rows = placed(rl.open({"row": values, "one": values[:, 0]}).pack(["row", "one"]))
+    out = {"row": np.empty(bits.shape, np.float32)}
+    assert_same(rows.take([0, 1], out=out, device=device)["row"], values.float().numpy())
+    for got in rows.take([0, 1], device=device), *rl.Loader(rows, 2, shuffle=False, device=device):
+        assert {one.dtype for one in got.values()} == {torch.bfloat16}
+        got = {name: one.view(torch.int16) for name, one in got.items()}
+        assert_same_on(device, got, {"row": bits, "one": bits[:, 0]})
+
+
 def test_no_rows_no_items_and_no_bits(device, placed):
     assert_takes_alike(device, placed, packed(9), [])
     assert_takes_alike(device, placed, packed(0), [])
@@ -136,6 +144,24 @@ def test_the_permutation_is_the_cpus(device, count):
     assert_same_on(device, positions, permutation.rows(first, count))
 
 
+def test_records_lie_past_32_bits(device):
+    rows = rl.open({"x": [0, 2**16 - 1, 258]}).pack(["x"])
+    unpacker = DeviceUnpacker([rows._store.layout["records"]], torch.device(device))
+    assert unpacker.stride == 2
+    words = torch.empty(2**29 + 1, dtype=torch.int64, device=device)  # of which little is touched
+    words[0], words[-1] = 0, 258 << 16
+    indices = torch.tensor([2**31 + 1, 1], device=device)
+    assert unpacker.unpack(words, 2, indices, None)["x"].tolist() == [258, 0]
+
+
+def test_the_size_of_a_batch_never_compiles_anew(device):
+    rows = rl.concat([rl.open({"x": np.arange(9)}).pack(["x"])] * 2)
+    with recording(packed_gpu.unpack) as forms:
+        for count in 1, 3, 16, 17:
+            rows.take(range(count), device=device)
+    assert len(forms) == 2  # one for each make
+
+
 def test_out_is_filled_wherever_it_lies(device, placed):
     rows, room = packed(20), torch.zeros(30, dtype=torch.int32, device=device)
     out = {"ids": np.empty((2, 3), "i8"), "seen": rl.Ragged(room, room[:3].long())}
@@ -181,6 +207,15 @@ def test_where_triton_cannot_run_there_is_one_warning():
         warnings.simplefilter("always")
         assert not any(gpu.runs_triton(torch.device("cuda")) for _ in range(3))
     assert ["Triton cannot run" in str(warning.message) for warning in caught] == [True]
+
+
+def test_without_triton_the_host_unpacks_and_copies(device, placed, monkeypatch):
+    monkeypatch.setattr(gpu, "_triton_works", lambda: False)
+    rows = placed(packed(9))
+    assert_takes_alike(device, placed, rows, [8, 0])
+    for got, expected in zip(rl.Loader(rows, 4, device=device), rl.Loader(rows, 4), strict=True):
+        assert_same_on(device, got, expected)
+    assert not rows._device_stores
 
 
 def test_the_kernels_compile_for_both_makes(device):

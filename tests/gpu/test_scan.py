@@ -209,12 +209,24 @@ def test_out_is_filled_wherever_it_lies(device, mixed):
         assert got[name].tolist() == expected.tolist()
 
 
+def test_bfloat16_from_a_file_keeps_its_bits(device, tmp_path):
+    bits = np.int16([[0x7F81, -1], [-0x8000, 1]])
+    values = torch.from_numpy(bits).view(torch.bfloat16)
+    data = rl.open(write_parquet(tmp_path / "x.parquet", rl.open({"x": values}).to_arrow()))
+    out = {"array": np.empty(bits.shape, np.float32)}
+    got = data.read({"x": "x", "array": "x"}, out=out, device=device)
+    assert got["x"].dtype == torch.bfloat16
+    assert_same_on(device, got["x"].view(torch.int16), bits)
+    assert out["array"].tobytes() == values.float().numpy().tobytes()
+
+
 def test_scan_says_which_columns_the_host_decodes(device, tmp_path):
     words, node = made("dictionary-varbin", 50, False)
     columns = [flat(primitive(np.arange(50)), 50), flat(node, 50)]
     schema = pa.schema({"count": pa.int64(), "city": words.type})
     (tmp_path / "a").write_bytes(file_bytes(schema, Layout("vortex.struct", 50, columns)))
     done = CliRunner().invoke(app, ["scan", str(tmp_path / "a"), "--device", device])
+    assert done.exit_code == 0, done.exception
     _, columns = done.output.split("decoded on the host")
     assert "city" in columns
     assert "count" not in columns

@@ -21,15 +21,15 @@ PAUSE = 0.1
 
 
 @pytest.fixture
-def gpu(device, monkeypatch):
+def gpu(torch_device, monkeypatch):
     """`later(function)` queues a pause, and then the function's work, on the current stream."""
-    if device == "cpu":
+    if torch_device == "cpu":
         host_streams.install(monkeypatch)
-    resolved = torch.empty(0, device=device).device
+    resolved = torch.empty(0, device=torch_device).device
     api = torch.get_device_module(resolved)
 
     def later(function, pause=PAUSE):
-        if device == "cpu":
+        if torch_device == "cpu":
             api.current_stream().run(time.sleep, pause)
             api.current_stream().run(function)
         else:

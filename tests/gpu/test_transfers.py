@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory a
 
 
 @pytest.fixture(autouse=True)
-def on_loopback(device, monkeypatch):
+def on_loopback(monkeypatch):
     monkeypatch.delenv("ROWLANE_HOST", raising=False)
 
 
@@ -41,9 +41,12 @@ def counting(*shape, device, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("via", ["shm", "tcp", "nixl"])
-def test_rows_move_between_devices(owner, connect, device, via):
+def test_rows_move_between_devices(request, via):
     if via == "nixl":
         pytest.importorskip("nixl._bindings")
+    # UCX sees through the simulation.
+    needs = "torch_device" if via == "nixl" else "device", "owner", "connect"
+    device, owner, connect = map(request.getfixturevalue, needs)
     table, out = counting(50, 300, device=device), torch.zeros(4, 300, device=device)
     owner.register("table", table, writable=True)
     peer, before = connect(via), table.clone()
@@ -62,7 +65,7 @@ def test_rows_move_between_devices(owner, connect, device, via):
     assert min(versions[0], table._version - versions[1]) > 0
 
 
-def test_rows_and_bytes_move_into_a_slice_of_heads(owner, connect, device):
+def test_rows_and_bytes_move_into_a_slice_of_heads(device, owner, connect):
     table, cache = counting(5, 2, 3, device=device), torch.zeros(4, 6, 3, device=device)
     owner.register("table", table, writable=True)
     peer, expected = connect(), cache.clone()
@@ -76,7 +79,7 @@ def test_rows_and_bytes_move_into_a_slice_of_heads(owner, connect, device):
 
 @pytest.mark.parametrize("size", [0, 8, 1 << 20])
 @pytest.mark.parametrize("via", ["shm", "tcp"])
-def test_a_region_whose_tensor_is_resized_is_refused(owner, connect, device, via, size):
+def test_a_region_whose_tensor_is_resized_is_refused(device, owner, connect, via, size):
     owner.register("table", table := counting(50, 3, device=device).clone(), writable=True)
     peer, rows = connect(via), np.zeros((1, 3), np.float32)
     assert peer.gather("table", [49], out=rows).result().tolist() == [[147, 148, 149]]
@@ -86,7 +89,7 @@ def test_a_region_whose_tensor_is_resized_is_refused(owner, connect, device, via
             event.wait()
 
 
-def test_one_transfer_mixes_the_host_files_and_the_device(owner, connect, device, tmp_path):
+def test_one_transfer_mixes_the_host_files_and_the_device(device, owner, connect, tmp_path):
     sources = [counting(9, 3, device=device, dtype=torch.bfloat16), np.arange(9, dtype="i1")]
     np.arange(9).tofile(tmp_path / "file")
     for name, source in zip("abc", [*sources, tmp_path / "file"], strict=True):
@@ -109,7 +112,7 @@ def test_one_transfer_mixes_the_host_files_and_the_device(owner, connect, device
     st.sampled_from([2, 1 << 18]),
 )
 def test_any_bytes_move_and_the_last_of_overlapping_blocks_wins(
-    owner, connect, device, monkeypatch, runs, word, pieces
+    device, owner, connect, monkeypatch, runs, word, pieces
 ):
     monkeypatch.setattr(staging, "PIECES_A_LAUNCH", pieces)
     descs = np.array(runs) * [word, word, word, 1]
@@ -128,7 +131,7 @@ def test_any_bytes_move_and_the_last_of_overlapping_blocks_wins(
     assert back.tolist() == expected[places].tolist()
 
 
-def test_refusals_move_nothing_and_leave_the_peer_usable(owner, connect, device, monkeypatch):
+def test_refusals_move_nothing_and_leave_the_peer_usable(device, owner, connect, monkeypatch):
     table, out = counting(4, 8, device=device), torch.zeros(2, 8, device=device)
     owner.register("table", table, writable=True)
     monkeypatch.setattr(limits, "MAX_STAGED_BYTES", 32)
@@ -186,7 +189,7 @@ def test_nixl_moves_vram_and_keeps_it_apart_from_dram(device):
         finish(decode, to_host)
 
 
-def test_the_copy_compiles_for_both_vendors(owner, connect, device):
+def test_the_copy_compiles_for_both_vendors(device, owner, connect):
     owner.register("table", counting(4, 2, device=device))
     with compiling(gpu.copy_words) as assembly:
         assert connect().gather("table", [3], out=np.empty((1, 2), "f4")).result()[0, 1] == 7
