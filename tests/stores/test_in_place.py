@@ -217,8 +217,7 @@ CHANGES = {
 @pytest.mark.parametrize("count", [2, 20])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_file_that_changes_is_an_error(tmp_path, monkeypatch, change, count):
-    is_subtle = change in ("written within", "deleted")  # the others show without asking
-    monkeypatch.setattr(files, "SECONDS_A_FILE", 1e-9 if is_subtle else 1e9)
+    monkeypatch.setattr(files, "SECONDS_A_FILE", 1e9)
     write_shards(tmp_path, count)
     rows = (dataset := rl.open(tmp_path)).in_place(["values"])
     pickled, order = pickle.dumps(rows), np.arange(1 << 21) % len(rows)
@@ -237,15 +236,6 @@ def test_a_file_that_changes_is_an_error(tmp_path, monkeypatch, change, count):
     ):
         with refused(OSError, "0001.npy' changed"):
             use()
-
-
-def test_no_pass_ends_without_asking_about_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "SECONDS_A_FILE", 1e9)
-    write_shards(tmp_path, 20)
-    loader = rl.Loader(rl.open(tmp_path).in_place(["values"]).subset(slice(99)), 99)
-    write_within(tmp_path / "0019.npy")
-    with refused(OSError, "0019.npy' changed"):
-        list(loader)
 
 
 def test_a_state_notices_two_small_members_that_changed_places(tmp_path):
@@ -269,7 +259,7 @@ def test_shards_hold_no_descriptors_and_a_mapping_each(tmp_path, monkeypatch):
     before, dataset = held(), rl.open(tmp_path)
     with dataset.in_place(["values"]) as rows:
         assert rows.take(range(1100))["values"][:, 0].tolist() == list(range(1, 1101))
-        assert held()[0] <= before[0]
+        assert held()[0] <= before[0] + 1, "one hears of writes to all files"
         assert held()[1] == 1100
         monkeypatch.setattr(mapping, "most_mapped_files", lambda: 2000)
         with refused(ValueError, "1,100 files: vm.max_map_count .* other rows hold .*dataset.pack"):

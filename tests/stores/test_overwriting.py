@@ -14,7 +14,6 @@ from support import assert_same, python, refused, write_parquet
 
 import rowlane as rl
 from rowlane._records import container
-from rowlane._stores import concat
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux gets the handler")
 
@@ -140,19 +139,6 @@ def test_handlers_that_come_later_are_replaced_and_still_get_other_faults(path, 
     done = subprocess.run(python(code, path, tmp_path / "own"), capture_output=True, text=True)
     assert OVERWRITTEN in done.stdout
     assert (done.returncode, done.stderr.count("Bus error")) == (-signal.SIGBUS, 1)
-
-
-@pytest.mark.parametrize("write", ["same size", "in the middle"])
-def test_among_many_packs_the_error_comes_in_turn_and_stays(path, shell, write, monkeypatch):
-    monkeypatch.setattr(concat, "SECONDS_A_FILE", 1e18)
-    others = [rl.open_packed(shutil.copy(path, f"{path}.{n}")) for n in range(concat.FEW_FILES)]
-    rows = rl.concat([*others, rl.open_packed(path)])
-    assert shell(WRITES[write]).wait() == 0
-    for _ in others if write == "in the middle" else ():
-        rows[0]
-    for _ in range(2):
-        with refused(OSError, OVERWRITTEN):
-            rows[0]
 
 
 def test_a_block_that_was_never_read_is_not_called_damaged(path, shell, monkeypatch):

@@ -197,6 +197,14 @@ class Container:
         """Checks every byte now."""
         verify(self.sections.values())
 
+    def is_beyond_doubt(self) -> bool:
+        """Whether its size and time are those that `check_unchanged` has last accepted."""
+        try:
+            now = os.fstat(self._file.descriptor)
+        except OSError:
+            return False
+        return now.st_size >= self.nbytes and now.st_mtime_ns % _USE_STEP_NS == self._stamp
+
     def check_unchanged(self) -> None:
         """Raises unless what has been read so far came from the pack that was opened."""
         try:

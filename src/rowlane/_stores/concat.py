@@ -122,17 +122,22 @@ class ConcatStore(FileStore):
 
     @cached_property
     def _watch(self) -> Watch:
-        files = [one.mapped for one in self._files]
-        places = [address(np.asarray(one.canary)) for one in self._files]
-        canaries = canaries_at(places, b"".join(one.expected_canary for one in self._files))
-        descriptors = [one.descriptor for one in files]
-        return Watch(descriptors, canaries, lambda at: files[at].is_as_mapped(), SECONDS_A_FILE)
+        files = self._files
+        places = [address(np.asarray(one.canary)) for one in files]
+        canaries = canaries_at(places, b"".join(one.expected_canary for one in files))
+        descriptors = [one.mapped.descriptor for one in files]
+        return Watch(descriptors, canaries, lambda at: files[at].is_beyond_doubt(), SECONDS_A_FILE)
 
     def check(self) -> None:
-        """Reads every pack's canary, and asks about as many files as there is time for."""
+        self._check(of_all=False)
+
+    def check_every_file(self) -> None:
+        self._check(of_all=True)
+
+    def _check(self, *, of_all: bool) -> None:
         files = self._files
         if len(files) > FEW_FILES and not self._has_failed:
-            doubted = self._watch.doubted()
+            doubted = self._watch.doubted(of_all=of_all)
             files = files if doubted is None else [files[at] for at in doubted]
         try:
             for file in files:

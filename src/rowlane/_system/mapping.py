@@ -56,13 +56,6 @@ class MappedFile:
         weakref.finalize(memory, os.close, self.descriptor).atexit = False
         ask_for_huge_pages(self.bytes)
 
-    def is_as_mapped(self) -> bool:
-        try:
-            now = os.fstat(self.descriptor)
-        except OSError:
-            return False
-        return (now.st_size, now.st_mtime_ns) == (self.status.st_size, self.status.st_mtime_ns)
-
 
 class TooManyFilesError(ArgumentError):
     """Mapping them would leave the rest of the process short of mappings."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -51,9 +50,7 @@ class ShardFiles:
         stops = self.extents[:, 0] + [one.canary_stop for one in shards]
         canaries = canaries_at(np.append(stops - CANARY_BYTES, mapped.canary), expected)
         paths = [one.path for one in shards]
-        self._watch = Watch(
-            paths, canaries, lambda at: shards[at].is_unchanged(), SECONDS_A_FILE, time.monotonic()
-        )
+        self._watch = Watch(paths, canaries, lambda at: shards[at].is_unchanged(), SECONDS_A_FILE)
         self._failure, self._read_bytes = "", 0
 
     def _map(self, number: int) -> bytes:
@@ -75,7 +72,6 @@ class ShardFiles:
         raise FileError(f"{shard.name!r} changed or vanished after rl.open. Open it again.")
 
     def check_unchanged(self, *, of_all: bool = False) -> None:
-        """Reads every canary, and asks about all files, or as many as there is time for."""
         if failure := self._failure or self._look(of_all):
             self._failure = failure
             raise FileError(
