@@ -106,6 +106,19 @@ def test_an_hour_in_which_both_ends_stood_still_is_no_silence(agent, owner, via,
         read.wait()
 
 
+def test_a_peer_that_stood_still_while_connecting_waits_on(owner, spawn):
+    reader = spawn()
+    reader.run("from rowlane._transfer import silence; silence._LONGEST_LOOK = 0.001")
+    with owner.stopped():
+        descriptors = len(os.listdir(f"/proc/{reader.pid}/fd"))
+        reader.start("agent.connect(ticket, timeout=0.2)", ticket=owner.ticket)
+        until(lambda: len(os.listdir(f"/proc/{reader.pid}/fd")) > descriptors)
+        with reader.stopped():
+            time.sleep(0.25)
+        assert not reader.has_finished(0.05)
+    reader.finish()
+
+
 def test_a_cancelled_transfer_stops_and_the_peer_carries_on(agent, owner, way):
     peer = agent.connect(owner.ticket, via=way)
     read, out = begin_long_read(peer)

@@ -16,6 +16,7 @@ from rowlane._errors import Error, PeerLostError
 from rowlane._transfer import limits, wire
 from rowlane._transfer.handshake import Ticket
 from rowlane._transfer.lists.blocks import Blocks
+from rowlane._transfer.streaming.sockets import wait_for_input
 from rowlane._transfer.transports.dial import dial
 from rowlane._transfer.wire import PeerRequest, Verb
 
@@ -181,6 +182,16 @@ def test_strangers_are_dropped_and_cost_no_thread(agent, owner):
         connection.close()
     owner.run("limits.HANDSHAKE_SECONDS, limits.MAX_HANDSHAKES = 0.01, 9")
     assert is_dropped(stranger(owner))
+
+
+def test_an_owner_that_stood_still_drops_no_handshake(owner):
+    with stranger(owner) as waiting:
+        assert waiting.recv(4096)
+        owner.run("time.monotonic = lambda plain=time.monotonic: plain() + 3600")
+        for _ in range(2):  # the owner looks at its deadlines after each greeting
+            with stranger(owner) as other:
+                assert other.recv(4096)
+        assert not wait_for_input(waiting, 0)
 
 
 def test_connections_and_notifications_are_limited(agent, owner):

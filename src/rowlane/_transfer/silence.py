@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 
+LOOK_SECONDS = 1.0
+
 _LONGEST_LOOK = 2.0
 
 
 class Silence:
     """Time in which this process stood still does not count: after Ctrl-Z, so did its peers.
 
-    It must be looked at every second or so.
+    It must be looked at every `LOOK_SECONDS` or so.
     """
 
     __slots__ = ("_looked_at", "_seconds")

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from rowlane._errors import Error, whole_number
-from rowlane._system.syscalls import NO_SIGPIPE
+from rowlane._transfer.silence import Silence
 from rowlane._transfer.streaming import sockets
 from rowlane.nixl._exceptions import nixlBackendError, nixlInvalidParamError
 from rowlane.nixl._remotes import Remotes, decode_metadata
@@ -76,7 +76,7 @@ def call(host: str, port: int, verb: int, metadata: bytes = b"", *, waits: bool 
     """One exchange with a listener, which has some seconds to come up if this `waits`."""
     if not host:
         raise nixlInvalidParamError("there is no central metadata server: pass ip_addr")
-    port, deadline = _checked_port(port), time.monotonic() + PATIENCE_SECONDS * waits
+    port, silence = _checked_port(port), Silence()
     while True:
         try:
             with sockets.connect(host, port, PATIENCE_SECONDS) as connection:
@@ -86,7 +86,8 @@ def call(host: str, port: int, verb: int, metadata: bytes = b"", *, waits: bool 
         except (OSError, UnicodeError) as error:
             if verb == FORGET and isinstance(error, ConnectionError):  # it is gone, or going
                 return b""
-            if not isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
+            may_come_up = waits and silence.seconds() < PATIENCE_SECONDS
+            if not (isinstance(error, ConnectionRefusedError) and may_come_up):
                 raise nixlBackendError(
                     f"cannot exchange metadata with {host}:{port}: {error}. That agent needs "
                     "enable_listen_thread=True, and ROWLANE_HOST if it is on another host."
@@ -102,7 +103,7 @@ def _checked_port(port: int) -> int:
 
 
 def _send(connection: socket.socket, verb: int, payload: bytes) -> None:
-    connection.sendall(_HEAD.pack(_MAGIC, verb, len(payload)) + payload, NO_SIGPIPE)
+    sockets.send_all(connection, _HEAD.pack(_MAGIC, verb, len(payload)) + payload)
 
 
 def _receive(connection: socket.socket) -> tuple[int, bytes]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from rowlane._system.syscalls import NO_SIGPIPE
 from rowlane._transfer import handshake, limits
+from rowlane._transfer.silence import LOOK_SECONDS, Silence
 from rowlane._transfer.streaming import sockets
 
 _RETRY_SECONDS = 0.05
@@ -41,7 +42,7 @@ class Acceptor:
         tick: Callable[[], None],
     ) -> None:
         self._secret, self._admit, self._tick = secret, admit, tick
-        self._poller = select.poll()
+        self._poller, self._awake = select.poll(), Silence()
         self._handlers: dict[int, tuple[socket.socket, Callable[[], None]]] = {}
         self._handshakes: dict[socket.socket, _Handshake] = {}
         self._to_watch: collections.deque[tuple[socket.socket, Callable[[], None]]]
@@ -68,7 +69,7 @@ class Acceptor:
         tick_at = 0.0
         try:
             while self._is_open:
-                ready = self._poller.poll(1000)
+                ready = self._poller.poll(1000 * LOOK_SECONDS)
                 # A handler may close a socket, and the next one accept another of the same number.
                 for connection, handler in [self._handlers[number] for number, _ in ready]:
                     if connection.fileno() >= 0:
@@ -111,7 +112,7 @@ class Acceptor:
             time.sleep(_RETRY_SECONDS)
             return
         connection.setblocking(False)
-        deadline = time.monotonic() + limits.HANDSHAKE_SECONDS
+        deadline = self._awake.seconds() + limits.HANDSHAKE_SECONDS
         self._handshakes[connection] = pending = _Handshake(handshake.new_greeting(), deadline)
         self._on(connection, functools.partial(self._read_answer, connection, pending))
         _tell(connection, pending.greeting)
@@ -134,10 +135,11 @@ class Acceptor:
                 connection.close()
 
     def _drop_late_handshakes(self) -> None:
+        now = self._awake.seconds()
         while self._handshakes:
             oldest, pending = next(iter(self._handshakes.items()))
             has_room = len(self._handshakes) <= limits.MAX_HANDSHAKES
-            if has_room and pending.deadline > time.monotonic():
+            if has_room and pending.deadline > now:
                 return
             self._forget(oldest).close()
 

@@ -158,7 +158,7 @@ class Channel:
     def _call(self, function: Callable[..., Result], *arguments: object) -> Result:
         try:
             self.socket.settimeout(min(self.patience, sockets.LONGEST_WAIT))
-            return function(*arguments)
+            return sockets.patiently(self.socket, function, *arguments)
         except TimeoutError:
             raise self.silent_error() from None
         except OSError:

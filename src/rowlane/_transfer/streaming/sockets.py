@@ -8,8 +8,14 @@ import os
 import select
 import socket
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 from rowlane._errors import ArgumentTypeError, NetworkError
+from rowlane._system.syscalls import NO_SIGPIPE
+from rowlane._transfer.silence import LOOK_SECONDS, Silence
+
+Result = TypeVar("Result")
 
 LOOPBACK = "127.0.0.1"
 LONGEST_WAIT = 2**20  # seconds, which every system call accepts
@@ -88,10 +94,35 @@ def connect_locally(name: bytes, timeout: float) -> socket.socket:
     return _connected(own(socket.socket(socket.AF_UNIX)), _abstract(name), timeout)
 
 
+def patiently(
+    connection: socket.socket, function: Callable[..., Result], *arguments: object
+) -> Result:
+    """One call on a socket, whose timeout is then counted as `Silence` counts."""
+    left = patience = connection.gettimeout() or LONGEST_WAIT
+    silence = Silence()
+    try:
+        while True:
+            connection.settimeout(min(left, LOOK_SECONDS))
+            try:
+                return function(*arguments)
+            except TimeoutError as error:
+                # With an errno, the system itself has given up the connection.
+                if error.errno or (left := patience - silence.seconds()) <= 0:
+                    raise
+    finally:
+        connection.settimeout(patience)
+
+
+def send_all(connection: socket.socket, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[patiently(connection, connection.send, rest, NO_SIGPIPE) :]
+
+
 def receive_exactly(connection: socket.socket, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
-        if not (more := connection.recv(min(size - len(data), 1 << 20))):
+        if not (more := patiently(connection, connection.recv, min(size - len(data), 1 << 20))):
             raise ConnectionError("it closed the connection")
         data += more
     return bytes(data)
