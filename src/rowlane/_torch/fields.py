@@ -49,6 +49,13 @@ def learn(types: Mapping[TorchType, int]) -> int:
     return 0
 
 
+def data_word(tensor: Tensor) -> tuple[int, int] | None:
+    """The address of the word in which its storage notes where its memory is, and that word."""
+    storage = tensor.untyped_storage()
+    impl, data = getattr(storage, "_cdata", 0), storage.data_ptr()
+    return (impl + 8 * _DATA, data) if impl and _field(impl, _DATA) == data else None
+
+
 def _field(start: int, word: int) -> int:
     return ctypes.c_int64.from_address(start + 8 * word).value
 

@@ -105,6 +105,7 @@ class Agent:
             table = np.ndarray(sizes, item, memory)
         buffer = CallerBuffer(table, "the region", is_written=True)
         region = Region.in_memory(name, buffer, writable=bool(writable), descriptor=descriptor)
+        region.keeps = memory  # which a tensor lets go of if it moves
         self._changes.make(self._owner.regions.add, region)
         return table
 

@@ -37,24 +37,24 @@ class CallerBuffer:
     __slots__ = (
         "_memory",
         "_ready",
-        "_tensor",
         "device",
         "is_contiguous",
         "layout",
         "nbytes",
         "row_bytes",
         "rows",
+        "tensor",
     )
 
     def __init__(
         self, value: object, role: str, *, is_written: bool, in_place: bool = True
     ) -> None:
-        self._tensor: Tensor = None
+        self.tensor: Tensor = None
         self.device = self._ready = None
         dtype: object
         if is_tensor(value):
             self.device = staging_device(cast(Tensor, value).device)
-            self._tensor = tensor = _plain(value, role)
+            self.tensor = tensor = _plain(value, role)
             memory, dtype = (
                 tensor if self.device else _as_bits(tensor).numpy(),
                 dtype_name(tensor.dtype),
@@ -90,32 +90,34 @@ class CallerBuffer:
         On a GPU, this waits for the work that was on the current stream when it was given.
         """
         if self._ready is None:
-            return address(self._memory), self._memory
+            return address(memory := self._on_host()), memory
         self._ready.synchronize()
-        return self._tensor.data_ptr(), self._tensor
+        return self.tensor.data_ptr(), self.tensor
 
     def when_ready(self) -> ArrayOrTensor:
         """An array, or on a GPU a tensor of integers, once the work before its call is done."""
         if self._ready is None:
-            return self._memory
+            return self._on_host()
         self._ready.synchronize()
-        return _as_bits(self._tensor)
+        return _as_bits(self.tensor)
 
     def has_left(self, start: int) -> bool:
-        """Whether torch has since moved or freed it. On the host, NumPy's view forbids that."""
-        if self.device is None or not self.nbytes:
+        """Whether torch has since moved or freed it. On the host, `share_memory_` does both."""
+        if self.tensor is None or not self.nbytes:
             return False
-        storage = self._tensor.untyped_storage()
+        storage = self.tensor.untyped_storage()
         room = storage.data_ptr() + storage.nbytes() - start
-        return self._tensor.data_ptr() != start or room < self.nbytes
-
-    @property
-    def is_tensor(self) -> bool:
-        return self._tensor is not None
+        return self.tensor.data_ptr() != start or room < self.nbytes
 
     def mark_written(self) -> None:
-        if self._tensor is not None:
-            mark_written(self._tensor)
+        if self.tensor is not None:
+            mark_written(self.tensor)
+
+    def _on_host(self) -> Array:
+        """Where it is now. NumPy's view keeps a tensor from being resized, but not from moving."""
+        if self.tensor is not None and self.tensor.data_ptr() != address(self._memory):
+            self._memory = _as_bits(self.tensor).numpy()
+        return self._memory
 
 
 @functools.lru_cache(maxsize=256)

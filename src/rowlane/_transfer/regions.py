@@ -98,7 +98,10 @@ class Region:
         if is_write and not self.description.is_writable:
             raise read_only(self.name)
         if self.buffer is not None and self.buffer.has_left(self.base):
-            raise DeviceError(f"the tensor of the region {self.name!r} has been resized or freed")
+            raise DeviceError(
+                f"the tensor of the region {self.name!r} has been resized or freed, or moved as by "
+                "share_memory_(). Its owner must unregister it, and register it again."
+            )
         ranges = self.writable if is_write else self.readable
         if blocks is not None and (outside := ranges.first_outside(blocks, unit)) is not None:
             if is_write and self.readable.first_outside(blocks, unit) is None:

@@ -69,6 +69,9 @@ class Grant(Record):
     base: int
     readable: Within[Ranges]
     writable: Within[Ranges]
+    data_word: int
+    """Of a tensor, or 0. Once this word differs from `data`, torch has freed the memory."""
+    data: int
 
 
 class NoticePipe(Record):
@@ -157,6 +160,8 @@ def _is_granted(guest: Guest, slots: int, is_write: bool) -> bool:
         number, unit = words_at(guest.numbers)[part], origins[2 * part + 1]
         grant = Grant(words_at(slots)[number & (SLOTS - 1)])
         if not grant or grant.number != number:
+            return False
+        if grant.data_word and words_at(grant.data_word)[0] != grant.data:
             return False
         ranges = grant.writable if is_write else grant.readable
         if not call_program(stream.functions.covers, (ranges.address, data.address, unit)):

@@ -9,6 +9,7 @@ import numpy as np
 
 from rowlane._system.memory import Array, address
 from rowlane._system.shared import private_memory
+from rowlane._torch.fields import data_word
 from rowlane._transfer.lists.blocks import NO_RANGES
 from rowlane._transfer.moving.cpu import add_then_read
 from rowlane._transfer.moving.walk import IN_FILE
@@ -40,11 +41,13 @@ class Grants:
         number = region.description.number
         if region.device is not None or region.base >= IN_FILE:
             return
+        tensor = None if region.buffer is None else region.buffer.tensor
+        if (watched := (0, 0) if tensor is None else data_word(tensor)) is None:
+            return
         # Only Python can tell autograd of a write.
-        is_tensor = region.buffer is not None and region.buffer.is_tensor
-        may_write = region.description.is_writable and not is_tensor
+        may_write = region.description.is_writable and tensor is None
         ranges = region.readable, region.writable if may_write else NO_RANGES
-        grant = np.array([number, region.base, *ranges[0].words, *ranges[1].words])
+        grant = np.array([number, region.base, *ranges[0].words, *ranges[1].words, *watched])
         with self._lock:
             if self._holders.setdefault(number % SLOTS, number) != number:
                 return
