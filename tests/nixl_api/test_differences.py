@@ -363,6 +363,32 @@ def test_deregistering_waits_for_a_transfer_in_flight(client):
     leaving.join()
 
 
+def test_a_forked_child_is_refused_and_does_not_wait_for_its_parents_transfers(client):
+    client.agent.transfer(handle := client.handle("READ", 200_000))
+    until(lambda: not client.buffer.any())
+    code = """
+        import functools, signal
+        report, told = os.pipe()
+        if (child := os.fork()) == 0:
+            signal.alarm(10)
+            for use in [
+                functools.partial(agent.deregister_memory, registered),
+                functools.partial(agent.register_memory, registered),
+                functools.partial(agent.send_notif, "owner", b""),
+                agent.get_agent_metadata,
+            ]:
+                try:
+                    use()
+                except rl.Error as error:
+                    os.write(told, str(error).encode())
+            os._exit(0)
+        os.close(told), os.waitpid(child, 0)
+    """
+    words = client.owner.run(code, "open(report).read()")
+    handle.release()
+    assert words.count("belongs to the parent process") == 4
+
+
 def test_unmapped_memory_is_refused_and_read_only_memory_is_never_written(agent):
     pages = [mmap.mmap(-1, 4096, prot=rights) for rights in (0, mmap.PROT_READ)]
     forbidden, read_only = (address(np.frombuffer(page, np.uint8)) for page in pages)

@@ -49,7 +49,7 @@ class Agent:
     def __init__(self, *, host: str | None = None) -> None:
         host = chosen_host(host)
         load_kernels()
-        self._owner, self._process = Owner(host), os.getpid()
+        self._owner = Owner(host)
         self._queues: list[PeerQueue] = []
         self._lock, self._changes = threading.Lock(), Changes()
         _open.add(self)
@@ -162,7 +162,7 @@ class Agent:
             >>> agent.notifications(timeout=10)
             [b'ready']
         """
-        self._check_process()
+        self._changes.check_process()
         return self._owner.inbox.collect(_seconds(timeout))
 
     def connect(self, ticket: bytes, *, via: str | None = None, timeout: float | None = 30) -> Peer:
@@ -208,7 +208,7 @@ class Agent:
 
     def _new_queue(self, ticket: Ticket, via: str | None, timeout: float) -> PeerQueue:
         """It dials when it is first used."""
-        self._check_process()
+        self._changes.check_process()
         with self._lock:
             self._check_open()
             queue = PeerQueue(ticket, via, timeout, self._owner.acceptor)
@@ -244,13 +244,9 @@ class Agent:
         if failures:
             raise failures[0]
 
-    def _check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise ArgumentError("the agent belongs to the parent process. Make a new one here.")
-
     def _check_open(self) -> None:
         if self not in _open:
-            self._check_process()
+            self._changes.check_process()
             raise ArgumentError("the agent is closed")
 
 

@@ -11,6 +11,7 @@ import collections
 import contextlib
 import functools
 import logging
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from concurrent.futures import Future
 from types import FrameType
 from typing import TypeVarTuple
 
+from rowlane._errors import ArgumentError
 from rowlane._lock import Lock
 from rowlane._queue.event import lock as graph_lock
 
@@ -58,12 +60,22 @@ class Changes:
     def __init__(self) -> None:
         self.waiting = collections.deque[tuple[Callable[[], object], Future[None], FrameType]]()
         self._making, self._helper_is_coming = Lock(), threading.Lock()
-        self._is_overdue = False
+        self._is_overdue, self._process = False, os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """By a forked child, where a change would wait for threads that were left behind."""
+        return os.getpid() != self._process
+
+    def check_process(self) -> None:
+        if self.is_inherited:
+            raise ArgumentError("the agent belongs to the parent process. Make a new one here.")
 
     def make(
         self, change: Callable[[*Arguments], object], *arguments: *Arguments
     ) -> Future[None] | None:
         """Behind those that wait. If it is not made yet, returns its future, and logs a failure."""
+        self.check_process()
         if not is_interrupting():
             self._make_waiting()
             change(*arguments)
@@ -83,6 +95,7 @@ class Changes:
 
     def catch_up(self) -> None:
         """Before a call that reads what they change."""
+        self.check_process()
         if self.waiting and not is_interrupting():
             self._make_waiting()
 

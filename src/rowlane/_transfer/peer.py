@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self, TypeVar
 
 from rowlane._queue import Event
@@ -191,13 +191,17 @@ class Peer:
         Example:
             >>> peer.close()
         """
-        self._changes.make(self._queue.close)
+        self._end(self._queue.close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._changes.make(self._queue.close if kind is None else self._queue.abandon)
+        self._end(self._queue.close if kind is None else self._queue.abandon)
+
+    def _end(self, ending: Callable[[], None]) -> None:
+        if not self._changes.is_inherited:  # the fork has closed it
+            self._changes.make(ending)
 
     def __repr__(self) -> str:
         return f"<rowlane peer of {self._queue.ticket.owner}>"

@@ -125,7 +125,9 @@ class nixl_xfer_handle:
         """Stops the transfer if it is under way. Then it no longer touches local memory."""
         queued = self._queued
         self._tables = self._long_way = self._queued = None
-        if queued is not None and (queued.event is None or queued.event._state != SUCCEEDED):
+        if queued is None or (queued.event is not None and queued.event._state == SUCCEEDED):
+            return
+        if not self._route.changes.is_inherited:
             self._route.changes.make(queued.stop)
 
     def _post(self, message: bytes) -> str:
