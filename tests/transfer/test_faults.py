@@ -185,6 +185,23 @@ def test_the_owner_waits_for_a_transfer_in_flight(owner, spawn, way, ending):
     assert not owner.get("table.any()")
 
 
+def test_an_interrupted_unregister_leaves_no_peer_with_the_old_region(agent, monkeypatch):
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    agent.empty("table", 1, "u1")
+    busy, idle = (agent.connect(agent.ticket(), via="shm") for _ in range(2))
+    assert idle.read("table", [(0, 1)], out=bytearray(1)).result() == b"\0"
+    (page := busy._queue._link._page).enter()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            agent.unregister("table")
+    page.leave()
+    agent.empty("table", 1, "u1").fill(7)
+    assert idle.read("table", [(0, 1)], out=bytearray(1)).result() == b"\7"
+
+
 def test_a_stalled_or_killed_peer_holds_nothing_for_good(agent, owner, spawn, way):
     bystander = agent.connect(owner.ticket, via="tcp")
     stalled, killed = spawn(), spawn()

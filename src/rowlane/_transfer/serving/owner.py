@@ -40,8 +40,10 @@ class Owner:
         """Once this returns, no transfer touches the region."""
         region = self.regions.remove(name)
         if region.description.storage is Storage.SHARED:
-            for session in self.plane.sessions:
-                session.revoke_mappings()
+            # All hear of it before any wait, which Ctrl-C may end, and in which the name is free.
+            uses = {session: session.revoke_mappings() for session in self.plane.sessions}
+            for session, count in uses.items():
+                session.wait_for_mappings(count)
         self.regions.wait_for_users(region)
         self._exporter.withdraw(region)
 

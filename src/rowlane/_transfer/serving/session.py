@@ -112,17 +112,20 @@ class Session:
         if (page := self._page) is not None:
             page.show_tracing(_recorder.active is not None)
 
-    def revoke_mappings(self) -> None:
-        """Waits for a mapped transfer in flight. Before its next, the peer asks what is left."""
-        page = self._page
-        if page is not None and not page.revoke(self._channel.patience, lambda: self._is_over):
+    def revoke_mappings(self) -> int:
+        """Before its next mapped transfer, the peer asks what is left. Gives its count of uses."""
+        return 0 if (page := self._page) is None else page.revoke()
+
+    def wait_for_mappings(self, uses: int) -> None:
+        page, patience = self._page, self._channel.patience
+        if page is not None and not page.wait_for_use(uses, patience, lambda: self._is_over):
             self._channel.cut()
 
     def end(self, *, at_once: bool) -> None:
         if at_once:
             self._channel.cut()
             return
-        self.revoke_mappings()
+        self.wait_for_mappings(self.revoke_mappings())
         self.wait_for_plane(None)
         self._is_ending = True
         with self._serving:

@@ -50,9 +50,13 @@ class ControlPage:
     def show_tracing(self, is_tracing: bool) -> None:
         self.words[IS_TRACING] = is_tracing
 
-    def revoke(self, patience: float, is_gone: Callable[[], bool]) -> bool:
-        """Starts a new epoch, and waits for a use that began in the last. False if that stalls."""
-        uses, progress, silence = add_then_read(self.words, EPOCH, USES), None, Silence()
+    def revoke(self) -> int:
+        """Starts a new epoch, and returns the count of uses."""
+        return add_then_read(self.words, EPOCH, USES)
+
+    def wait_for_use(self, uses: int, patience: float, is_gone: Callable[[], bool]) -> bool:
+        """For the one that was under way at that count, if any. False if it stalls."""
+        progress, silence = None, Silence()
         while uses % 2 and self.words[USES] == uses and not is_gone():
             if self.words[PROGRESS] != progress:
                 progress, silence = self.words[PROGRESS], Silence()
