@@ -72,6 +72,12 @@ def test_lazy_signs_are_applied():
     for _ in range(2):
         assert rl.gather(table, first).tolist() == [1 - 2j]
         assert rl.gather(table.imag, first).tolist() == [-2]
+    last = torch.tensor([1], dtype=torch.int16)._neg_view()
+    assert rl.gather(np.arange(3), last).tolist() == [2]
+
+
+def test_a_field_that_is_called_mask_is_no_mask():
+    assert rl.gather(np.rec.fromarrays([[4, 5]], names="mask"), [1])["mask"] == 5
 
 
 def test_out_may_be_the_table_or_the_indices():
@@ -136,10 +142,11 @@ def test_a_bad_argument_is_named(table, out, builtin, message):
         rl.gather(table, np.array([0, 1]), out=out)
 
 
-def test_a_tensor_whose_storage_was_released_is_refused():
-    for table in torch.ones(4), torch.ones(9000)[5000:]:
+@pytest.mark.parametrize("size", [0, 12])
+def test_a_tensor_whose_storage_was_released_or_shrunk_is_refused(size):
+    for table in torch.ones(4), torch.ones(9000)[5000:], torch.ones(4)[::3]:
         rl.gather(table, [0])
-        table.untyped_storage().resize_(0)
+        table.untyped_storage().resize_(size)
         with refused(TypeError, "has no memory"):
             rl.gather(table, torch.tensor([0]))
 

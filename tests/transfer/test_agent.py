@@ -202,7 +202,10 @@ def test_a_wait_for_notifications_ends_with_the_first_or_with_the_agent(agent):
     closing.join()
 
 
-def test_bad_arguments_are_refused_at_the_call(agent, tmp_path):
+def test_bad_arguments_are_refused_at_the_call(agent, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    spaced = (shrunk := torch.zeros(8))[::4]
+    shrunk.untyped_storage().resize_(16)
     peer, out, ticket = agent.connect(agent.ticket()), np.zeros((2, 4)), agent.ticket()
     agent.register("taken", out)
     os.mkfifo(tmp_path / "pipe")
@@ -226,6 +229,13 @@ def test_bad_arguments_are_refused_at_the_call(agent, tmp_path):
         (lambda: agent.register("a", torch.eye(2).to_sparse()), TypeError, "dense"),
         (lambda: agent.register("a", tmp_path / "absent"), FileNotFoundError, "absent"),
         (lambda: agent.register("a", tmp_path / "pipe"), OSError, "not a regular file"),
+        (lambda: agent.register("a", "~/pipe"), OSError, "not a regular file"),
+        (lambda: agent.register("a", "a\0b"), ValueError, "null"),
+        (lambda: agent.register("a", np.ma.masked_all(2)), TypeError, "has a mask"),
+        (lambda: peer.read("a", [(0, 8)], out=shrunk), TypeError, "released or shrunk"),
+        (lambda: peer.read("a", [(0, 8)], out=spaced), TypeError, "released or shrunk"),
+        (lambda: peer.gather("a", torch.arange(2).to_sparse(), out=out), TypeError, "flat list"),
+        (lambda: peer.gather(["a"], [0], out=np.zeros(())), TypeError, "as many buffers"),
         (lambda: agent.unregister("takn"), KeyError, "Did you mean 'taken'"),
         (lambda: agent.empty("a", (2**40, 2**40), "u1"), ValueError, "larger than memory"),
         (lambda: agent.empty("a", -1, "u1"), ValueError, "at least 0"),

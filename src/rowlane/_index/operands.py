@@ -64,7 +64,7 @@ def batch_shape(table: ArrayOrTensor, indices: ArrayOrTensor, axis: int = 0) -> 
 def memory_of(name: str, operand: ArrayOrTensor) -> Array:
     """A view of an array or a tensor that kernels can work on."""
     if isinstance(operand, np.ndarray):
-        if operand.dtype.hasobject or hasattr(operand, "mask"):
+        if operand.dtype.hasobject or tensors.has_mask(operand):
             raise ArgumentTypeError(f"{name} must hold plain values, not objects or a mask")
         return np.asarray(operand)
     if not is_tensor(operand):
@@ -78,9 +78,11 @@ def memory_of(name: str, operand: ArrayOrTensor) -> Array:
         )
     _check_plain(name, operand)
     try:
-        return borrowed_view(operand)
+        view = borrowed_view(operand)
     except RuntimeError as error:
         raise ArgumentTypeError(f"the values of {name} cannot be reached: {error}") from error
+    tensors.check_memory(name, operand)
+    return view
 
 
 def check_on_device(name: str, operand: Tensor, device: TorchDevice) -> None:
@@ -89,8 +91,7 @@ def check_on_device(name: str, operand: Tensor, device: TorchDevice) -> None:
         place = f"on {operand.device}" if is_tensor(operand) else "not a tensor"
         raise DeviceError(f"{name} is {place}, but the table is on {device}")
     _check_plain(name, operand)
-    if not tensors.has_memory(operand):
-        raise ArgumentTypeError(f"{name} has no memory: its storage is released, or lies elsewhere")
+    tensors.check_memory(name, operand)
 
 
 def _check_plain(name: str, operand: Tensor) -> None:
@@ -164,8 +165,10 @@ def as_indices(indices: ArrayLike, rows: int) -> ArrayOrTensor:
         array = memory_of("indices", indices)
         if (dtype := dtype_name(indices.dtype)) in INDEX_TYPES:
             return indices
-        if is_tensor(indices) and "float" in dtype:  # its bits may look like integers
-            raise ArgumentTypeError(f"indices must be integers, not {dtype}")
+        if is_tensor(indices):
+            if array.dtype.name != dtype:  # its bits only look like integers
+                raise ArgumentTypeError(f"indices must be integers, not {dtype}")
+            array = tensors.index_array(indices)  # which applies a lazy sign
     return tensors.row_indices(array.reshape(-1), rows).reshape(array.shape)
 
 

@@ -104,10 +104,22 @@ class _ArrayInterface:
             self.__array_interface__["strides"] = tuple(dtype.itemsize * n for n in tensor.stride())
 
 
-def has_memory(tensor: Tensor) -> bool:
-    """False if its storage has been released, as sharding does, or if it only wraps others."""
+def check_memory(name: str, tensor: Tensor) -> None:
+    if not _has_memory(tensor):
+        raise ArgumentTypeError(
+            f"{name} has no memory: its storage is released or shrunk, or lies elsewhere"
+        )
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Sharding releases a storage, and a tensor that only wraps others has none."""
     try:
-        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+        if not (count := tensor.numel()):
+            return True
+        if not tensor.is_contiguous():
+            count = 1 + sum((n - 1) * tensor.stride(axis) for axis, n in enumerate(tensor.shape))
+        start, room = tensor.storage_offset() * tensor.itemsize, tensor.untyped_storage().nbytes()
+        return tensor.data_ptr() > start and start + count * tensor.itemsize <= room
     except RuntimeError:
         return False
 
@@ -146,8 +158,19 @@ def on_host(values: Value) -> Value | Array:
     """A tensor as an array, with float32 for bfloat16, and anything else as it is."""
     if not is_tensor(values):
         return values
-    tensor = cast(Tensor, values).detach().cpu()
-    return (tensor.float() if dtype_name(tensor.dtype) == BFLOAT16 else tensor).numpy()
+    tensor = cast(Tensor, values)
+    try:
+        tensor = tensor.detach().cpu()
+        return (tensor.float() if dtype_name(tensor.dtype) == BFLOAT16 else tensor).numpy(
+            force=True
+        )
+    except (TypeError, NotImplementedError) as error:
+        raise ArgumentTypeError(f"a tensor cannot be made an array: {error}") from None
+
+
+def has_mask(value: object) -> bool:
+    """Whether it is a masked array. Asking `np.ma` would import that."""
+    return isinstance(value, np.ndarray) and hasattr(type(value), "mask")
 
 
 def index_array(indices: object) -> Array:

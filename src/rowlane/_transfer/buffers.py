@@ -14,7 +14,7 @@ from rowlane._errors import ArgumentError, ArgumentTypeError, DeviceError
 from rowlane._index.operands import repeats_memory
 from rowlane._system.memory import Array, address
 from rowlane._torch.gpu import runs_triton
-from rowlane._torch.tensors import dtype_name, has_memory, is_tensor, mark_written
+from rowlane._torch.tensors import check_memory, dtype_name, has_mask, is_tensor, mark_written
 from rowlane._types import ArrayOrTensor, Tensor, TorchDevice
 
 _MAX_LAYOUT = 200
@@ -64,6 +64,10 @@ class CallerBuffer:
             dtype = memory.dtype
             if memory.dtype.hasobject:
                 raise ArgumentTypeError(f"{role} holds Python objects, which cannot be transferred")
+            if has_mask(memory):
+                raise ArgumentTypeError(
+                    f"{role} has a mask, which would not move. Pass its `data`."
+                )
         self.is_contiguous = tensor.is_contiguous() if self.device else memory.flags.c_contiguous
         if not self.is_contiguous:
             if in_place:
@@ -140,10 +144,10 @@ def _as_array(value: object, role: str) -> Array:
 
 def _plain(tensor: Tensor, role: str) -> Tensor:
     torch = sys.modules["torch"]
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if not is_dense or tensor.is_conj() or tensor.is_neg():
         raise ArgumentTypeError(f"{role} must be a dense tensor whose memory holds its values")
-    if not has_memory(tensor):
-        raise ArgumentTypeError(f"{role} has no memory: its storage is released, or lies elsewhere")
+    check_memory(role, tensor)
     return tensor.detach()
 
 

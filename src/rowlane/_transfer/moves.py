@@ -45,7 +45,8 @@ def _of_rows(
 ) -> Transfer:
     role = "values" if is_write else "out"
     names, arrays = (named, given) if isinstance(named, list | tuple) else ([named], [given])
-    if not isinstance(arrays, Collection) or len(arrays) != len(names):
+    is_scalar = getattr(arrays, "ndim", None) == 0
+    if is_scalar or not isinstance(arrays, Collection) or len(arrays) != len(names):
         raise ArgumentTypeError(f"with {len(names)} names, {role} must be as many buffers")
     if not 0 < len(names) <= MAX_REGIONS:
         raise ArgumentError(f"a transfer takes 1 to {MAX_REGIONS:,} regions, not {len(names):,}")

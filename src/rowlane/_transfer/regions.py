@@ -71,10 +71,13 @@ class Region:
     @staticmethod
     def in_file(name: str, path: str | os.PathLike[str], *, writable: bool) -> Region:
         """It is read with system calls: a mapping would kill this process if the file shrank."""
-        try:  # without O_NONBLOCK, opening a pipe would hang
-            descriptor = os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_NONBLOCK)
+        flags = (os.O_RDWR if writable else os.O_RDONLY) | os.O_NONBLOCK  # or a pipe would hang
+        try:
+            descriptor = os.open(os.path.expanduser(path), flags)
         except OSError as error:
             raise file_error("register", path, error) from error
+        except ValueError as error:
+            raise ArgumentError(f"cannot register {path!r:.80}: {error}") from None
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             fault = "it is not a regular file"

@@ -30,7 +30,7 @@ def integers(values: object, what: str = "indices") -> Array:
             return array
     try:
         array = np.asarray(on_host(values))
-    except ValueError as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentTypeError(f"{what} must be a flat list of integers: {error}") from None
     if array.ndim != 1:
         raise ArgumentTypeError(f"{what} must have one dimension, not the shape {array.shape}")
@@ -65,7 +65,7 @@ def integer_rows(rows: object, widths: tuple[int, ...]) -> Array:
         return _as_int64(table)
     except OverflowError:
         raise ArgumentError(f"{expected}, and one is beyond 64 bits") from None
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, KeyError) as error:
         raise ArgumentTypeError(f"{expected}, but {error}") from None
 
 

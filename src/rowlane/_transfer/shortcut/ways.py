@@ -91,7 +91,10 @@ class Shortcut:
         if is_array := type(buffer) is np.ndarray:
             layout = layout_of(buffer.dtype, buffer.shape[1:])
         elif _is_known_tensor(buffer):
-            layout = layout_of(dtype_name(buffer.dtype), tuple(buffer.shape[1:]))
+            try:
+                layout = layout_of(dtype_name(buffer.dtype), tuple(buffer.shape[1:]))
+            except RuntimeError:  # a nested one has no shape
+                return DECLINED
         else:
             return DECLINED
         if layout != self._layout:
