@@ -127,7 +127,7 @@ def test_quantiles_hold_their_rank_in_bounded_memory(order, monkeypatch):
     x, found, shares = np.sort(x) if order == "sorted" else x, Quantiles(1), np.linspace(0, 1, 201)
     for first in range(0, len(x), 50_000):
         found.add(x[first : first + 50_000, None], range(first, first + 50_000), None)
-        assert sum(len(one.values) for (one,) in found._nodes.values()) <= 7 * quantiles.POINTS
+        assert sum(len(one.values) for one in found._nodes.values()) <= 7 * quantiles.POINTS
     found.unite(Ranks())
     ranks = np.sort(x).searchsorted(found.at(shares.tolist())[0]) / len(x)
     assert 0 < np.abs(ranks - shares).max() < 0.0003
@@ -171,6 +171,23 @@ def test_statistics_do_not_depend_on_chunks_or_ranks(monkeypatch):
             for thread in threads:
                 getattr(thread, step)()
     assert results == results[:1] * 6
+
+
+def test_a_wide_matrix_is_fitted_as_its_columns_are_but_not_one_by_one(monkeypatch):
+    monkeypatch.setattr(quantiles, "BLOCK_ROWS", 7)
+    monkeypatch.setattr(quantiles, "POINTS", 8)
+    x = np.random.default_rng(0).normal(size=(45, 300))
+    x[:, 0], x[:, 1], x[:30, 2], x[::2, 3] = NAN, x[:, 1].round(), NAN, -0.0
+    x[::3, 4], x[1::3, 4], x[5:, 5] = INF, -INF, INF
+    features = rl.column("x", fill="median"), rl.standardize(rl.clip("x", -9, 9))
+    median, z = ([fit(x[:, at], one) for at in range(7)] for one in features)
+    merges, merged = [], quantiles._merged
+    monkeypatch.setattr(quantiles, "_merged", lambda *two: merges.append(1) or merged(*two))
+    monkeypatch.setattr(Moments, "_sums_of", None)
+    assert fit(x, features[0]).fill[:7] == tuple(one.fill for one in median)
+    assert len(merges) == 45 // 7
+    wide = fit(x, features[1])
+    assert [*zip(wide.mean, wide.std, strict=True)][:7] == [(one.mean, one.std) for one in z]
 
 
 def test_files_and_memory_fit_alike(tmp_path):

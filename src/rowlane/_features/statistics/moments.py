@@ -17,6 +17,8 @@ from rowlane._system.memory import Array, frozen
 
 VALUES_A_CALL = 1 << 21
 """The high part of a square has 42 bits, and the sum of so many still fits a word."""
+MANY_COLUMNS, FEW_ROWS = 256, 2048
+"""Python takes longer over each column of such a matrix than it does to scatter the values."""
 UNIT_BITS = 1075
 """A float is its significand, times 2 to the power of its exponent field less this."""
 _SPECIAL = 0x7FF  # the exponent field of NaN and the infinities
@@ -55,6 +57,10 @@ class Moments(Statistic):
         self._scattered: ScatteredSums | None = None
 
     def add(self, values: Array, rows: range, lengths: Array | None) -> None:
+        count, width = values.shape
+        if width >= MANY_COLUMNS and count < FEW_ROWS:
+            self.add_at(values.reshape(-1), np.tile(np.arange(width), count))
+            return
         table = np.zeros(2 * (_SPECIAL + 1), _SUMS)
         for first in range(0, len(values), VALUES_A_CALL):
             columns = frozen(values[first : first + VALUES_A_CALL].T).view(np.uint64)

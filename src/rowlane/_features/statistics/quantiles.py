@@ -7,17 +7,20 @@ level moves a rank by at most 1 / (2 * POINTS) of the values: 0.07% in all for 2
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from rowlane._compile.kernel import kernel
 from rowlane._features.ragged import offsets_of
 from rowlane._features.statistics.statistic import Statistic
 from rowlane._queue.ranks import Ranks
-from rowlane._system.memory import Array
+from rowlane._system.memory import Array, frozen
 
 POINTS = 1 << 14
 """A summary of no more distinct values is exact."""
@@ -25,39 +28,72 @@ BLOCK_ROWS, BLOCK_LISTS, BLOCK_VALUES = 1 << 17, 1 << 10, 1 << 22
 
 
 class Summary(NamedTuple):
+    """Of all columns, end to end, so that a wide matrix costs no Python for each."""
+
     values: Array
-    """Distinct and ascending."""
+    """Distinct and ascending in each column."""
     ranks: Array
-    """How many are at or below each."""
+    """How many of its column are at or below each."""
+    offsets: Array
+
+    def columns(self) -> Iterator[tuple[Array, Array]]:
+        for start, stop in itertools.pairwise(self.offsets.tolist()):
+            yield self.values[start:stop], self.ranks[start:stop]
 
 
-def _distinct(values: Array, ranks: Array | None = None) -> Summary:
-    """Of ascending values."""
-    is_last = np.ones(len(values), bool)
-    is_last[:-1] = values[1:] != values[:-1]
-    lasts = np.flatnonzero(is_last)
-    # The sum makes one zero of two, which a sort leaves in any order.
-    return Summary(values[lasts] + 0.0, lasts + 1 if ranks is None else ranks[lasts])
+def _summary_of(pieces: Sequence[Array]) -> Summary:
+    ascending = np.empty((pieces[0].shape[1], sum(map(len, pieces))))
+    np.concatenate(pieces, out=ascending.T)
+    ascending.sort()
+    is_last = ascending == ascending
+    is_last[:, :-1] &= ascending[:, 1:] != ascending[:, :-1]
+    lasts, starts = np.flatnonzero(is_last), np.arange(len(ascending) + 1) * ascending.shape[1]
+    offsets = lasts.searchsorted(starts)
+    values = ascending.take(lasts) + 0.0  # one zero of two, which a sort leaves in any order
+    return Summary(values, lasts - (starts[:-1] - 1).repeat(np.diff(offsets)), offsets)
 
 
-def _summary_of(values: Array) -> Summary:
-    ascending = np.sort(values)
-    return _distinct(ascending[: ascending.searchsorted(math.nan)])
+@kernel
+def _merge(left: Summary, right: Summary, out: Summary) -> None:
+    at = on_left = on_right = 0
+    for column in range(1, len(out.offsets)):
+        left_stop, right_stop = left.offsets[column], right.offsets[column]
+        left_rank = right_rank = 0
+        while on_left < left_stop or on_right < right_stop:
+            left_value = left.values[on_left] if on_left < left_stop else math.inf
+            right_value = right.values[on_right] if on_right < right_stop else math.inf
+            if on_left < left_stop and left_value <= right_value:
+                left_rank, on_left = left.ranks[on_left], on_left + 1
+            if on_right < right_stop and right_value <= left_value:
+                right_rank, on_right = right.ranks[on_right], on_right + 1
+            out.values[at], out.ranks[at] = min(left_value, right_value), left_rank + right_rank
+            at += 1
+        out.offsets[column] = at
 
 
-def _merged(summaries: Sequence[Summary]) -> Summary:
-    values = np.concatenate([one.values for one in summaries])
-    counts = np.concatenate([np.diff(one.ranks, prepend=0) for one in summaries])
-    order = values.argsort(kind="stable")  # which merges the ascending runs
-    return _distinct(values[order], counts[order].cumsum())
+def _merged(left: Summary, right: Summary) -> Summary:
+    most = len(left.values) + len(right.values)
+    out = Summary(np.empty(most), np.empty(most, np.int64), np.zeros_like(left.offsets))
+    _merge(Summary(*map(frozen, left)), Summary(*map(frozen, right)), out)
+    return Summary(out.values[: out.offsets[-1]], out.ranks[: out.offsets[-1]], out.offsets)
 
 
 def _thinned(summary: Summary) -> Summary:
-    """The middle value of each of POINTS equal shares stands for its share."""
-    if len(summary.values) <= POINTS:
+    if (np.diff(summary.offsets) <= POINTS).all():
         return summary
-    marks = np.arange(1, 2 * POINTS + 1) * int(summary.ranks[-1]) // (2 * POINTS)
-    return _distinct(summary.values[summary.ranks.searchsorted(marks[::2], "right")], marks[1::2])
+    values, ranks = zip(*itertools.starmap(_thinned_column, summary.columns()), strict=True)
+    offsets = offsets_of(np.array([*map(len, values)]))
+    return Summary(np.concatenate(values), np.concatenate(ranks), offsets)
+
+
+def _thinned_column(values: Array, ranks: Array) -> tuple[Array, Array]:
+    """The middle value of each of POINTS equal shares stands for its share."""
+    if len(values) <= POINTS:
+        return values, ranks
+    marks = np.arange(1, 2 * POINTS + 1) * int(ranks[-1]) // (2 * POINTS)
+    middles = values[ranks.searchsorted(marks[::2], "right")]
+    is_last = np.append(middles[1:] != middles[:-1], True)
+    return middles[is_last], marks[1::2][is_last]
 
 
 class Quantiles(Statistic):
@@ -67,8 +103,8 @@ class Quantiles(Statistic):
         self._row_values = max(width * least_length, 1)
         self._begun: dict[int, tuple[int, int, list[Array]]] = {}
         """By block: its rows, how many it still lacks, and the values of the others."""
-        self._nodes: dict[tuple[int, int], list[Summary]] = {}
-        """By level and number, those that wait for their sibling. A summary for each column."""
+        self._nodes: dict[tuple[int, int], Summary] = {}
+        """By level and number, those that wait for their sibling."""
 
     def add(self, values: Array, rows: range, lengths: Array | None) -> None:
         most = BLOCK_ROWS if lengths is None else BLOCK_LISTS
@@ -85,20 +121,15 @@ class Quantiles(Statistic):
             if lacking > rows:
                 self._begun[block] = size, lacking - rows, [*pieces, values.copy()]
                 return
-        self._add_node(0, block, list(map(_thinned, self._summaries([*pieces, values]))))
+        self._add_node(0, block, _thinned(_summary_of([*pieces, values])))
 
-    def _summaries(self, pieces: Sequence[Array]) -> list[Summary]:
-        whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        return list(map(_summary_of, whole.T))
-
-    def _add_node(self, level: int, number: int, summaries: list[Summary]) -> None:
+    def _add_node(self, level: int, number: int, summary: Summary) -> None:
         while True:
             with self._lock:
                 if (sibling := self._nodes.pop((level, number ^ 1), None)) is None:
-                    self._nodes[level, number] = summaries
+                    self._nodes[level, number] = summary
                     return
-            summaries = [_thinned(_merged(two)) for two in zip(summaries, sibling, strict=True)]
-            level, number = level + 1, number // 2
+            summary, level, number = _thinned(_merged(summary, sibling)), level + 1, number // 2
 
     def unite(self, ranks: Ranks) -> None:
         begun = [
@@ -108,23 +139,24 @@ class Quantiles(Statistic):
         for their_begun, their_nodes in ranks.others((begun, list(self._nodes.items()))):
             for block, size, rows, values in their_begun:
                 self._add_piece(block, size, rows, values.reshape(-1, self._width))
-            for (level, number), summaries in their_nodes:
-                self._add_node(level, number, [Summary(*one) for one in summaries])
+            for (level, number), summary in their_nodes:
+                self._add_node(level, number, Summary(*summary))
         last = [piece for *_, pieces in self._begun.values() for piece in pieces]
-        rest = self._summaries([np.empty((0, self._width)), *last])
-        self._whole = list(map(_merged, zip(rest, *self._nodes.values(), strict=True)))
+        rest = _summary_of([np.empty((0, self._width)), *last])
+        self._whole = functools.reduce(_merged, self._nodes.values(), rest)
 
     def at(self, shares: Sequence[float]) -> list[list[float]]:
         """For each column. They interpolate as NumPy's do. A column without values has none."""
         return [
-            [_quantile(one, share) for share in shares if len(one.values)] for one in self._whole
+            [_quantile(values, ranks, share) for share in shares if len(values)]
+            for values, ranks in self._whole.columns()
         ]
 
 
-def _quantile(summary: Summary, share: float) -> float:
-    weight, rank = math.modf(share * (int(summary.ranks[-1]) - 1))
-    places = summary.ranks.searchsorted([int(rank), int(rank) + (weight > 0)], "right")
-    low, high = summary.values[places].tolist()
+def _quantile(values: Array, ranks: Array, share: float) -> float:
+    weight, rank = math.modf(share * (int(ranks[-1]) - 1))
+    places = ranks.searchsorted([int(rank), int(rank) + (weight > 0)], "right")
+    low, high = values[places].tolist()
     if not math.isfinite(gap := high - low):
         return low if weight < 0.5 else high
     return low + gap * weight if weight < 0.5 else high - gap * (1 - weight)
