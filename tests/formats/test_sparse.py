@@ -203,6 +203,51 @@ def test_an_index_that_goes_wrong_later_or_in_a_file_is_named(tmp_path):
                 use(["x"])
 
 
+def drop_ones(matrix):
+    matrix.data[matrix.data == 1] = 0
+    matrix.eliminate_zeros()
+
+
+CHANGES = {
+    "fewer entries": drop_ones,
+    "one more": lambda matrix: matrix.__setitem__((1, 0), 5),
+    "floats": lambda matrix: setattr(matrix, "data", np.log1p(matrix.data)),
+    "fewer values": lambda matrix: setattr(matrix, "data", matrix.data[:-1]),
+    "wider": lambda matrix: matrix.resize(60, 25),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Changing the sparsity structure")
+@pytest.mark.parametrize("change", CHANGES)
+def test_csr_that_changes_after_open_is_refused(change):
+    data = rl.open({"x": (matrix := sp.csr_array(DENSE.astype("int32")))})
+    CHANGES[change](matrix)
+    for use in data.read, data.pack:
+        with refused(ValueError, "column 'x' is a matrix whose .* changed since it was opened"):
+            use(["x"])
+
+
+@pytest.mark.parametrize("form", ["csc", "coo", "bsr"])
+def test_other_formats_stay_as_they_were_opened(form):
+    data = rl.open({"x": (matrix := sp.csr_array(DENSE).asformat(form))})
+    drop_ones(matrix)
+    assert_same(data.read(["x"])["x"], DENSE)
+
+
+def test_totals_with_an_axis_of_one_are_refused_with_the_remedy():
+    data = rl.open({"x": (matrix := sp.csr_matrix(DENSE)), "total": matrix.sum(1)})
+    with refused(ValueError, "cannot be combined. Flatten .* with np.ravel"):
+        data.read({"x": rl.column("x") / rl.column("total")})
+
+
+@pytest.mark.parametrize(("dtype", "total"), [(torch.float16, 2048), (torch.bfloat16, 2064)])
+def test_repeated_halves_add_up_and_reach_scipy_as_float32(dtype, total):
+    values = torch.tensor([2048] + [1] * 16, dtype=dtype)
+    matrix = torch.sparse_coo_tensor([[0] * 17] * 2, values, (1, 2), check_invariants=False)
+    got = rl.open({"x": matrix}).to_arrow()["x"].chunk(0).to_scipy()
+    assert_same(got.toarray(), np.array([[total, 0]], "float32"))
+
+
 def test_what_is_not_supported_troubles_only_those_who_ask():
     data = rl.open(
         {

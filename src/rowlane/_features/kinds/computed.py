@@ -74,7 +74,8 @@ class Computed(Nested):
         for number in range(max(counts, default=1)):
             operands = tuple(own[number % len(own)] for own in each)
             if len(shapes := {one.shape for one in operands} - {()}) > 1:
-                raise DataError(f"{self.label} have rows of {shapes}, and cannot be combined")
+                hint = ". Flatten a column of shape [rows, 1] with np.ravel." * ((1,) in shapes)
+                raise DataError(f"{self.label} have rows of {shapes}, and cannot be combined{hint}")
             for one in operands:
                 check_ids_fit(one.id_count or 0, "float64", one.label)
             yield replace(self, operands=operands).for_stack(dtype)

@@ -98,10 +98,11 @@ class SparseType(arrow.CompactType):
 
 class SparseArray(pa.ExtensionArray):  # type: ignore[misc]
     def to_scipy(self) -> scipy.sparse.csr_array:
-        """A copy, as `[rows, width]`."""
+        """A copy, as `[rows, width]`. SciPy has no floats of 16 bits, so those are float32."""
         import scipy.sparse
 
         offsets, positions, values = entries_of(self)
+        values = values.astype(np.float32) if values.dtype == np.float16 else values
         shape = len(self), self.type.width
         return scipy.sparse.csr_array((values, positions, offsets), shape, copy=True)
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
+from rowlane._errors import DataError
 from rowlane._features import bfloat16
 from rowlane._features.sparse.column import MAX_WIDTH, SparseType
 from rowlane._features.sparse.entries import Entries, add_up, check_indices, malformed
@@ -55,10 +56,6 @@ class Matrix:
             self._given, self._format = given, given.format
         self.is_by_rows = self._format == "csr" and len(self.shape) == 2
         """Then it has `offsets` and `rows`."""
-        self.has_own_runs = self._format == "coo" and len(self.shape) == 2
-        """Whether `runs` are views of its arrays, which take no memory."""
-        if is_tensor(given):
-            self.has_own_runs &= given.is_cpu and not (given.dense_dim() or _lacks_type(given))
 
     def __len__(self) -> int:
         return int(self.shape[0])
@@ -196,9 +193,18 @@ class Matrix:
             raise malformed(self.subject, f"its indptr is not {wanted}")
         return offsets
 
-    def rows(self, offsets: Array) -> Entries:
-        """Between some of its `offsets`."""
-        (_, indices, values), cut = self._compressed_arrays(), slice(*offsets[[0, -1]].tolist())
+    def rows(self, first: int, offsets: Array) -> Entries:
+        """Between its `offsets` from the `first` on, which it must still have."""
+        (now, indices, values), cut = self._compressed_arrays(), slice(*offsets[[0, -1]].tolist())
+        if (
+            (tuple(self._given.shape), values.dtype) != (self.shape, self._dtype)
+            or min(len(indices), len(values)) < cut.stop
+            or not np.array_equal(on_host(now[first : first + len(offsets)]), offsets)
+        ):
+            raise DataError(
+                f"{self.subject} is a matrix whose entries, shape or type have changed since it "
+                "was opened. Open it again, or open a copy."
+            )
         positions = np.asarray(on_host(indices[cut]))
         check_indices(positions, self._width, self.subject, "columns")
         return Entries(offsets.astype(np.int64) - cut.start, positions, self._numbers(values[cut]))

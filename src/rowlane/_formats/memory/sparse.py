@@ -54,10 +54,10 @@ class _Compressed(Rows):
         marks = np.arange(0, offsets[-1], PART_ENTRIES).astype(offsets.dtype)
         self.cuts = offsets.searchsorted(marks).tolist()
         for start, stop in zip(self.cuts, [*self.cuts[1:], len(matrix)], strict=False):
-            matrix.rows(offsets[start : stop + 1])  # so that a wrong index shows at once
+            matrix.rows(start, offsets[start : stop + 1])  # so that a wrong index shows at once
 
     def _entries(self, start: int, stop: int) -> Entries:
-        entries = self._matrix.rows(self._offsets[start : stop + 1])
+        entries = self._matrix.rows(start, self._offsets[start : stop + 1])
         return entries.tidy(self._type.width, self._matrix.subject)
 
 
@@ -70,12 +70,11 @@ class _Sorted(Rows):
         self._runs = [Run(none, none, none.astype(arrow.numpy_type(self._type.value_type)))]
         with progress("Sorting entries", None) as advance:
             for number, run in enumerate(matrix.runs()):
-                is_sorted = (run.rows[1:] >= run.rows[:-1]).all()
-                if not is_sorted:
+                if not (run.rows[1:] >= run.rows[:-1]).all():
                     order = stable_order(run.rows)
                     run = Run(*(one[order] for one in run))
-                is_free = is_sorted and matrix.has_own_runs
-                self._runs.append(run if is_free or number == 0 else self._spilled(run))
+                # No run stays a view, or a change to the matrix would reach just some entries.
+                self._runs.append(self._spilled(run) if number else Run(*map(np.array, run)))
                 advance(len(run.rows))
         marks = np.sort(np.concatenate([run.rows[::MARK_ENTRIES] for run in self._runs]))
         self.cuts = marks[:: max(1, PART_ENTRIES // MARK_ENTRIES)].tolist()
