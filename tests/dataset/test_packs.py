@@ -140,3 +140,30 @@ def test_fewer_rows_and_other_rows_are_refused(tmp_path):
     write(tmp_path / "9", range(1, 11))
     with refused(ValueError, r"not found among these.*set_epoch\(1\)"):
         rl.Loader(rl.open_packed(tmp_path), 4).load_state_dict(before.state_dict())
+
+
+def shards(folder, number, rows):
+    np.save(folder / f"{number}.npy", np.arange(rows) + 1000 * number)
+    return rl.open(folder).in_place({"x": "values"})
+
+
+def test_a_first_shard_that_is_shorter_than_a_sampled_run(tmp_path):
+    shards(tmp_path, 1, 3)
+    epoch(before := rl.Loader(shards(tmp_path, 2, 20), 8))
+    (after := rl.Loader(shards(tmp_path, 10, 20), 8)).load_state_dict(before.state_dict())
+    assert len(set(epoch(after))) == 43
+
+
+@pytest.mark.parametrize("by", [None, "x"])
+@pytest.mark.parametrize("number", [3, 10])
+def test_new_shards_never_move_held_out_rows_into_training(tmp_path, number, by):
+    shards(tmp_path, 1, 50)
+    train, held_out = shards(tmp_path, 2, 50).split([0.7, 0.3], by=by)
+    epoch(before := rl.Loader(train, 64))
+    after = rl.Loader(shards(tmp_path, number, 50).split([0.7, 0.3], by=by)[0], 64)
+    if (number, by) == (10, None):
+        with refused(ValueError, "by position .* sort last"):
+            after.load_state_dict(before.state_dict())
+    else:
+        after.load_state_dict(before.state_dict())
+        assert set(epoch(after)).isdisjoint(values_of(held_out))

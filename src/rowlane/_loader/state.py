@@ -24,7 +24,8 @@ class Sample(TypedDict):
     digests: dict[str, str]
     """From a digest of each feature's definition to one of its values."""
     first: NotRequired[dict[str, str]]
-    """The same for the first run alone, by which it is found among more rows."""
+    """The same for the `first_rows` alone, by which they are found among more rows."""
+    first_rows: NotRequired[int]
 
 
 class Source(TypedDict):
@@ -68,6 +69,7 @@ class Sampled(NamedTuple):
     run: int
     features: Features
     digests: dict[str, str]
+    first_rows: int
     of_first_run: dict[str, str]
 
     @classmethod
@@ -75,10 +77,11 @@ class Sampled(NamedTuple):
         """Its rows may be read `within` another store, where they begin at `first`."""
         bounds, run = store.bounds, digests.run_rows_for(store)
         found = (within or store).sample_digests(tuple(first + one for one in bounds), run)
-        of_first_run = {}
+        first_file_rows = next(filter(None, store.file_starts), store.rows)
+        first_rows, of_first_run = min(run, first_file_rows), {}
         if within is None:
-            (of_first_run,) = digests.of_runs(store, [0], _first_run_rows(bounds, run))
-        return cls(bounds, run, store.features, found, of_first_run)
+            (of_first_run,) = digests.of_runs(store, [0], first_rows)
+        return cls(bounds, run, store.features, found, first_rows, of_first_run)
 
     def by_definition(self) -> Sample:
         names = {
@@ -90,12 +93,8 @@ class Sampled(NamedTuple):
         sample = Sample(bounds=self.bounds, run=self.run, digests=own)
         if self.of_first_run:
             sample["first"] = {key: self.of_first_run[name] for key, name in names.items()}
+            sample["first_rows"] = self.first_rows
         return sample
-
-
-def _first_run_rows(bounds: list[int], run: int) -> int:
-    """It ends with the first pack that has rows."""
-    return min(run, next(filter(None, bounds), 0))
 
 
 def saved(identity: Identity, progress: Progress, sample: Sample, order: str | None) -> State:
@@ -140,11 +139,18 @@ def checked(
     sample = cast(Sample, state.get("sample"))
     name = changed_feature(sample, store) if "sample" in state else None
     if name is not None and has_grown:
-        if _holds_first_run(sample, store):  # new files sort anywhere, as 10 does before 9
+        if _is_chosen_by_position(store):
+            cause = (
+                " If new files sort among the old, as 10 does before 9, a split or subset by "
+                "position now holds rows that it left out before. Name them so that they sort last."
+            )
+        elif _holds_first_run(sample, store):
             return progress
+        else:
+            cause = ""
         raise ArgumentError(
             f"the {rows:,} rows over which the state was saved were not found among these: feature "
-            f"{name!r} has other values here. To go on all the same, call "
+            f"{name!r} has other values here.{cause} To go on all the same, call "
             f"set_epoch({progress.epoch}) in place of loading the state."
         )
     if name is not None:
@@ -219,10 +225,18 @@ def _differing(then: Mapping[str, str], now: Mapping[str, str], features: Featur
 
 def _holds_first_run(sample: Sample, store: Store) -> bool:
     """Whether a pack or shard begins with the rows that the sample's began with."""
-    run, then = _first_run_rows(sample["bounds"], sample["run"]), sample.get("first")
-    each = digests.of_runs(store, store.file_starts, run)
-    return isinstance(then, dict) and any(
-        _differing(then, now, store.features) is None for now in each
+    if not isinstance(then := sample.get("first"), dict):
+        return False
+    rows = whole_number("the state's first_rows", sample.get("first_rows"), 0, sample["run"])
+    each = digests.of_runs(store, store.file_starts, rows)
+    return any(_differing(then, now, store.features) is None for now in each)
+
+
+def _is_chosen_by_position(store: Store) -> bool:
+    """Whether it has only some of another's rows, and no key has chosen those."""
+    return not store.sides and any(
+        (store.rows < one.rows and store.features == one.features) or _is_chosen_by_position(one)
+        for one in store.children
     )
 
 
