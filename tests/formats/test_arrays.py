@@ -313,3 +313,23 @@ def test_a_large_array_is_scanned_in_bounded_memory(tmp_path, writer, monkeypatc
         tracemalloc.stop()
     assert len(held) == 48
     assert peak + max(held) < 5 << 20
+
+
+def test_a_file_of_statistics_among_shards_adds_no_rows(tmp_path):
+    for name, arrays in {"a": "x", "c": "yz", "d": "xy"}.items():
+        save_npz(tmp_path / name, dict.fromkeys(arrays, np.ones(2)))
+    assert np.isnan(rl.open(tmp_path).read(["x"])["x"]).sum() == 2, "a shard may lack an array"
+    save_npz(tmp_path / "stats", {"mean": np.ones(3)})
+    for shard in {"x": np.ones(2)}, {"x": np.ones(2), "y": np.ones(2), "mean": np.ones(3)}:
+        save_npz(tmp_path / "a", shard)
+        with refused(ValueError, "stats' is no shard of the table in .*a'.*glob"):
+            rl.open([tmp_path / "a", tmp_path / "stats"]).read(["x"])
+    with refused(ValueError, "a' has no one number of rows.* It lacks 'z'"):
+        rl.open([tmp_path / "a", tmp_path / "c"]).read(["z"])
+
+
+def test_fields_of_unlike_shapes_do_not_become_lists(tmp_path):
+    for width in 2, 3:
+        np.save(tmp_path / f"{width}.npy", np.zeros(2, [("xy", "f4", width)]))
+    with refused(ValueError, r"'values.xy' has rows of shape \(2,\) in .*2.npy' but \(3,\)"):
+        rl.open(tmp_path).read(["values.xy"])

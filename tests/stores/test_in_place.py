@@ -162,7 +162,7 @@ def npz(save=np.savez, **arrays):
     ],
 )
 def test_one_shard_that_it_cannot_take(tmp_path, write, reason):
-    np.savez(tmp_path / "a.npz", x=np.ones((2, 2)))
+    np.savez(tmp_path / "a.npz", x=np.ones((2, 2)), y=np.ones(2))
     write(tmp_path)
     with refused(ValueError, f"{reason}.*dataset.pack"):
         rl.open(tmp_path).in_place(["x"])

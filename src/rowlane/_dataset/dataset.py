@@ -139,8 +139,9 @@ class Dataset:
 
         The ranks evaluate the steps together, unless all of them have done so.
         """
-        if (table := self._union).is_uneven:
-            table = table.holding(columns := self._with_steps(columns))
+        if self._union.is_uneven:
+            columns = self._with_steps(columns)
+        table = self._union.holding(columns)
         if not all(ranks.gather(table in self._selections)):
             if self._parent is None or self._partition_filters:
                 selection, steps = Selection(table), self._steps

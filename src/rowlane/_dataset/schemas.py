@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 from pyarrow import types
@@ -96,14 +96,25 @@ def _arrays_with_rows(
 
 
 def _unlike_shapes(name: str, kinds: Mapping[pa.DataType, Sequence[Reader]]) -> str | None:
-    holders = {arrow.element_type(kind)[1]: readers[0] for kind, readers in kinds.items()}
-    if len(holders) == 1:
-        return None
-    (shape, one), (other_shape, other), *_ = holders.items()
-    return (
-        f"column {name!r} has rows of shape {shape} in {one.name!r} but {other_shape} in "
-        f"{other.name!r}. Shards may differ only in their first axis: open these apart."
-    )
+    known: dict[str, tuple[tuple[int, ...], Reader]] = {}
+    for kind, (other, *_) in kinds.items():
+        for path, other_shape in _shapes(name, kind):
+            shape, one = known.setdefault(path, (other_shape, other))
+            if shape != other_shape:
+                return (
+                    f"column {path!r} has rows of shape {shape} in {one.name!r} but {other_shape} "
+                    f"in {other.name!r}. Shards may differ only in their first axis: open these "
+                    "apart."
+                )
+    return None
+
+
+def _shapes(name: str, kind: pa.DataType) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Of a column, and of its fields."""
+    element, shape = arrow.element_type(kind)
+    yield name, shape
+    for field in element if types.is_struct(element) else ():
+        yield from _shapes(f"{name}.{field.name}", field.type)
 
 
 def _with_values(
@@ -138,6 +149,7 @@ def _conflict(name: str, kinds: Mapping[pa.DataType, Reader]) -> str:
         return _conflict(name, {kind: kinds[kind] for kind in earlier})
     other = next((one for one in earlier if widen(one, last, checked=True) is None), earlier[0])
     return (
-        f"column {name!r} is {other} in {kinds[other].name!r} but {last} in {kinds[last].name!r}, "
-        "and no type holds both. Write the files with one type, or open them apart."
+        f"column {name!r} is {arrow.type_name(other)} in {kinds[other].name!r} but "
+        f"{arrow.type_name(last)} in {kinds[last].name!r}, and no type holds both. Write the files "
+        "with one type, or open them apart."
     )

@@ -17,6 +17,7 @@ from rowlane._features.columns import Columns
 from rowlane._formats import Reader
 from rowlane._formats.batches import as_type, only, with_columns, without_columns
 from rowlane._formats.reader import BATCH_ROWS, Request
+from rowlane._lazy import cached_property
 from rowlane._sources.folders import Constants, FolderColumns, Folders
 from rowlane._system.memory import Array
 
@@ -74,11 +75,31 @@ class Union:
     def holding(self, columns: Collection[str]) -> Union:
         """The table that has these columns, which is this one unless it `is_uneven`."""
         if not self.is_uneven:
+            self._refuse_other_tables(columns)
             return self
         readers = tuple(reader.holding(columns) for reader in self.readers)
         if readers not in self._tables:
             self._tables.setdefault(readers, Union(readers, *self._paths, self._whole))
-        return self._tables[readers]
+        return self._tables[readers].holding(columns)
+
+    @cached_property
+    def _array_names(self) -> dict[frozenset[str], Reader]:
+        """Each set of arrays that a file with rows has, and the first such file."""
+        files = [one for one in reversed(self.readers) if one.has_shapes and one.part_rows]
+        alike = {id(one.schema): one for one in files}  # shards mostly share one
+        return {frozenset(one.schema.names): one for one in alike.values()}
+
+    def _refuse_other_tables(self, columns: Collection[str]) -> None:
+        """A file of statistics among shards would add rows of nothing but nulls."""
+        shards = [names for names in self._array_names if not names.isdisjoint(columns)]
+        known = frozenset[str]().union(*shards)
+        for names, other in self._array_names.items() if shards else ():
+            if names.isdisjoint(known):
+                raise DataError(
+                    f"{other.name!r} is no shard of the table in "
+                    f"{self._array_names[shards[0]].name!r}, since it has none of its arrays. "
+                    "Choose the files with a glob, or open them apart."
+                )
 
     def _whole_names(self) -> Columns:
         assert self._whole is not None

@@ -81,10 +81,15 @@ class ArrayReader(FileReader):
                 f"table: {self._shown(own)}. Ask only for arrays of one length at a time."
             )
         if not lengths:
+            remedy = (
+                f"It lacks {next(iter(columns))!r}, so leave it out, or ask for one of its own too."
+                if columns
+                else "Ask for some by name, as in "
+                f"len(dataset.in_place([{next(iter(self._lengths))!r}]))."
+            )
             raise DataError(
                 f"{self.name!r} has no one number of rows, since its arrays differ in length: "
-                f"{self._shown(self._lengths)}. Ask for some by name, as in "
-                f"len(dataset.in_place([{next(iter(self._lengths))!r}]))."
+                f"{self._shown(self._lengths)}. {remedy}"
             )
         if (rows := lengths.pop()) not in self._of_length:
             arrays = {name: self._arrays[name] for name, n in self._lengths.items() if n == rows}
