@@ -155,6 +155,17 @@ def test_a_link_back_up_is_not_followed(tree):
     assert len(rl.open(tree)) == 4
 
 
+def test_a_broken_link_is_a_missing_file_if_it_matches(tmp_path):
+    write_parquet(tmp_path / "1.parquet", {"a": [1]})
+    (tmp_path / "2.parquet").symlink_to("unfetched")
+    assert values(tmp_path / "1*") == [1]
+    for source in tmp_path, tmp_path / "*.parquet":
+        with refused(FileNotFoundError, "2.parquet'"):
+            rl.open(source)
+    with refused(FileNotFoundError, "2.parquet'"):
+        rl.open_packed(tmp_path / "2*")
+
+
 def test_structs_unite_by_field_name(tmp_path):
     write_parquet(tmp_path / "1", {"a": [{"x": 1}, None]})
     write_parquet(tmp_path / "2", {"a": [{"y": "b", "x": 2}]})

@@ -92,6 +92,8 @@ class Place:
     def entries(self, folder: str) -> Entries:
         """Empty if there is no such folder."""
         listed = self._trees.children(folder) if self._trees else self._list(folder)
+        if self.is_local:
+            listed += _broken_links(self.absolute(folder) or ".")
         # Some stores keep an empty object under each folder's name. The folder wins.
         return {one.base_name: one for one in sorted(listed, key=lambda one: not one.is_file)}
 
@@ -155,6 +157,14 @@ class Place:
             except (pa.ArrowException, UnicodeError) as error:
                 where = shown(self.location)
                 raise ArgumentError(f"cannot use {where!r} as a location: {error}") from None
+
+
+def _broken_links(folder: str) -> list[pa.fs.FileInfo]:
+    """pyarrow leaves them out, so a shard that was moved or never fetched would go unnoticed."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        broken = [one for one in entries if one.is_symlink() and not os.path.exists(one)]
+        return [pa.fs.FileInfo(one.path, pa.fs.FileType.File) for one in broken]
+    return []
 
 
 def _open_unchanged(file: SourceFile, format: Format | None) -> Reader:
