@@ -223,6 +223,20 @@ def test_arrays_that_were_appended_to_one_file_are_not_dropped(tmp_path):
         rl.open(tmp_path / "a")
 
 
+def test_days_that_no_date_holds_do_not_wrap_round(tmp_path):
+    days = np.array(["NaT", 2**32], "M8[D]")
+    assert saved(tmp_path / "a.npy", days[:1]).to_arrow()["values"].to_pylist() == [None]
+    with refused(ValueError, "b.npy': its dates lie beyond"):
+        saved(tmp_path / "b.npy", days).read(["values"])
+
+
+def test_a_file_without_a_header_gets_its_remedy(tmp_path):
+    for data, remedy in (bytes(64), "np.memmap"), (b"version https://git-lfs", "lfs pull"):
+        (tmp_path / "a.npy").write_bytes(data)
+        with refused(ValueError, remedy):
+            rl.open(tmp_path / "a.npy")
+
+
 def test_other_archives_are_no_tables(tmp_path):
     scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.eye_array(3, format="coo"))
     with refused(ValueError, r"a.npz' .* rl.open\({\"x\": scipy.sparse.load_npz"):

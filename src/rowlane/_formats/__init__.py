@@ -16,6 +16,7 @@ from rowlane._formats.text.reader import TextReader, open_text, with_shared_type
 __all__ = ["FileReader", "Format", "Reader", "SourceFile", "open_file", "together"]
 
 _SNIFFED_BYTES = 1 << 10  # the whole header of most files of arrays
+_COMPRESSED = {".gz", ".bz2", ".xz", ".zst", ".zip"}
 
 
 def open_file(file: SourceFile, format: Format | None = None) -> Reader:
@@ -74,11 +75,19 @@ def _advice(file: SourceFile, head: bytes) -> str:
         return "It has no bytes, so its writer may have failed."
     if suffixes & {".pt", ".pth", ".pkl"}:
         return "Nothing is unpickled: load it yourself, and open its tensors as a dict."
+    if head.startswith(b"version https://git-lfs"):
+        return "It only points to a file in Git LFS: fetch that with `git lfs pull`."
+    if suffixes & {".npy", ".bin", ".dat"} and not suffixes & _COMPRESSED:
+        return (
+            "If it holds bare numbers, as np.memmap and tofile write them, open "
+            '{"x": np.memmap(path, dtype, "r").reshape(-1, width)}. If it is CSV, pass '
+            "format=rl.csv()."
+        )
     if ".h5ad" in suffixes:
         return "Stream it through anndata, as rowlane's manual shows under 'Sparse matrices'."
     if head.startswith(b"PARE"):
         return "It is encrypted Parquet: read it with pyarrow, and pass the table to rl.open."
-    if suffixes & {".gz", ".bz2", ".xz", ".zst", ".zip"}:
+    if suffixes & _COMPRESSED:
         return "Decompress it first or, if it holds CSV, pass format=rl.csv()."
     return (
         "If it is CSV, pass format=rl.csv(). If it merely lies among your data, choose the files "
