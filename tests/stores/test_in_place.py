@@ -248,6 +248,17 @@ def test_a_state_notices_two_small_members_that_changed_places(tmp_path):
         rl.Loader(rl.concat([a, c, b, d]), 9).load_state_dict(state)
 
 
+def test_ranks_can_tell_small_shards_that_changed_places(tmp_path):
+    def checksum(folder, order):
+        (folder := tmp_path / folder).mkdir()
+        for number, value in enumerate(order):
+            np.save(folder / f"{number}.npy", np.full((1 if value else 5000, 40), value))
+        np.save(folder / "empty.npy", np.zeros((0, 40), int))
+        return rl.open(folder).in_place(["values"])._store.checksum
+
+    assert checksum("a", [0, 1, 2, 0]) == checksum("b", [0, 1, 2, 0]) != checksum("c", [0, 2, 1, 0])
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_shards_hold_no_descriptors_and_a_mapping_each(tmp_path, monkeypatch):
     def held():

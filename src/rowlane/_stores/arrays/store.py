@@ -9,7 +9,7 @@ import numpy as np
 from rowlane._compile.native import Native
 from rowlane._features.fitted import Features
 from rowlane._lazy import cached_property
-from rowlane._stores import pieces
+from rowlane._stores import digests, pieces
 from rowlane._stores.arrays import cpu
 from rowlane._stores.arrays.files import ShardFiles
 from rowlane._stores.store import DeviceStore, Store
@@ -18,6 +18,7 @@ from rowlane._system.memory import Array, address
 from rowlane._types import TorchDevice
 
 GUESSES_A_SHARD = 8
+CHECKED_BYTES = 64
 
 
 class ArrayStore(Store):
@@ -77,6 +78,19 @@ class ArrayStore(Store):
     @property
     def file_starts(self) -> list[int]:
         return list(self._firsts[:-1].tolist())
+
+    @cached_property
+    def checksum(self) -> str:
+        """Of a few bytes amid every shard, so that ranks notice shards which a sample misses."""
+        rows = np.diff(self._firsts)
+        starts, parts = self.files.extents[:, 0] - address(self.files.bytes), [rows]
+        with self.reading():
+            for one in self.values if self.rows else ():
+                offsets, strides, _ = self._places[one.feature].T
+                size = min(one.row_bytes, CHECKED_BYTES)
+                middles = starts + offsets + rows // 2 * strides + (one.row_bytes - size) // 2
+                parts.append(self.files.bytes[middles[rows > 0, None] + np.arange(size)])
+        return digests.of_bytes(*parts)
 
     @property
     def is_verified(self) -> bool:
