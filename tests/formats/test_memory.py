@@ -3,6 +3,7 @@
 import tempfile
 
 import datasets
+import h5py
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pytest
 import torch
-from support import refused, write_parquet
+from support import assert_same, refused, write_parquet
 
 import rowlane as rl
 from rowlane._formats import spill
@@ -191,3 +192,19 @@ def test_hugging_faces_transform_is_named_and_a_lazy_map_applied():
     assert columns_of(streamed.filter(lambda row: row["x"] > 10)) == {"x": [20]}
     with refused(ValueError, r"data\['train'\]"):
         rl.open(datasets.IterableDatasetDict(train=streamed))
+
+
+def test_other_libraries_arrays_keep_their_shape_and_values(tmp_path):
+    values = np.arange(24, dtype="float32").reshape(4, 3, 2)
+    negated = torch.complex(*[torch.from_numpy(-values)] * 2).conj().imag
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = values.astype(">f4")
+        dataset = rl.open({"h5py": file["x"], "view": memoryview(values), "lazy": negated})
+    assert_same(dataset.read(dataset.schema.names), dict.fromkeys(dataset.schema.names, values))
+
+
+def test_days_that_no_date_holds_do_not_wrap_round():
+    days = np.array([2**32], "M8[D]")
+    for column in days, [days]:
+        with refused(ValueError, "'x' .*(dates lie beyond|too large for date32)"):
+            rl.open({"x": column}).to_arrow()

@@ -299,6 +299,10 @@ def unambiguous(value: object) -> object:
         plain = value if multiple == 1 else value.astype(f"{value.dtype.kind}8[{unit}]")
         if multiple > 1 and not np.array_equal(plain.astype(value.dtype), value, equal_nan=True):
             raise OverflowError(f"its times of {value.dtype} do not fit {plain.dtype}")
+        if unit == "D" and value.dtype.kind == "M":
+            days = np.asarray(plain)[~np.isnat(plain)].astype(np.int64)
+            if (days != days.astype(np.int32)).any():  # pyarrow would wrap them round
+                raise OverflowError("its dates lie beyond 32 bits of days")
         return plain
     if isinstance(value, dict):
         return {key: unambiguous(inner) for key, inner in value.items()}

@@ -72,10 +72,6 @@ def to_column(values: Array, code: str = "") -> pa.Array:
         fields = [to_column(flat[name]) for name in names]
         return shaped(pa.StructArray.from_arrays(fields, names), values.shape)
     values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"])
-    if values.dtype.kind == "M" and np.datetime_data(values.dtype.str)[0] == "D":
-        days = values[~np.isnat(values)].astype("M8[D]").view(np.int64)
-        if (days != days.astype(np.int32)).any():  # pyarrow would wrap them round
-            raise OverflowError("its dates lie beyond 32 bits of days")
     if code:
         return shaped(floats.from_bits(values.reshape(-1), code), values.shape)
     return from_array(values)

@@ -85,19 +85,11 @@ def _sliceable(name: str, column: object) -> Array | Tensor | pa.Array:
     if isinstance(column, Matrix):
         return sparse.sliceable(column)
     if is_tensor(column) and not (tensor := cast(Tensor, column)).is_complex():
-        return tensor.detach().to_dense()
+        return tensor.detach().to_dense().resolve_neg()
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
-    if str(getattr(column, "dtype", None)) == BFLOAT16:  # of ml_dtypes, in NumPy or JAX
-        return np.asanyarray(column)
-    if isinstance(column, np.ndarray):
-        if column.dtype.kind in "biuf" and column.itemsize <= 8:
-            return column
-        flat = column.reshape(-1)
-        if flat.dtype.kind in "SU":  # pyarrow would end each at its first zero byte
-            kind = pa.large_binary() if flat.dtype.kind == "S" else pa.large_string()
-            return shaped(pa.array(flat.tolist(), kind), column.shape)
-        return shaped(arrow.from_python(flat), column.shape)
+    if _is_like_an_array(column):
+        return _sliceable_array(np.asanyarray(column))
     cells, dtype = cast(Iterable[object], column), getattr(column, "dtype", None)
     if is_a(column, "polars", "Series"):
         if reason := polars_frames.obstacle(dtype):
@@ -107,6 +99,24 @@ def _sliceable(name: str, column: object) -> Array | Tensor | pa.Array:
     if hasattr(column, "__arrow_c_stream__"):
         return pa.chunked_array(column)
     return arrow.from_python(cells)
+
+
+def _is_like_an_array(column: object) -> bool:
+    """As those of JAX, h5py and Zarr are. pandas has its own idea of what is null."""
+    has_type = isinstance(getattr(column, "dtype", None), np.dtype) and hasattr(column, "__array__")
+    return isinstance(column, memoryview) or (
+        has_type and not is_a(column, "pandas", "Series", "Index")
+    )
+
+
+def _sliceable_array(values: Array) -> Array | pa.Array:
+    if (values.dtype.kind in "biuf" and values.itemsize <= 8) or values.dtype.name == BFLOAT16:
+        return values
+    flat = values.reshape(-1)
+    if flat.dtype.kind in "SU":  # pyarrow would end each at its first zero byte
+        kind = pa.large_binary() if flat.dtype.kind == "S" else pa.large_string()
+        return shaped(pa.array(flat.tolist(), kind), values.shape)
+    return shaped(arrow.from_python(flat), values.shape)
 
 
 def _lists(name: str, ragged: Ragged) -> pa.Array:
