@@ -138,6 +138,9 @@ class Regions:
         with self._lock:
             return self._named(name)
 
+    def numbered(self, number: int) -> Region | None:
+        return self._by_number.get(number)
+
     def has(self, number: int) -> bool:
         return number in self._by_number
 

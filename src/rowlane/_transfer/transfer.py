@@ -16,7 +16,7 @@ from rowlane._transfer import limits, wire
 from rowlane._transfer.buffers import CallerBuffer
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving.copy import copy_flat
-from rowlane._transfer.moving.staging import on_host
+from rowlane._transfer.moving.staging import on_host, through_copy
 from rowlane._transfer.moving.walk import Origin, PlacedBlocks
 from rowlane._transfer.regions import read_only
 from rowlane._transfer.shortcut.cpu import MAX_BLOCKS, MAX_MAPPED_BYTES
@@ -110,10 +110,12 @@ class Transfer:
             details = {"via": link.via, "blocks": blocks.count * len(regions)}
             with stage("transfer", lambda: {**details, "bytes": local.nbytes}):
                 plan = TransferPlan(self._is_write, regions, blocks, local)
-                if not any(local.devices) or link.reaches_gpus(plan):
+                is_on_gpu = any(local.devices)
+                if not link.may_overlap(plan) and (not is_on_gpu or link.reaches_gpus(plan)):
                     link.move(plan)
                     return
-                with on_host(local, is_written=not self._is_write) as staged:
+                staging = on_host if is_on_gpu else through_copy
+                with staging(local, is_written=not self._is_write) as staged:
                     link.move(plan._replace(local=staged))
 
     def _checked(self, regions: list[Description], origins: list[Origin]) -> Blocks:

@@ -1,4 +1,4 @@
-"""A GPU's side of a transfer as bytes in pinned memory, for transports that reach only the host."""
+"""One side of a transfer as a copy on the host, if it lies on a GPU or overlaps the other."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rowlane._errors import DeviceError, Error
-from rowlane._system.memory import Array
+from rowlane._errors import DeviceError, Error, NoMemoryError
+from rowlane._system.memory import Array, address
 from rowlane._transfer import limits
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving import cpu
@@ -39,12 +39,33 @@ def on_host(data: PlacedBlocks, *, is_written: bool) -> Iterator[PlacedBlocks]:
         flat = as_bytes(staging(-(-data.nbytes // 8), next(filter(None, data.devices))))
         if not is_written:
             _copy(data, flat, is_gather=True)
-    total, units = data.blocks.total, [origin.unit for origin in data.origins]
-    bases = itertools.accumulate((total * unit for unit in units), initial=flat.data_ptr())
-    yield PlacedBlocks(Blocks.end_to_end(total), list(map(Origin, bases, units)))
+    yield _end_to_end(data, flat.data_ptr())
     if is_written:
         with _worded():
             _copy(data, flat, is_gather=False)
+
+
+@contextlib.contextmanager
+def through_copy(data: PlacedBlocks, *, is_written: bool) -> Iterator[PlacedBlocks]:
+    """As `on_host`, for a side that lies there."""
+    try:
+        flat = np.empty(data.nbytes, np.uint8)
+    except MemoryError:
+        raise NoMemoryError(
+            f"the two sides of this transfer may overlap, and there is no memory for a copy of its "
+            f"{data.nbytes:,} bytes: split it."
+        ) from None
+    if not is_written:
+        _copy_on_host(data, flat, is_gather=True)
+    yield _end_to_end(data, address(flat))
+    if is_written:
+        _copy_on_host(data, flat, is_gather=False)
+
+
+def _end_to_end(data: PlacedBlocks, start: int) -> PlacedBlocks:
+    total, units = data.blocks.total, [origin.unit for origin in data.origins]
+    bases = itertools.accumulate((total * unit for unit in units), initial=start)
+    return PlacedBlocks(Blocks.end_to_end(total), list(map(Origin, bases, units)))
 
 
 @contextlib.contextmanager
@@ -66,8 +87,13 @@ def _copy(data: PlacedBlocks, flat: Tensor, *, is_gather: bool) -> None:
         its_own, start = flat[start : start + part.nbytes], start + part.nbytes
         if device is not None:
             _copy_on_device(part, its_own, device, is_gather)
-        elif error := copy_flat(part, its_own.numpy(), is_gather=is_gather):
-            raise file_failure(error)
+        else:
+            _copy_on_host(part, its_own.numpy(), is_gather)
+
+
+def _copy_on_host(data: PlacedBlocks, flat: Array, is_gather: bool) -> None:
+    if error := copy_flat(data, flat, is_gather=is_gather):
+        raise file_failure(error)
 
 
 def _copy_on_device(data: PlacedBlocks, flat: Tensor, device: TorchDevice, is_gather: bool) -> None:

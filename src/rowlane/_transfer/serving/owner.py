@@ -8,6 +8,7 @@ import socket
 from rowlane._system.shared import CAN_SHARE
 from rowlane._transfer import limits
 from rowlane._transfer.handshake import SECRET_BYTES, Ticket
+from rowlane._transfer.overlap import offered_here
 from rowlane._transfer.regions import Regions
 from rowlane._transfer.serving.acceptor import Acceptor
 from rowlane._transfer.serving.inbox import Inbox
@@ -31,6 +32,7 @@ class Owner:
         if CAN_SHARE:
             listeners.append(sockets.listen_locally(self.ticket.local_name))
         self.regions, self.inbox, self._exporter = Regions(), Inbox(), Exporter(bound)
+        offered_here[self.ticket.local_name] = self.regions
         self.plane = Plane(self.regions.grants, self.inbox.notice_pipe)
         self.acceptor = Acceptor(listeners, self.ticket.secret, self._admit, self._drop_stalled)
         _recorder.on_switch.add(self._show_tracing)

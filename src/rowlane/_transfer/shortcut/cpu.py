@@ -57,6 +57,8 @@ class Target(Record):
     mapping: int
     page: int
     epoch: int
+    may_overlap: int
+    """Whether a buffer may be the owner's own view of the mapped memory."""
 
 
 @inline
@@ -97,7 +99,7 @@ def _move_mapped(target: Target, far: Listing, near: Listing, size: int, is_writ
         return DECLINED
     fetch_add(page, USES, 1)
     is_current = fetch_add(page, EPOCH, 0) == target.epoch
-    if is_current and near.count == 1:
+    if is_current and near.count == 1 and not target.may_overlap:
         _copy(stream, far, origin[0] + near.low * origin[1], size, 1 - is_write)
     elif is_current:
         _copy(stream, near if is_write else far, stream.messages, size, 1)

@@ -46,6 +46,7 @@ class Shortcut:
         mapping: Array | None = None,
         page: Array | None = None,
         epoch: int = 0,
+        may_overlap: bool = False,
     ) -> None:
         target = cpu.Target.new(
             stream=channel.stream.address,
@@ -56,6 +57,7 @@ class Shortcut:
             mapping=0 if mapping is None else address(mapping),
             page=0 if page is None else address(page),
             epoch=epoch,
+            may_overlap=may_overlap,
         )
         self._address, self._kept = target.address, (target, channel, mapping, page)
         self._layout, self._move = region.layout, _compiled()

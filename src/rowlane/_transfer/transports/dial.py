@@ -13,6 +13,7 @@ from rowlane._errors import (
 )
 from rowlane._system.shared import CAN_SHARE
 from rowlane._transfer.handshake import Ticket, introduce
+from rowlane._transfer.overlap import offered_here
 from rowlane._transfer.streaming import sockets
 from rowlane._transfer.streaming.channel import Channel
 from rowlane._transfer.transports.nixl import NixlLink, can_use_rdma
@@ -27,7 +28,9 @@ def dial(ticket: Ticket, via: str | None, timeout: float) -> Link:
         connection = _reach(ticket, via, timeout)
         try:
             introduce(connection, ticket)
-            return _link(Channel(connection, ticket.owner, timeout), ticket, via)
+            link = _link(Channel(connection, ticket.owner, timeout), ticket, via)
+            link.owner_here = offered_here.get(ticket.local_name)
+            return link
         except BaseException:
             connection.close()
             raise

@@ -48,7 +48,8 @@ class SharedLink(Link):
         mapping = self._mappings.get(region)
         if mapping is None and region.storage is Storage.SHARED:
             return None
-        return Shortcut(self.channel, region, mapping, self._page.words, self._epoch)
+        may_overlap = self.owner_here is not None
+        return Shortcut(self.channel, region, mapping, self._page.words, self._epoch, may_overlap)
 
     def _copy(self, plan: TransferPlan) -> bool:
         """False, with nothing copied, if the owner has unregistered something meanwhile."""

@@ -13,7 +13,8 @@ from rowlane._torch.objects import learn_arrays
 from rowlane._transfer import wire
 from rowlane._transfer.lists.blocks import Blocks
 from rowlane._transfer.moving.walk import Origin, PlacedBlocks
-from rowlane._transfer.regions import file_failure
+from rowlane._transfer.overlap import may_overlap
+from rowlane._transfer.regions import Regions, file_failure
 from rowlane._transfer.shortcut.ways import Shortcut
 from rowlane._transfer.streaming.channel import Channel
 from rowlane._transfer.streaming.cpu import NOTHING
@@ -45,6 +46,8 @@ class Link:
     """A connection to an owner, for one thread at a time. A refusal leaves it usable."""
 
     via = "tcp"
+    owner_here: Regions | None = None
+    """The owner's regions, if it is in this process."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -86,6 +89,10 @@ class Link:
             self.shortcuts.pop(name, None)
         self._described.update(zip(names, regions, strict=True))
         return regions
+
+    def may_overlap(self, plan: TransferPlan) -> bool:
+        owner = self.owner_here
+        return owner is not None and may_overlap(plan.local, owner, plan.parts, plan.blocks)
 
     def reaches_gpus(self, plan: TransferPlan) -> bool:
         """Whether `move` takes this plan with local origins on a GPU."""
