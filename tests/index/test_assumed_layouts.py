@@ -7,13 +7,15 @@ import pytest
 import torch
 from support import refused
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import rowlane as rl
 from rowlane._compile import cpython, ndarray
 from rowlane._index.cpu import shortcut
 from rowlane._system import fork_join
 from rowlane._system.memory import address
-from rowlane._torch import fields, objects
+from rowlane._torch import fields, objects, private
 from rowlane._transfer.lists import cpu
 
 KNOWN_LAYOUT = pytest.mark.skipif(
@@ -163,6 +165,40 @@ def test_a_tangent_is_not_dropped(either_reader):
         with refused(ValueError, "values carries a tangent"):
             rl.scatter_add(plain, indices, dual)
         assert rl.gather(dual.detach(), indices).tolist() == [1, 1, 1]
+
+
+RECORDERS = {
+    "jit": torch.jit.trace,
+    "make_fx": lambda function, example: make_fx(function)(example),
+    "before dispatch": lambda function, example: make_fx(function, pre_dispatch=True)(example),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("record", RECORDERS.values(), ids=RECORDERS)
+def test_a_recorded_graph_never_misses_a_call(unlearnt, record):
+    table, indices = torch.arange(3.0), torch.tensor([2, 0, 1])
+    for _ in "shut", "open":
+        with refused(ValueError, "would miss this call"):
+            record(lambda given: rl.gather(table, given), indices)
+        with refused(ValueError, "would miss this call"):
+            record(lambda given: rl.scatter_add(table, given, torch.ones(3)) or table, indices)
+        rl.scatter_add(table, indices, rl.gather(table, indices))
+    graph = record(lambda given: rl.nn.index(table, given), indices)
+    assert graph(torch.tensor([1, 1, 2])).tolist() == [4, 4, 8]
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_a_dispatch_mode_shuts_the_shortcut_and_no_more(unlearnt, monkeypatch, has_keys):
+    assert private.interception_keys()
+    if not has_keys:
+        monkeypatch.setattr(private, "_HAS_KEY", "gone")
+    table, indices = torch.arange(3.0), torch.tensor([2, 0])
+    out = rl.gather(table, indices)
+    assert shortcut.gather_into(table, indices, out)
+    with FlopCounterMode(display=False):
+        assert not shortcut.gather_into(table, indices, out)
+        assert rl.gather(table, indices).tolist() == [2, 0]
 
 
 def test_signs_gradients_and_versions_are_seen(either_reader):

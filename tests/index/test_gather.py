@@ -149,6 +149,12 @@ def test_a_tensor_whose_storage_was_released_or_shrunk_is_refused(size):
         table.untyped_storage().resize_(size)
         with refused(TypeError, "has no memory"):
             rl.gather(table, torch.tensor([0]))
+        with refused(TypeError, "has no memory"):
+            rl.nn.index(table, torch.tensor([0]))
+    bag = rl.nn.EmbeddingBag(9000, 4, mode="sum")
+    bag.weight.untyped_storage().resize_(size)
+    with refused(TypeError, "has no memory"):
+        bag(torch.tensor([[8999]]))
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])

@@ -87,6 +87,7 @@ def _gather(
         result: ArrayOrTensor | None = _shortcut.gather_large(table, indices, out, work)
         if result is not None:
             return result
+    operands.check_unrecorded(table, indices, out)
     if is_tensor(table) and is_for_gpu(table):
         from rowlane._index.gpu import checked
 
@@ -107,6 +108,7 @@ def _scatter_add(table: ArrayOrTensor, indices: ArrayLike, values: ArrayLike, wo
     global _shortcut
     if _shortcut is not None and work > 0 and _shortcut.add_large(table, indices, values, work):
         return None
+    operands.check_unrecorded(table, indices, values)
     if is_tensor(table) and is_for_gpu(table):
         from rowlane._index.gpu import checked
 

@@ -78,11 +78,9 @@ def memory_of(name: str, operand: ArrayOrTensor) -> Array:
         )
     _check_plain(name, operand)
     try:
-        view = borrowed_view(operand)
+        return borrowed_view(operand, name)
     except RuntimeError as error:
         raise ArgumentTypeError(f"the values of {name} cannot be reached: {error}") from error
-    tensors.check_memory(name, operand)
-    return view
 
 
 def check_on_device(name: str, operand: Tensor, device: TorchDevice) -> None:
@@ -107,6 +105,14 @@ def _check_plain(name: str, operand: Tensor) -> None:
         raise ArgumentError(
             f"{name} carries a tangent, which this call would not pass on. Use rl.nn.index, or "
             "pass its detach()."
+        )
+
+
+def check_unrecorded(*given: object) -> None:
+    if any(map(is_tensor, given)) and tensors.is_graph_recorded():
+        raise ArgumentError(
+            "torch.jit.trace or make_fx is recording a graph, which would miss this call. Use "
+            "rl.nn.index, or torch's index_add_, or make the call before the recording."
         )
 
 

@@ -43,8 +43,9 @@ _IMPORT_SLOT, _EXPORT_SLOT = 4, 5  # in its table of functions, which begins wit
 # The words at KNOWN_TYPES.
 _ARRAY, _TENSOR, _PARAMETER, _EXPORT, _IMPORT, _EMPTY, _MALLOC, _FREE, _LOWEST = range(9)
 _IS_NEG, _REQUIRES_GRAD, _IS_GRAD_ENABLED, _FALSE, _MARK_WRITTEN = range(9, 14)
-_FORWARD_MODE, _DUAL_LEVEL, _NO_LEVEL, _FIELDS = range(14, 18)
-_known = np.zeros(18, np.int64)
+_FORWARD_MODE, _DUAL_LEVEL, _NO_LEVEL, _MAY_BE_INTERCEPTED, _FIELDS, _HAS_KEY, _KEYS = range(14, 21)
+_WORDS = _KEYS + 3
+_known = np.zeros(_WORDS, np.int64)
 _kept: list[object] = []  # whose addresses are known
 KNOWN_TYPES = address(_known)
 """For `dense`. Addresses differ between processes, so a cached kernel cannot hold them."""
@@ -66,6 +67,8 @@ def learn_tensors() -> None:
     """Makes tensors known to `dense`, if torch describes them as is assumed here."""
     import torch
 
+    from rowlane._torch import private
+
     try:
         api = ndarray.capsule_words(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
     except (AttributeError, ValueError):
@@ -79,8 +82,10 @@ def learn_tensors() -> None:
         _known[slot] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
     _kept[:] = torch.Tensor.is_neg, sys.intern("requires_grad"), torch.is_grad_enabled, False
     _kept.extend([mark_written, torch.autograd.forward_ad, sys.intern("_current_level"), -1])
+    _kept.append(private.may_be_intercepted)
     _known[_IS_NEG:_FIELDS] = list(map(id, _kept))
     _known[_FIELDS] = fields.learn(_type_words())
+    _known[_HAS_KEY:] = private.interception_keys() or 0
     tensor_types.update((torch.Tensor, torch.nn.Parameter))
     _known[[_TENSOR, _PARAMETER]] = id(torch.Tensor), id(torch.nn.Parameter)
 
@@ -146,6 +151,17 @@ def is_special(at: int, known_types: int) -> bool:
         return True  # it may carry a tangent
     is_needed = _is_so(cpython.get_attribute(at, known[_REQUIRES_GRAD]), known[_FALSE])
     return is_needed and _is_so(cpython.call_alone(known[_IS_GRAD_ENABLED]), known[_FALSE])
+
+
+@inline
+def may_be_intercepted(known_types: int) -> bool:
+    """As `private.may_be_intercepted`, once tensors are known. It too must come before `dense`."""
+    known, answers = words_at(known_types), 0
+    if not known[_HAS_KEY]:
+        return _is_so(cpython.call_alone(known[_MAY_BE_INTERCEPTED]), known[_FALSE])
+    for slot in range(_KEYS, _WORDS):
+        answers |= call_program(known[_HAS_KEY], (known[slot],))
+    return answers & 0xFF != 0  # a C++ bool sets only one byte
 
 
 @inline

@@ -7,6 +7,7 @@ plain function that is written here takes its place.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import operator
 import warnings
 from collections.abc import Callable, Mapping
@@ -144,6 +145,28 @@ def coo_arrays(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def may_be_intercepted() -> bool:
     """Whether a dispatch mode or `torch.jit.trace` is at work, or that cannot be told."""
     return _dispatch_modes is None or bool(_dispatch_modes()) or torch.jit.is_tracing()
+
+
+_HAS_KEY = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
+
+
+def interception_keys() -> tuple[int, ...] | None:
+    """`may_be_intercepted` for a kernel, in a tenth of the time, or None.
+
+    It is the address of a function that says if this thread has a dispatch key, and three of those.
+    """
+    with contextlib.suppress(AttributeError, OSError, RuntimeError, TypeError):
+        has_key = ctypes.CDLL(torch._C.__file__)[_HAS_KEY]
+        has_key.restype = ctypes.c_bool
+        keys = [torch._C._parse_dispatch_key(one) for one in ("Tracer", "Python", "PreDispatch")]
+        for key in keys:
+            if has_key(int(key)) != torch._C._dispatch_tls_is_dispatch_key_included(key):
+                return None
+            with torch._C._IncludeDispatchKeyGuard(key):
+                if not has_key(int(key)):
+                    return None
+        return ctypes.cast(has_key, ctypes.c_void_p).value or 0, *map(int, keys)
+    return None
 
 
 def may_be_transformed() -> bool:

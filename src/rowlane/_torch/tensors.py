@@ -124,15 +124,12 @@ def _has_memory(tensor: Tensor) -> bool:
         return False
 
 
-def borrowed_view(tensor: Tensor) -> Array:
+def borrowed_view(tensor: Tensor, name: str = "a tensor") -> Array:
     """As `host_view`, for any type. Unlike `.numpy()`, it leaves the storage resizable."""
     start, dtype = tensor.data_ptr(), array_dtype(tensor.dtype)
+    check_memory(name, tensor)
     if start > tensor.storage_offset() * dtype.itemsize:
         return np.asarray(_ArrayInterface(tensor, start, dtype))
-    if tensor.numel():
-        raise ArgumentTypeError(
-            "a tensor has no memory: its storage is released, or lies elsewhere"
-        )
     return np.empty(tensor.shape, dtype)
 
 
@@ -147,6 +144,13 @@ def array_dtype(dtype: TorchType) -> np.dtype[np.generic]:
     """NumPy's type for a torch type. Where it has none, the bits stand in."""
     name = dtype_name(dtype)
     return np.dtype(name if name != BFLOAT16 and hasattr(np, name) else f"u{dtype.itemsize}")
+
+
+def is_graph_recorded() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is at work. Neither sees what goes around torch."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    is_proxied = proxies is not None and proxies.get_proxy_mode() is not None
+    return is_proxied or bool(sys.modules["torch"].jit.is_tracing())
 
 
 def mark_written(tensor: Tensor) -> None:

@@ -25,7 +25,9 @@ from rowlane._torch.objects import (
     DenseView,
     count_write,
     dense,
+    is_known_tensor,
     is_special,
+    may_be_intercepted,
     new_like,
 )
 
@@ -145,10 +147,12 @@ def _integer(value: int) -> int:
 
 @inline
 def _is_any_special(operands: tuple[int, int, int], known: int) -> bool:
-    for operand in operands:  # noqa: SIM110, as a kernel has no generators
+    has_tensor = False
+    for operand in operands:
         if is_special(operand, known):
             return True
-    return False
+        has_tensor |= is_known_tensor(operand, known)
+    return has_tensor and may_be_intercepted(known)
 
 
 @inline
