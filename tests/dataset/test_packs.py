@@ -154,13 +154,26 @@ def test_a_first_shard_that_is_shorter_than_a_sampled_run(tmp_path):
     assert len(set(epoch(after))) == 43
 
 
-@pytest.mark.parametrize("by", [None, "x"])
+def split_in_place(folder, by):
+    return rl.open(folder).in_place({"x": "values"}).split([0.7, 0.3], by=by and "x")
+
+
+def split_and_packed(folder, by):
+    sides = rl.open(folder).split([0.7, 0.3], by=by and "values")
+    return [one.pack({"x": "values", "y": "values"}).select(["x"]) for one in sides]
+
+
+@pytest.mark.parametrize("split", [split_in_place, split_and_packed])
+@pytest.mark.parametrize("by", [None, "key"])
 @pytest.mark.parametrize("number", [3, 10])
-def test_new_shards_never_move_held_out_rows_into_training(tmp_path, number, by):
-    shards(tmp_path, 1, 50)
-    train, held_out = shards(tmp_path, 2, 50).split([0.7, 0.3], by=by)
+def test_new_shards_never_move_held_out_rows_into_training(tmp_path, number, by, split):
+    (folder := tmp_path / "shards").mkdir()
+    for old in 1, 2:
+        shards(folder, old, 50)
+    train, held_out = split(folder, by)
     epoch(before := rl.Loader(train, 64))
-    after = rl.Loader(shards(tmp_path, number, 50).split([0.7, 0.3], by=by)[0], 64)
+    shards(folder, number, 50)
+    after = rl.Loader(split(folder, by)[0], 64)
     if (number, by) == (10, None):
         with refused(ValueError, "by position .* sort last"):
             after.load_state_dict(before.state_dict())

@@ -124,6 +124,10 @@ class Dataset:
         return union
 
     @property
+    def _is_split_by_position(self) -> bool:
+        return not all(step.ignores_positions for step in self._steps)
+
+    @property
     def _names(self) -> Columns:
         return self._union.names
 
@@ -374,6 +378,7 @@ class Dataset:
         refuse_second_fit(resolved, rows.features)  # it may come from the cache
         note_fit(resolved, rows.features)
         warn_of_unknowns(resolved, rows)
+        rows._store.is_split_by_position = self._is_split_by_position
         return rows
 
     def in_place(self, names: FeatureSpecs) -> Rows:

@@ -139,7 +139,7 @@ def checked(
     sample = cast(Sample, state.get("sample"))
     name = changed_feature(sample, store) if "sample" in state else None
     if name is not None and has_grown:
-        if _is_chosen_by_position(store):
+        if _is_chosen_by_position(store) or _was_packed_by_position(store):
             cause = (
                 " If new files sort among the old, as 10 does before 9, a split or subset by "
                 "position now holds rows that it left out before. Name them so that they sort last."
@@ -238,6 +238,10 @@ def _is_chosen_by_position(store: Store) -> bool:
         (store.rows < one.rows and store.features == one.features) or _is_chosen_by_position(one)
         for one in store.children
     )
+
+
+def _was_packed_by_position(store: Store) -> bool:
+    return store.is_split_by_position or any(map(_was_packed_by_position, store.children))
 
 
 def check_lightning_resume(start: Progress, step_rows: int, left: int, length: int) -> None:

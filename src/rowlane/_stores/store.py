@@ -67,6 +67,8 @@ class Store:
     least_take_rows = 0
     """A take of fewer rows spends most of its time on messages."""
     sides: Sides = NO_SIDES
+    is_split_by_position = False
+    """Whether it was just packed from such a side of a dataset. Its file does not say so."""
 
     def __init__(self, features: Features, rows: int, nbytes: int, items: Mapping[str, int]):
         """`items` has about how many items each ragged feature holds in all."""
@@ -212,7 +214,9 @@ class Store:
 
     def select(self, names: Sequence[str]) -> Store:
         names = stored_names(names, self.features)
-        return self if names == list(self.features) else self._select(names)
+        selected = self if names == list(self.features) else self._select(names)
+        selected.is_split_by_position |= self.is_split_by_position
+        return selected
 
     def take(self, indices: Array, into: Mapping[str, Array] = {}) -> Batch:
         """`into` has contiguous arrays for some features. Lists use theirs if it has room."""

@@ -61,6 +61,7 @@ def pack(
         if placement == "local":
             team.close()
         note_fit(resolved, rows.features)
+        rows._store.is_split_by_position = dataset._is_split_by_position
         if team.rank == 0:
             warn_of_unknowns(resolved, rows)
         return rows
