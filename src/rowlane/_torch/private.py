@@ -151,7 +151,7 @@ _HAS_KEY = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
 
 
 def interception_keys() -> tuple[int, ...] | None:
-    """`may_be_intercepted` for a kernel, in a tenth of the time, or None.
+    """`may_be_intercepted` for a kernel, with no call through Python, or None.
 
     It is the address of a function that says if this thread has a dispatch key, and three of those.
     """
