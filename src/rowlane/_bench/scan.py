@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rowlane._bench.shuffle import row_count
 from rowlane._dataset.dataset import Dataset
 from rowlane._features.ragged import Ragged
 from rowlane._progress import progress
@@ -34,7 +35,7 @@ def timed_scan(
 ) -> ScanReport:
     next(dataset.scan(features, batch_rows=1, device=device), None)  # compiles the kernels
     times, size = StageTimes(), 0
-    rows = dataset._select(dataset._scanner(features, device).columns).rows
+    rows = row_count(dataset, features)
     with attached(times), progress("Scanning", rows) as advance:
         start = time.perf_counter()
         for batch in dataset.scan(features, batch_rows=batch_rows, device=device):

@@ -204,6 +204,14 @@ def dense(at: int, known_types: int) -> DenseView:
 
 
 @inline
+def copy_as_words(integers: DenseView, count: int, to: int) -> None:
+    """The first so many, of 32 or 64 bits."""
+    is_wide, start = integers.item_size == 8, integers.start
+    for at in range(count):
+        words_at(to)[at] = item_at(start, at, 0) if is_wide else item_at(start, at, np.int32(0))
+
+
+@inline
 def new_like(at: int, like: DenseView, rank: int, shape: int, known_types: int) -> tuple[int, int]:
     """A new array or tensor of the type of the object at `at`, and its memory. Zeros on failure."""
     known = words_at(known_types)

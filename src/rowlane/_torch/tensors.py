@@ -128,7 +128,7 @@ def borrowed_view(tensor: Tensor, name: str = "a tensor") -> Array:
     """As `host_view`, for any type. Unlike `.numpy()`, it leaves the storage resizable."""
     start, dtype = tensor.data_ptr(), array_dtype(tensor.dtype)
     check_memory(name, tensor)
-    if start > tensor.storage_offset() * dtype.itemsize:
+    if tensor.numel():
         return np.asarray(_ArrayInterface(tensor, start, dtype))
     return np.empty(tensor.shape, dtype)
 

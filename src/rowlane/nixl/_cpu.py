@@ -8,12 +8,11 @@ from rowlane._compile import cpython
 from rowlane._compile.addresses import on_stack, stack_words, words_at
 from rowlane._compile.cpython import Builtins, address_of, object_at, type_of
 from rowlane._compile.heap import array_at
-from rowlane._compile.intrinsics import item_at
 from rowlane._compile.kernel import gil_kernel, inline
 from rowlane._compile.matrices import matrix_at
 from rowlane._compile.records import Record
 from rowlane._system.memory import Array
-from rowlane._torch.objects import SIGNED, dense, is_special, new_like
+from rowlane._torch.objects import SIGNED, copy_as_words, dense, is_special, new_like
 from rowlane._transfer.lists.cpu import run_at, select_of
 from rowlane._transfer.shortcut.cpu import MAX_BLOCKS
 
@@ -50,13 +49,8 @@ def _copy_indices(prepared: Prepared, indices: int, count: int, to: int) -> None
             item = cpython.list_item(indices, position)
             is_plain, index = cpython.integer_of(item, prepared.builtins.int_type)
             words_at(to)[position] = index if is_plain else -1
-        return
-    view = dense(indices, prepared.known_types)
-    for position in range(count):
-        is_wide, start = view.item_size == 8, view.start
-        words_at(to)[position] = (
-            item_at(start, position, 0) if is_wide else item_at(start, position, np.int32(0))
-        )
+    else:
+        copy_as_words(dense(indices, prepared.known_types), count, to)
 
 
 @inline

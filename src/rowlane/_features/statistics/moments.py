@@ -10,7 +10,7 @@ import numpy as np
 from rowlane._compile.hashing import high_product
 from rowlane._compile.kernel import kernel
 from rowlane._errors import DataError
-from rowlane._features.statistics.scattered import ScatteredSums
+from rowlane._features.statistics.scattered import SPECIAL, ScatteredSums
 from rowlane._features.statistics.statistic import Statistic
 from rowlane._queue.ranks import Ranks
 from rowlane._system.memory import Array, frozen
@@ -21,13 +21,12 @@ MANY_COLUMNS, FEW_ROWS = 256, 2048
 """Python takes longer over each column of such a matrix than it does to scatter the values."""
 UNIT_BITS = 1075
 """A float is its significand, times 2 to the power of its exponent field less this."""
-_SPECIAL = 0x7FF  # the exponent field of NaN and the infinities
 _SUMS = np.dtype(
     [(name, np.uint64) for name in ("count", "low", "high", "square_low", "square_mid", "square")]
 )
 _ONE, _HALF, _LOW = np.uint64(1), np.uint64(32), np.uint64(2**32 - 1)
-_FRACTION_BITS, _FRACTION, _EXPONENT = np.uint64(52), np.uint64(2**52 - 1), np.uint64(_SPECIAL)
-_INFINITY = np.uint64(_SPECIAL << 53)  # without its sign
+_FRACTION_BITS, _FRACTION, _EXPONENT = np.uint64(52), np.uint64(2**52 - 1), np.uint64(SPECIAL)
+_INFINITY = np.uint64(SPECIAL << 53)  # without its sign
 
 
 @kernel
@@ -61,7 +60,7 @@ class Moments(Statistic):
         if width >= MANY_COLUMNS and count < FEW_ROWS:
             self.add_at(values.reshape(-1), np.tile(np.arange(width), count))
             return
-        table = np.zeros(2 * (_SPECIAL + 1), _SUMS)
+        table = np.zeros(2 * (SPECIAL + 1), _SUMS)
         for first in range(0, len(values), VALUES_A_CALL):
             columns = frozen(values[first : first + VALUES_A_CALL].T).view(np.uint64)
             self._absorb([self._sums_of(column, table) for column in columns])
@@ -83,10 +82,10 @@ class Moments(Statistic):
             raise self._infinite()
         places, count, total, squares = np.flatnonzero(table["count"]), 0, 0, 0
         for place, sums in zip(places.tolist(), table[places].tolist(), strict=True):
-            if (exponent := max(place & _SPECIAL, 1)) != _SPECIAL:
+            if (exponent := max(place & SPECIAL, 1)) != SPECIAL:
                 own, low, high, square_low, square_mid, square = sums
                 count += own
-                total += (-1 if place > _SPECIAL else 1) * (low + (high << 32)) << exponent
+                total += (-1 if place > SPECIAL else 1) * (low + (high << 32)) << exponent
                 squares += square_low + (square_mid << 32) + (square << 64) << 2 * exponent
         table[places] = 0
         return [count, total, squares]

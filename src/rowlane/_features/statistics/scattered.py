@@ -13,10 +13,10 @@ from rowlane._system.memory import Array, frozen
 
 DIGIT_BITS = 24
 """Which leaves a word room for the carries of 2**39 rows."""
-_SPECIAL = 0x7FF  # the exponent field of NaN and the infinities
+SPECIAL = 0x7FF  # the exponent field of NaN and the infinities
 _COUNT, _TOTAL = 0, 1
-_SQUARES = _TOTAL + (_SPECIAL + 64) // DIGIT_BITS + 1
-_END = _SQUARES + 2 * (_SPECIAL + 64) // DIGIT_BITS + 1
+_SQUARES = _TOTAL + (SPECIAL + 64) // DIGIT_BITS + 1
+_END = _SQUARES + 2 * (SPECIAL + 64) // DIGIT_BITS + 1
 _DIGIT = np.uint64(2**DIGIT_BITS - 1)
 
 
@@ -33,8 +33,8 @@ def _add_up(bits: Array, columns: Array, repeats: Array, digits: Array) -> bool:
     """Says if a value is infinite."""
     for at in range(len(bits)):
         column, times = columns[at], repeats[at] if len(repeats) else 1
-        field, fraction = bits[at] >> 52 & _SPECIAL, bits[at] & 2**52 - 1
-        if field == _SPECIAL:
+        field, fraction = bits[at] >> 52 & SPECIAL, bits[at] & 2**52 - 1
+        if field == SPECIAL:
             if times and not fraction:
                 return True
             continue

@@ -41,10 +41,8 @@ class ShardFiles:
             self._mapped = mapped = MappedFiles(sizes)
         except OSError as error:
             raise file_error("map", shards[0].name, error, "Use dataset.pack(names).") from error
-        self.bytes, self.extents = (
-            mapped.bytes,
-            np.stack([mapped.starts, sizes], 1).astype(np.int64),
-        )
+        self.bytes = mapped.bytes
+        self.extents = np.stack([mapped.starts, sizes], 1).astype(np.int64)
         expected = b"".join([*map(self._map, range(len(shards))), mapped.expected_canary])
         ask_for_huge_pages(self.bytes)
         stops = self.extents[:, 0] + [one.canary_stop for one in shards]

@@ -38,10 +38,8 @@ class ArrayStore(Store):
         super().__init__(features, int(self._firsts[-1]), files.nbytes, {})
 
     def _arrays(self, name: str) -> Array:
-        arrays, (offsets, strides, are_swapped) = (
-            np.empty(len(self.files.shards), cpu.ARRAY),
-            self._places[name].T,
-        )
+        arrays = np.empty(len(self.files.shards), cpu.ARRAY)
+        offsets, strides, are_swapped = self._places[name].T
         arrays["origin"] = self.files.extents[:, 0] + offsets - self._firsts[:-1] * strides
         arrays["stride"], arrays["is_swapped"] = strides, are_swapped
         return arrays

@@ -17,7 +17,7 @@ from rowlane._compile.intrinsics import call_program, clock, item_at
 from rowlane._compile.kernel import inline
 from rowlane._compile.records import Record
 from rowlane._system.syscalls import is_ready
-from rowlane._torch.objects import SIGNED, dense, is_special
+from rowlane._torch.objects import SIGNED, copy_as_words, dense, is_special
 from rowlane._transfer import framing
 from rowlane._transfer.limits import MAX_INLINE_BYTES
 from rowlane._transfer.moving.cpu import DONE
@@ -70,11 +70,7 @@ def _take_list(target: Target, listing: Listing, given: int, length: int, to: in
     rows, width = words_at(view.shape)[0], words_at(view.shape)[1] if view.rank == 2 else 1
     if rows > MAX_BLOCKS or width > 4:
         return False
-    for index in range(rows * width):
-        is_wide, start = view.item_size == 8, view.start
-        words_at(to)[index] = (
-            item_at(start, index, 0) if is_wide else item_at(start, index, np.int32(0))
-        )
+    copy_as_words(view, rows * width, to)
     listing.table, listing.rows, listing.width, listing.length = to, rows, width, length
     return _measures(target.stream, listing)
 
