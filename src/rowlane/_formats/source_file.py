@@ -26,6 +26,10 @@ _FOOTER_BYTES = 1 << 16
 Result = TypeVar("Result")
 
 
+def changed_since_opening(name: str) -> FileError:
+    return FileError(f"{name!r} changed or vanished after rl.open. Open it again.")
+
+
 class SourceFile:
     """A file, as it was when it was found. No descriptor is held between reads."""
 
@@ -138,7 +142,7 @@ class SourceFile:
             except OSError as error:
                 raise file_error("read", self.name, error) from error
         if state != (self.stamp, self._content):
-            raise FileError(f"{self.name!r} changed or vanished after rl.open. Open it again.")
+            raise changed_since_opening(self.name)
 
     @cached_property
     def footer_digest(self) -> str:

@@ -14,7 +14,7 @@ from rowlane._compile.vector import CACHE_LINE
 from rowlane._errors import FormatError
 from rowlane._features.cast import DTYPES
 from rowlane._features.kinds.base import Feature
-from rowlane._features.kinds.sparse import SparseValues
+from rowlane._features.kinds.sparse import has_sparse
 from rowlane._features.strings import ARROW_TYPES
 from rowlane._records.codecs import CODECS
 from rowlane._records.codecs.field import Field, require
@@ -172,7 +172,7 @@ def fields_text(sections: Mapping[str, Record]) -> str:
 
 def version_for(sections: Mapping[str, Record], features: Mapping[str, Feature]) -> int:
     """The earliest version of the format that can say this."""
-    if any(isinstance(one, SparseValues) for one in features.values()):
+    if has_sparse(features):
         return 3
     groups = (group for record in sections.values() for group in record.groups)
     return 2 if any(one.by_column or one.dtype in ARROW_TYPES for one in groups) else 1

@@ -15,7 +15,7 @@ from rowlane._features.chunks import Part, row_count, row_counts
 from rowlane._features.columns import Columns
 from rowlane._features.fit import with_sizes
 from rowlane._features.kinds.base import Feature
-from rowlane._features.kinds.sparse import SparseValues
+from rowlane._features.kinds.sparse import has_sparse
 from rowlane._features.resolve import LeafKey
 from rowlane._progress import progress
 from rowlane._queue import Steps
@@ -75,7 +75,7 @@ class PackPlan:
         has_arrays = bool(heaps) or any(one.may_be_copied for one in self.leaves)
         self._is_small = size <= SMALL_TABLE_BYTES and not has_arrays
         memory = math.inf if self._is_small else min(held.MEMORY_BYTES, memory_limit() // 16)
-        if any(isinstance(one, SparseValues) for one in features.values()):
+        if has_sparse(features):
             memory = 0  # entries are about as quick to read again
         self.holder = Holder(memory, source.spill_folder, size)
 

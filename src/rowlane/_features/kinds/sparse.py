@@ -209,26 +209,35 @@ def as_packed(
     features: Mapping[str, Feature], parts: Sequence[Part], columns: Columns
 ) -> dict[str, Feature]:
     """With `SparseValues` where those serve, and the positions of each after all the others."""
-    packed = {name: as_sparse(one, parts, columns) for name, one in features.items()}
-    for name, one in list(packed.items()):
-        if isinstance(one, SparseValues):
-            if name + POSITIONS in packed:
-                raise ArgumentError(
-                    f"the name {name + POSITIONS!r} is reserved for sparse {name!r}. Rename it."
-                )
-            _refuse_dense(name, one, parts, columns)
-            packed[name + POSITIONS] = SparsePositions(one.base, usual=one.usual)
+    packed = dict(features)
+    for name, one in features.items():
+        if not can_be_sparse(one, columns):
+            continue
+        if name + POSITIONS in packed:
+            raise ArgumentError(
+                f"the name {name + POSITIONS!r} is reserved for sparse {name!r}. Rename it."
+            )
+        sample = _sample(one, parts, columns)
+        packed[name] = own = with_usual_blank(one, sample, columns)
+        _refuse_dense(name, own, sample, row_count(parts), columns)
+        packed[name + POSITIONS] = SparsePositions(one, usual=own.usual)
     return packed
 
 
-def _refuse_dense(name: str, own: SparseValues, parts: Sequence[Part], columns: Columns) -> None:
+def has_sparse(packed: Mapping[str, Feature]) -> bool:
+    return any(isinstance(one, SparseValues) for one in packed.values())
+
+
+def _refuse_dense(
+    name: str, own: SparseValues, sample: Sequence[Chunk], all_rows: int, columns: Columns
+) -> None:
     rows = full = entries = 0
-    for chunk in _sample(own.base, parts, columns) if own.usual else ():
+    for chunk in sample if own.usual else ():
         rows, full = rows + len(chunk.positions), full + int(own.are_full(chunk, columns).sum())
         entries += sum(
             lengths_of(one).sum() for one in _matrices(own.base, chunk, columns).values()
         )
-    cells = row_count(parts) * full // max(rows, 1) * own.width
+    cells = all_rows * full // max(rows, 1) * own.width
     if full * own.width > MOST_GROWTH * entries and cells > FEW_CELLS:
         raise DataError(
             f"feature {name!r} would store about {cells:,} values for a sparse matrix, since what "

@@ -10,6 +10,7 @@ import numpy as np
 
 from rowlane._errors import FileError, file_error
 from rowlane._formats.identity import Stamp, fits_stamp, is_as_stamped
+from rowlane._formats.source_file import changed_since_opening
 from rowlane._records.container import BLOCK_BYTES
 from rowlane._system.mapping import MappedFiles, ask_for_huge_pages
 from rowlane._system.watch import CANARY_BYTES, Watch, canaries_at
@@ -67,7 +68,7 @@ class ShardFiles:
             pass
         except OSError as error:
             raise file_error("map", shard.name, error) from error
-        raise FileError(f"{shard.name!r} changed or vanished after rl.open. Open it again.")
+        raise changed_since_opening(shard.name)
 
     def check_unchanged(self, *, of_all: bool = False) -> None:
         if failure := self._failure or self._look(of_all):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from rowlane._compile.native import Native
-from rowlane._features.kinds.sparse import POSITIONS, SparsePositions, SparseValues
+from rowlane._features.kinds.sparse import POSITIONS, SparsePositions, SparseValues, has_sparse
 from rowlane._features.output import Batch
 from rowlane._records.container import damaged
 from rowlane._stores.store import Store
@@ -113,8 +113,7 @@ def _blank_row(feature: SparseValues) -> Array | None:
 
 def expanded(store: Store) -> Store:
     """The rows of a pack, or of its shards, as they were before they were stored."""
-    is_sparse = any(isinstance(one, SparseValues) for one in store.features.values())
-    return Expanded(store) if is_sparse else store
+    return Expanded(store) if has_sparse(store.features) else store
 
 
 def as_stored(stores: Sequence[Store]) -> Sequence[Store]:
