@@ -12,6 +12,7 @@ import torch
 
 import rowlane as rl
 from benchmarks.results import fastest, rate, ratio
+from benchmarks.suites.shuffle import torch_epoch
 from rowlane._bench.shuffle import check_epoch, numpy_epoch, shuffled_batches
 from rowlane._bench.timing import take_turns
 from rowlane._system.threads import thread_count
@@ -88,12 +89,12 @@ def epochs(values, batch_size, rounds):
     batches = shuffled_batches(len(rows), batch_size)
     peers = {
         "tensors": {
-            "index_select": torch_epoch(values, batches),
+            "index_select": torch_epoch([values], batches),
             "take": numpy_epoch([values.view(torch.uint16).numpy()], batches, thread_count()),
         },
         "numpy": {
-            "index_select_and_convert": torch_epoch(values, batches, converts=True),
-            "index_select_float32": torch_epoch(singles, batches),
+            "index_select_and_convert": converting_epoch(values, batches),
+            "index_select_float32": torch_epoch([singles], batches),
             "take_float32": numpy_epoch([singles.numpy()], batches, thread_count()),
         },
     }
@@ -106,7 +107,7 @@ def epochs(values, batch_size, rounds):
         yield from (rate(f"{case}.{who}", len(rows), times) for who, times in seconds.items())
 
 
-def torch_epoch(values, batches, *, converts=False):
+def converting_epoch(values, batches):
     indices = [torch.from_numpy(batch) for batch in batches]
     taken = values[: len(batches[0])].clone()
     singles = taken.float()
@@ -114,7 +115,6 @@ def torch_epoch(values, batches, *, converts=False):
     def epoch():
         for batch in indices:
             torch.index_select(values, 0, batch, out=(own := taken[: len(batch)]))
-            if converts:
-                singles[: len(batch)].copy_(own)
+            singles[: len(batch)].copy_(own)
 
     return epoch

@@ -4,7 +4,6 @@ import gc
 import os
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,8 @@ import torch
 
 import rowlane as rl
 from benchmarks.results import duration, fastest, rate, ratio
+from benchmarks.suites.shuffle import torch_epoch
+from rowlane._bench.shuffle import numpy_epoch, shuffled_batches
 from rowlane._bench.timing import take_turns
 
 WIDTH, BATCH_SIZE, SHARDS = 768, 4096, 1000
@@ -44,24 +45,11 @@ def loader_epoch(pattern, bits, kind, batch_size):
 
 def peers(bits, kind, batch_size):
     """They get their order for nothing, and write into the same buffers again and again."""
-    tensor, threads = torch.from_numpy(bits).view(TYPES[kind]), torch.get_num_threads()
-    batches = torch.randperm(len(bits)).split(batch_size)
-    outs = np.empty((threads, batch_size, WIDTH), bits.dtype)
-    out = torch.from_numpy(outs[0]).view(tensor.dtype)
-
-    def index_select():
-        for rows in batches:
-            torch.index_select(tensor, 0, rows, out=out[: len(rows)])
-
-    def take_some(thread):
-        for rows in batches[thread::threads]:
-            bits.take(rows.numpy(), 0, outs[thread, : len(rows)], "clip")
-
-    def take():
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(take_some, range(threads)))
-
-    return {"index_select": index_select, "np_take": take}
+    batches = shuffled_batches(len(bits), batch_size)
+    return {
+        "index_select": torch_epoch([torch.from_numpy(bits).view(TYPES[kind])], batches),
+        "np_take": numpy_epoch([bits], batches, torch.get_num_threads()),
+    }
 
 
 def epochs(name, pattern, bits, kind, rounds):

@@ -56,7 +56,7 @@ def compare(name, dataset, features, batch_sizes, rounds):
 
 def torch_epoch(arrays, batches):
     """`index_select` on torch's own threads, into reused buffers."""
-    tensors = [torch.from_numpy(array) for array in arrays]
+    tensors = [torch.as_tensor(array) for array in arrays]
     indices = [torch.from_numpy(batch) for batch in batches]
     buffers = {
         size: [tensor[:size].clone() for tensor in tensors] for size in set(map(len, batches))
